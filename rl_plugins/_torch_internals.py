@@ -1,0 +1,63 @@
+"""Every use of PyTorch's private or experimental names. ``tests/test_host_internals.py`` covers them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+
+
+def is_tracing() -> bool:
+    """Whether code is being recorded into a graph, where reading a tensor's value is an error."""
+    return torch.compiler.is_compiling() or get_proxy_mode() is not None
+
+
+def record(function: Callable[[], Any]) -> GraphModule:
+    """Run ``function`` once and return its operations. The tensors it touches become graph attributes."""
+    with _without_distribution_checks():
+        return make_fx(function)()
+
+
+def compile_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
+    """Compile with Inductor directly: Dynamo's guards would cost as much as a small update."""
+    from torch import _inductor
+
+    # The caller checks shapes and strides. Eager's generator keeps seeded runs the same in both modes.
+    options = {"size_asserts": False, "fallback_random": True}
+    return _inductor.compile(graph, list(inputs), options)  # type: ignore[return-value]
+
+
+def has_cpp_compiler() -> bool:
+    """Whether Inductor finds a C++ compiler that works."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except RuntimeError:  # InvalidCxxCompiler is one
+        return False
+    return True
+
+
+def own_tensors(modules: Sequence[nn.Module]) -> list[Tensor]:
+    """The parameters and buffers that ``modules`` hold directly; far faster than ``parameters()``."""
+    return [
+        tensor
+        for module in modules
+        for holder in (module._parameters, module._buffers)
+        for tensor in holder.values()
+        if tensor is not None
+    ]
+
+
+@contextmanager
+def _without_distribution_checks() -> Iterator[None]:
+    validate = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(validate)

@@ -1,0 +1,56 @@
+"""Formulas on tensors. This package imports torch alone."""
+
+from rl_plugins.functional.acting import (
+    anneal,
+    epsilon_greedy,
+    masked_argmax,
+    mean_plus_std,
+    member_values,
+    random_choice,
+    vote_scores,
+)
+from rl_plugins.functional.bounds import (
+    action_probability_bounds,
+    bounded_rewards,
+    q_bounds,
+    safe_action,
+)
+from rl_plugins.functional.option_critic import (
+    arrival_value,
+    continue_or_switch,
+    log_prob_and_entropy,
+    termination_advantage,
+)
+from rl_plugins.functional.q_learning import (
+    bootstrap_mask,
+    dueling_values,
+    greedy_value,
+    n_step_window,
+    scaled_noise,
+)
+from rl_plugins.functional.tensors import masked_reduce, pick
+
+__all__ = [
+    "action_probability_bounds",
+    "anneal",
+    "arrival_value",
+    "bootstrap_mask",
+    "bounded_rewards",
+    "continue_or_switch",
+    "dueling_values",
+    "epsilon_greedy",
+    "greedy_value",
+    "log_prob_and_entropy",
+    "masked_argmax",
+    "masked_reduce",
+    "mean_plus_std",
+    "member_values",
+    "n_step_window",
+    "pick",
+    "q_bounds",
+    "random_choice",
+    "safe_action",
+    "scaled_noise",
+    "termination_advantage",
+    "vote_scores",
+]

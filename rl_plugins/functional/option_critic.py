@@ -1,0 +1,55 @@
+"""Option-Critic (Bacon, Harb and Precup 2017). Values and terminations are ``[*, options]``."""
+
+import torch
+from torch import Tensor
+
+from rl_plugins.functional.acting import epsilon_greedy
+from rl_plugins.functional.tensors import pick, pick_row, require_shape
+
+
+def arrival_value(values: Tensor, termination: Tensor, option: Tensor) -> Tensor:
+    """U(s', ω) = (1 - β) Q(s', ω) + β max Q(s', ·)."""
+    require_shape("termination", termination, values.shape)
+    beta = pick(termination, option)
+    return (1 - beta) * pick(values, option) + beta * values.amax(-1)
+
+
+def termination_advantage(
+    values: Tensor, option: Tensor, margin: float | Tensor = 0.0, epsilon: float | Tensor = 0.0
+) -> Tensor:
+    """Q(s, ω) - V(s) + ξ, where V is the value of choosing an option ε-greedily."""
+    state_value = (1 - epsilon) * values.amax(-1) + epsilon * values.mean(-1)
+    return pick(values, option) - state_value + margin
+
+
+def log_prob_and_entropy(logits: Tensor, option: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+    """log π(a | s, ω) and the entropy of π(· | s, ω), from ``logits`` ``[*, options, actions]``."""
+    log_probs = pick_row(logits, option).log_softmax(-1)
+    # An impossible action has log π = -inf, and 0 · -inf must count as 0.
+    finite = log_probs.clamp_min(torch.finfo(log_probs.dtype).min)
+    return pick(log_probs, action), -(log_probs.exp() * finite).sum(-1)
+
+
+def continue_or_switch(
+    values: Tensor,
+    termination: Tensor,
+    logits: Tensor,
+    previous_option: Tensor,
+    is_first: Tensor,
+    epsilon: float | Tensor,
+    deterministic: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One step of call-and-return acting: ``(action, option, switched)``.
+
+    ``switched`` says that the previous option ended here, even if it was then chosen again. It is false
+    on an episode's first step. Deterministic acting ends an option when β > ½ and is greedy otherwise.
+    """
+    require_shape("is_first", is_first, previous_option.shape)
+    beta = pick(termination, previous_option)
+    ended = beta > 0.5 if deterministic else torch.rand_like(beta) < beta
+    successor = values.argmax(-1) if deterministic else epsilon_greedy(values, epsilon)
+    option = torch.where(ended | is_first, successor, previous_option)
+    scores = pick_row(logits, option)
+    if not deterministic:
+        scores = scores - torch.empty_like(scores).exponential_().log()  # Gumbel-max sampling
+    return scores.argmax(-1), option, ended & ~is_first

@@ -1,0 +1,7 @@
+"""One update for any TorchRL loss, eager or compiled."""
+
+from rl_plugins.learner.learner import Learner
+from rl_plugins.learner.result import NonFiniteError, UpdateResult
+from rl_plugins.learner.targets import TargetUpdate
+
+__all__ = ["Learner", "NonFiniteError", "TargetUpdate", "UpdateResult"]

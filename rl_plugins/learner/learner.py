@@ -1,0 +1,125 @@
+"""The update that every algorithm shares."""
+
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torchrl.objectives import LossModule
+from torchrl.objectives.utils import TargetNetUpdater
+
+from rl_plugins.learner import targets
+from rl_plugins.learner.compiled import CompiledStep
+from rl_plugins.learner.gradients import priority_key
+from rl_plugins.learner.result import UpdateResult
+from rl_plugins.learner.step import Step
+
+
+class Learner:
+    """Trains any TorchRL loss: sums its ``loss*`` outputs, clips, steps the optimizer and the targets.
+
+    Args:
+        loss: a loss module with scalar ``loss*`` outputs.
+        optimizer: any torch optimizer, with any parameter groups.
+        max_grad_norm: the largest gradient norm; for an ensemble, that of each member.
+        max_grad_value: the largest gradient entry, applied before the norm.
+        target_updater: a ``TargetUpdate``, ``SoftUpdate`` or ``HardUpdate``, stepped with each update.
+        scheduler: a learning-rate scheduler, stepped after each update.
+        compile: run the whole update as one graph, from the second batch of each shape on.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl.modules import QValueActor
+        >>> from torchrl.objectives import DQNLoss
+        >>> from rl_plugins.learner import Learner, TargetUpdate
+        >>> loss = DQNLoss(QValueActor(torch.nn.Linear(3, 2), action_space="categorical"),
+        ...                action_space="categorical")
+        >>> learner = Learner(loss, torch.optim.Adam(loss.parameters()),
+        ...                   target_updater=TargetUpdate(loss, interval=100))
+        >>> ended = torch.zeros(8, 1, dtype=torch.bool)
+        >>> batch = TensorDict(
+        ...     observation=torch.randn(8, 3), action=torch.randint(2, (8,)),
+        ...     next={"observation": torch.randn(8, 3), "reward": torch.ones(8, 1),
+        ...           "done": ended, "terminated": ended}, batch_size=[8])
+        >>> learner.update(batch).priority.shape
+        torch.Size([8, 1])
+    """
+
+    def __init__(
+        self,
+        loss: LossModule,
+        optimizer: Optimizer,
+        *,
+        max_grad_norm: float | None = None,
+        max_grad_value: float | None = None,
+        target_updater: TargetNetUpdater | None = None,
+        scheduler: LRScheduler | None = None,
+        compile: bool = False,
+    ) -> None:
+        if target_updater is not None and target_updater.loss_module is not loss:
+            raise ValueError("target_updater was built for a different loss.")
+        if scheduler is not None and scheduler.optimizer is not optimizer:
+            raise ValueError("scheduler was built for a different optimizer.")
+        self.target_updater = target_updater
+        self.scheduler = scheduler
+        self.compile = compile
+        self.n_updates = 0
+        self._step = Step(loss, optimizer, max_grad_norm, max_grad_value)
+        self._compiled_step = CompiledStep(self._step)
+
+    @property
+    def loss(self) -> LossModule:
+        """The loss being minimized."""
+        return self._step.loss
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """The optimizer. Changes to its learning rates take effect at the next update."""
+        return self._step.optimizer
+
+    @property
+    def n_graphs(self) -> int:
+        """How many graphs have been compiled."""
+        return len(self._compiled_step.graphs)
+
+    def set_clipping(self, max_grad_norm: float | None, max_grad_value: float | None = None) -> None:
+        """Replace both limits. A compiled learner builds a new graph if either changes."""
+        self._step.set_clipping(max_grad_norm, max_grad_value)
+
+    def update(self, batch: TensorDictBase) -> UpdateResult:
+        """Take one step on ``batch``, and write the loss's priorities into it.
+
+        Raises:
+            NonFiniteError: a loss term or gradient is NaN or infinite. Nothing was changed.
+        """
+        fused = targets.is_fusable(self.target_updater)
+        step = self._compiled_step if self.compile else self._step
+        result = step(batch, targets.next_weight(self.target_updater) if fused else None)
+        if result.priority is not None:
+            batch.set(priority_key(self.loss), result.priority)
+        if fused:
+            targets.count_step(self.target_updater)
+        elif self.target_updater is not None:
+            self.target_updater.step()
+        if self.scheduler is not None:
+            self.scheduler.step()
+        self.n_updates += 1
+        return result
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state of the loss (with its targets), optimizer, target updater and scheduler."""
+        return {"n_updates": self.n_updates, **{k: part.state_dict() for k, part in self._parts().items()}}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore a ``state_dict``. Compiled graphs stay valid."""
+        parts = self._parts()
+        if (saved := set(state_dict) - {"n_updates"}) != set(parts):
+            raise ValueError(f"The state holds {sorted(saved)}, but this learner has {sorted(parts)}.")
+        for name, part in parts.items():
+            part.load_state_dict(state_dict[name])
+        self.n_updates = state_dict["n_updates"]
+
+    def _parts(self) -> dict[str, Any]:
+        names = ("loss", "optimizer", "target_updater", "scheduler")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}

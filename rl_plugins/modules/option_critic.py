@@ -1,0 +1,149 @@
+"""The Option-Critic network, and the module that acts with it."""
+
+from collections.abc import Sequence
+
+import torch
+from tensordict import NestedKey, TensorDictBase, unravel_key
+from tensordict.nn import TensorDictModule, TensorDictModuleBase
+from torch import Tensor, nn
+from torchrl.data import TensorSpec
+from torchrl.envs import TensorDictPrimer
+from torchrl.modules import MLP
+
+from rl_plugins.functional import anneal, continue_or_switch
+from rl_plugins.modules._acting import DiscreteActor, index_primer, is_exploring, sibling
+
+HEAD_KEYS = ("option_value", "termination", "action_logits")
+
+
+class OptionCriticHeads(nn.Module):
+    """Maps features to Q(s, ·), β(s, ·) and each option's action logits.
+
+    Q has its own hidden layers, so that the size of the returns cannot swamp the policies' gradient.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        n_actions: int,
+        n_options: int = 4,
+        hidden: Sequence[int] = (64, 64),
+        activation: type[nn.Module] = nn.Tanh,
+    ) -> None:
+        if n_options < 1:
+            raise ValueError(f"n_options must be at least 1, got {n_options}.")
+        super().__init__()
+        self.n_options = n_options
+        self.n_actions = n_actions
+        self.critic = _orthogonal_mlp(in_features, n_options, hidden, activation, last_gain=0.1)
+        self.actor = _orthogonal_mlp(in_features, n_options * (1 + n_actions), hidden, activation, 0.01)
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        features = features.to(self.critic[0].weight.dtype)
+        actor = self.actor(features).unflatten(-1, (self.n_options, 1 + self.n_actions))
+        return self.critic(features), actor[..., 0].sigmoid(), actor[..., 1:]
+
+
+def _orthogonal_mlp(
+    in_features: int, out_features: int, hidden: Sequence[int], activation: type[nn.Module], last_gain: float
+) -> nn.Sequential:
+    layers = list(MLP(in_features, out_features, num_cells=list(hidden), activation_class=activation))
+    for layer in layers:
+        if isinstance(layer, nn.Linear):
+            nn.init.orthogonal_(layer.weight, last_gain if layer is layers[-1] else 2**0.5)
+            nn.init.zeros_(layer.bias)
+    return nn.Sequential(*layers)
+
+
+class OptionCriticNetwork(TensorDictModule):
+    """Reads an observation and writes ``option_value``, ``termination`` and ``action_logits``.
+
+    The outputs go into the same group as ``in_key``. ``encoder``, if given, maps the observation to
+    ``in_features`` features that all heads share.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        n_actions: int,
+        n_options: int = 4,
+        *,
+        hidden: Sequence[int] = (64, 64),
+        activation: type[nn.Module] = nn.Tanh,
+        encoder: nn.Module | None = None,
+        in_key: NestedKey = "observation",
+    ) -> None:
+        heads = OptionCriticHeads(in_features, n_actions, n_options, hidden, activation)
+        module = heads if encoder is None else nn.Sequential(encoder, heads)
+        super().__init__(module, [in_key], [sibling(in_key, name) for name in HEAD_KEYS])
+
+
+class OptionCriticActor(DiscreteActor):
+    """Follows an option until it ends, then picks the next ε-greedily (call-and-return).
+
+    The option travels in the TensorDict: the environment needs an ``InitTracker`` and this module's
+    ``make_tensordict_primer()``, which a ``Collector`` adds given ``auto_register_policy_transforms=True``.
+    It writes the action, ``option``, ``option_switched`` and ``option_epsilon``.
+
+    Args:
+        network: its last three outputs are Q, β and the action logits, as in ``OptionCriticNetwork``.
+        spec: the environment's action spec.
+        eps_init: ε at the start. ``step`` moves it to ``eps_end`` over ``annealing_num_steps`` frames.
+        action_key: where to write the action. The option's keys go into the same group.
+        agent_shape: dimensions beyond the environment's batch size, when agents share the policy.
+    """
+
+    epsilon: Tensor
+    frames: Tensor
+
+    def __init__(
+        self,
+        network: TensorDictModuleBase,
+        spec: TensorSpec,
+        *,
+        eps_init: float = 1.0,
+        eps_end: float = 0.05,
+        annealing_num_steps: int = 50_000,
+        action_key: NestedKey = "action",
+        is_init_key: NestedKey = "is_init",
+        agent_shape: Sequence[int] = (),
+    ) -> None:
+        if not (0 <= eps_init <= 1 and 0 <= eps_end <= 1 and annealing_num_steps > 0):
+            raise ValueError("eps_init and eps_end must be in [0, 1], and annealing_num_steps positive.")
+        super().__init__(spec, action_key, None)
+        self.network = network
+        self.eps_init, self.eps_end, self.annealing_num_steps = eps_init, eps_end, annealing_num_steps
+        self.is_init_key = is_init_key
+        self.agent_shape = tuple(agent_shape)
+        device = next(network.parameters()).device
+        self.register_buffer("epsilon", torch.tensor(float(eps_init), device=device))
+        self.register_buffer("frames", torch.tensor(0, device=device))
+        self._previous_key = sibling(action_key, "previous_option")
+        self._written = [sibling(action_key, key) for key in ("option", "option_switched", "option_epsilon")]
+        self.in_keys = [*network.in_keys, self._previous_key, is_init_key]
+        self.out_keys = [action_key, *self._written, unravel_key(("next", self._previous_key))]
+
+    def make_tensordict_primer(self) -> TensorDictPrimer:
+        """The transform that makes an environment carry ``previous_option``."""
+        return index_primer(self._previous_key, self.agent_shape)
+
+    def step(self, frames: int = 1) -> None:
+        """Advance ε's schedule."""
+        self.frames += frames
+        self.epsilon.fill_(anneal(self.eps_init, self.eps_end, int(self.frames) / self.annealing_num_steps))
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        with torch.no_grad():
+            heads = self.network(tensordict.select(*self.network.in_keys).clone(False))
+        values, termination, logits = (heads.get(key) for key in self.network.out_keys[-3:])
+        self._require_actions(logits.shape[-1])
+        previous = tensordict[self._previous_key]
+        is_first = self._read_is_init(tensordict, self.is_init_key, previous)
+        exploring = is_exploring()
+        action, option, switched = continue_or_switch(
+            values, termination, logits, previous, is_first, self.epsilon, deterministic=not exploring
+        )
+        epsilon = (self.epsilon * exploring).expand_as(option).clone()
+        for key, value in zip(self.out_keys[1:], (option, switched, epsilon, option.clone()), strict=True):
+            tensordict.set(key, value)
+        return self._write_action(tensordict, action)

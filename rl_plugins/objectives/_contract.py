@@ -1,0 +1,178 @@
+"""What all of this package's losses share of TorchRL's loss contract."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
+from torch import Tensor, nn
+from torchrl.modules import NoisyLinear
+from torchrl.objectives import LossModule, ValueEstimators
+from torchrl.objectives.common import AUTO_LOSS_MASK_KEYS
+from torchrl.objectives.value import TD0Estimator, TDLambdaEstimator, ValueEstimatorBase
+
+from rl_plugins.functional.tensors import masked_reduce, require_shape
+from rl_plugins.modules import resample_noise
+
+
+class TemporalDifferenceLoss(LossModule):
+    """Checked reading, returns and weighted reduction, for a loss that bootstraps from the next state.
+
+    Throughout, ``shape`` is the batch shape of the network's output. It can be longer than the TensorDict's
+    batch size, as when agents share a policy.
+    """
+
+    reduction: str
+
+    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> "TemporalDifferenceLoss":
+        """Choose ``TD0``, ``TD1`` or ``TDLambda`` returns, with ``gamma`` and, for the last, ``lmbda``."""
+        value_type = self.default_value_estimator if value_type is None else value_type
+        if isinstance(value_type, type | ValueEstimatorBase):
+            LossModule.make_value_estimator(self, value_type, **hyperparams)
+            return self
+        # The vectorized estimators, and TD1's only one, read tensors and so cannot be traced.
+        forms = {
+            ValueEstimators.TD0: (TD0Estimator, {}, {}),
+            ValueEstimators.TD1: (TDLambdaEstimator, {}, {"lmbda": 1.0, "vectorized": False}),
+            ValueEstimators.TDLambda: (TDLambdaEstimator, {"lmbda": 0.95}, {"vectorized": False}),
+        }
+        if value_type not in forms:
+            raise NotImplementedError(f"{type(self).__name__} has TD0, TD1 and TDLambda, not {value_type}.")
+        estimator, defaults, fixed = forms[value_type]
+        settings = {"gamma": 0.99, **defaults, **hyperparams}
+        for name in {"gamma", "lmbda"} & set(settings):
+            settings[name] = float(settings[name])
+            if not 0 <= settings[name] <= 1:
+                raise ValueError(f"{name} must be in [0, 1], got {settings[name]}.")
+        LossModule.make_value_estimator(self, estimator, value_network=None, **settings, **fixed)
+        self.value_type = value_type
+        self.set_keys()
+        return self
+
+    def _transition_keys(self, network_keys: Sequence[NestedKey], *others: NestedKey) -> list[NestedKey]:
+        keys = self.tensor_keys
+        following = (*network_keys, keys.reward, keys.done, keys.terminated)
+        wanted = (*network_keys, keys.action, *others, *(("next", key) for key in following))
+        return list(dict.fromkeys(unravel_key(key) for key in wanted))
+
+    def _read(self, data: TensorDictBase, key: NestedKey, *shapes: Sequence[int]) -> Tensor:
+        value = data.get(key, None)
+        if value is None:
+            raise KeyError(f"{type(self).__name__} needs {key!r}, which is not in the batch. See set_keys().")
+        require_shape(key, value, *shapes)
+        return value
+
+    def _read_scalar(self, data: TensorDictBase, key: NestedKey, shape: Sequence[int]) -> Tensor:
+        """One number per transition, stored with or without TorchRL's trailing 1."""
+        return self._read(data, key, (*shape, 1), shape).reshape(shape)
+
+    def _read_action(self, data: TensorDictBase, shape: Sequence[int], n_actions: int) -> Tensor:
+        """Action indices, from indices or from one-hot vectors."""
+        action = self._read(data, self.tensor_keys.action, shape, (*shape, 1), (*shape, n_actions))
+        if action.ndim > len(shape) and action.shape[-1] == n_actions:
+            return action.long().argmax(-1)
+        if action.is_floating_point():
+            raise TypeError(f"{self.tensor_keys.action!r} must hold integer indices or one-hot vectors.")
+        return action.reshape(shape).long()
+
+    def _read_valid(self, data: TensorDictBase, shape: Sequence[int]) -> Tensor | None:
+        """Which transitions are not padding, if the batch says."""
+        chosen = self.loss_mask_key
+        valid = None
+        for key in AUTO_LOSS_MASK_KEYS if chosen == "auto" else [chosen] if chosen else []:
+            if chosen != "auto" or data.get(key, None) is not None:
+                mask = self._read_per_item(data, key, shape).bool()
+                valid = mask if valid is None else valid & mask
+        return valid
+
+    def _read_weight(self, data: TensorDictBase, shape: Sequence[int]) -> Tensor | None:
+        """Importance weights from a prioritized buffer, if the batch has them."""
+        key = self.tensor_keys.priority_weight
+        if not self.use_prioritized_weights or (
+            self.use_prioritized_weights == "auto" and data.get(key, None) is None
+        ):
+            return None
+        return self._read_per_item(data, key, shape)
+
+    def _read_per_item(self, data: TensorDictBase, key: NestedKey, shape: Sequence[int]) -> Tensor:
+        """Masks and weights may be given once for all the agents of a transition."""
+        value = self._read(data, key, shape, (*shape, 1), data.shape, (*data.shape, 1))
+        own = shape if value.shape in (tuple(shape), (*shape, 1)) else data.shape
+        return value.reshape((*own, *[1] * (len(shape) - len(own)))).expand(shape)
+
+    def _returns(
+        self, data: TensorDictBase, reward: Tensor, next_value: Tensor, valid: Tensor | None
+    ) -> Tensor:
+        """The value estimator's returns for ``reward`` and ``next_value``, both ``[*shape, heads]``."""
+        keys, estimator = self.tensor_keys, self.value_estimator
+        shape = next_value.shape[:-1]
+        terminated = self._read_scalar(data, ("next", keys.terminated), shape).bool()
+        done = self._read_scalar(data, ("next", keys.done), shape).bool() | terminated
+        time_dim = None
+        if not isinstance(estimator, TD0Estimator):
+            time_dim = _time_dim(data, estimator)
+            if valid is not None:  # a return must not run on into padding
+                done = done | ~valid.roll(-1, time_dim)
+                reward = torch.where(valid.unsqueeze(-1), reward, 0)
+        cut = terminated if valid is None else terminated | ~valid
+        names = estimator.tensor_keys
+        inputs = {
+            ("next", names.reward): reward,
+            ("next", names.done): done.unsqueeze(-1).expand_as(reward),
+            ("next", names.terminated): terminated.unsqueeze(-1).expand_as(reward),
+        }
+        if data.get(names.steps_to_next_obs, None) is not None:
+            if time_dim is not None:
+                raise ValueError("The batch already holds n-step transitions; use the TD0 value estimator.")
+            steps = self._read_per_item(data, names.steps_to_next_obs, shape)
+            inputs[names.steps_to_next_obs] = steps.unsqueeze(-1).expand_as(reward)
+        next_value = torch.where(cut.unsqueeze(-1), 0, next_value)
+        return estimator.value_estimate(TensorDict(inputs, shape), next_value=next_value, time_dim=time_dim)
+
+    def _reduce(self, loss: Tensor, valid: Tensor | None, weight: Tensor | None) -> Tensor:
+        """mean(w·ℓ), as in Schaul et al. (2016); TorchRL's own losses divide by Σw."""
+        return masked_reduce(loss if weight is None else loss * weight.to(loss.dtype), valid, self.reduction)
+
+    def _write_priority(self, data: TensorDictBase, error: Tensor, valid: Tensor | None) -> None:
+        data.set(self.tensor_keys.priority, masked_reduce(error.detach().abs(), valid, "none").unsqueeze(-1))
+
+
+def checked_reduction(reduction: str | None) -> str:
+    """``reduction``, or TorchRL's default, once it is known to be valid."""
+    if reduction not in (None, "mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}.")
+    return reduction or "mean"
+
+
+def run(network: nn.Module, params: TensorDictBase, data: TensorDictBase) -> TensorDictBase:
+    """``network``'s outputs under ``params``, with fresh noise in any noisy layer. ``data`` is left alone."""
+    with params.to_module(network, preserve_module_state=False):
+        resample_noise(network)
+        return network(data.select(*network.in_keys, strict=False).clone(False))
+
+
+@contextmanager
+def frozen(network: nn.Module) -> Iterator[None]:
+    """For targets: no gradients, no dropout, and normalization by running statistics."""
+    layers = [
+        layer
+        for layer in network.modules()
+        if layer.training and not isinstance(layer, NoisyLinear) and next(layer.children(), None) is None
+    ]
+    for layer in layers:
+        layer.training = False
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for layer in layers:
+            layer.training = True
+
+
+def _time_dim(data: TensorDictBase, estimator: ValueEstimatorBase) -> int:
+    if data.ndim == 0:
+        raise ValueError("Multi-step returns need a batch with a time dimension; this one has no dimensions.")
+    if (chosen := getattr(estimator, "time_dim", None)) is not None:
+        return int(chosen % data.ndim)
+    return int(data.names.index("time") if "time" in data.names else data.ndim - 1)

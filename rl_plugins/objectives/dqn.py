@@ -1,0 +1,147 @@
+"""TorchRL's DQN loss, with the papers' priorities, weights and noise."""
+
+from dataclasses import dataclass
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, dispatch
+from torch import Tensor, nn
+from torchrl import objectives
+from torchrl.envs import ExplorationType
+from torchrl.modules import QValueModule
+from torchrl.objectives.value import TD0Estimator
+from torchrl.objectives.value.functional import td0_return_estimate
+
+from rl_plugins._torch_internals import is_tracing
+from rl_plugins.functional import greedy_value, masked_reduce, pick
+from rl_plugins.functional.acting import require_valid_action
+from rl_plugins.objectives._contract import TemporalDifferenceLoss, checked_reduction, frozen, run
+
+
+class DQNLoss(TemporalDifferenceLoss, objectives.DQNLoss):
+    """DQN (Mnih et al. 2015), double (van Hasselt 2016), noisy (Fortunato 2018), prioritized (Schaul 2016).
+
+    It differs from TorchRL's in that the priority is |δ|, weights give mean(w·ℓ), and every pass through
+    a ``NoisyLinear`` draws fresh noise, so that its scale learns. Actions may be indices or one-hot.
+
+    Args:
+        value_network: writes ``action_value``, ``[*, actions]``. A plain module is given ``observation``.
+        loss_function: ``"l2"``, ``"smooth_l1"`` (Huber) or ``"l1"``.
+        delay_value: whether Q(s', ·) comes from target parameters.
+        double_dqn: whether the online network chooses the next action.
+        action_mask_key: the boolean mask of valid actions. By default, that of a ``QValueActor``, if any.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+        use_prioritized_weights: whether to read ``priority_weight``; ``"auto"`` does when it is there.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl.objectives import SoftUpdate
+        >>> loss = DQNLoss(torch.nn.Linear(3, 2), double_dqn=True)
+        >>> updater = SoftUpdate(loss, tau=0.01)
+        >>> ended = torch.zeros(5, 1, dtype=torch.bool)
+        >>> value, q_mean = loss(
+        ...     observation=torch.randn(5, 3), action=torch.randint(2, (5,)), next_reward=torch.ones(5, 1),
+        ...     next_observation=torch.randn(5, 3), next_done=ended, next_terminated=ended)
+        >>> value.shape
+        torch.Size([])
+    """
+
+    @dataclass
+    class _AcceptedKeys(objectives.DQNLoss._AcceptedKeys):
+        action_mask: NestedKey | None = None
+        discount: NestedKey = "n_step_discount"
+
+    default_keys = _AcceptedKeys
+    out_keys = ["loss", "q_mean"]  # noqa: RUF012
+    deterministic_sampling_mode = ExplorationType.RANDOM
+
+    def __init__(
+        self,
+        value_network: nn.Module,
+        *,
+        loss_function: str = "l2",
+        delay_value: bool = True,
+        double_dqn: bool = False,
+        action_mask_key: NestedKey | None = None,
+        reduction: str | None = None,
+        use_prioritized_weights: str | bool = "auto",
+    ) -> None:
+        if loss_function not in ("l2", "smooth_l1", "l1"):
+            raise ValueError(f"loss_function must be 'l2', 'smooth_l1' or 'l1', got {loss_function!r}.")
+        if not isinstance(value_network, TensorDictModuleBase):
+            value_network = TensorDictModule(value_network, ["observation"], ["action_value"])
+        super().__init__(
+            value_network,
+            loss_function=loss_function,
+            delay_value=delay_value,
+            double_dqn=double_dqn,
+            action_space="categorical",  # unused: forward tells the two encodings apart by shape
+            reduction=checked_reduction(reduction),
+            use_prioritized_weights=use_prioritized_weights,
+        )
+        for module in value_network.modules():
+            if isinstance(module, QValueModule) and action_mask_key is None:
+                action_mask_key = module.action_mask_key
+        self.tensor_keys.action_mask = action_mask_key
+        self.make_value_estimator()
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        mask = self.tensor_keys.action_mask
+        return self._transition_keys(self.value_network.in_keys, *([("next", mask)] if mask else []))
+
+    @dispatch
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        # Targets come first: fresh noise is written in place, and backward needs the online pass's.
+        with frozen(self.value_network):
+            next_value = self._next_value(tensordict)
+        values = self._values(self.value_network_params, tensordict)
+        shape, (n_heads, n_actions) = values.shape[:-2], values.shape[-2:]
+        valid, weight = self._read_valid(tensordict, shape), self._read_weight(tensordict, shape)
+        action = self._read_action(tensordict, shape, n_actions)
+
+        chosen = pick(values, action.unsqueeze(-1).expand(*shape, n_heads))
+        target = self._target(tensordict, next_value, valid)
+        losses = objectives.distance_loss(chosen, target, self.loss_function)
+
+        loss, error = self._combine_heads(tensordict, losses, (target - chosen).detach().abs())
+        self._write_priority(tensordict, error, valid)
+        return TensorDict(
+            loss=self._reduce(loss, valid, weight), q_mean=masked_reduce(chosen.detach().mean(-1), valid)
+        )
+
+    def _values(self, params: TensorDictBase, data: TensorDictBase) -> Tensor:
+        """Q as ``[*, heads, actions]``."""
+        return run(self.value_network, params, data)[self.tensor_keys.action_value].unsqueeze(-2)
+
+    def _combine_heads(self, data: TensorDictBase, losses: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
+        """Each transition's loss and priority, from those of its heads."""
+        return losses.squeeze(-1), errors.squeeze(-1)
+
+    def _next_value(self, data: TensorDictBase) -> Tensor:
+        following = data.get("next")
+        values = self._values(self.target_value_network_params, following)
+        selector = self._values(self.value_network_params, following) if self.double_dqn else None
+        if self.tensor_keys.action_mask is None:
+            return greedy_value(values, selector)
+        shape = values.shape[:-2]
+        mask = self._read(data, ("next", self.tensor_keys.action_mask), (*shape, values.shape[-1])).bool()
+        if not is_tracing():  # in a graph the target is -inf, and the learner reruns this to say why
+            exempt = self._read_scalar(data, ("next", self.tensor_keys.terminated), shape).bool()
+            if (valid := self._read_valid(data, shape)) is not None:
+                exempt = exempt | ~valid
+            require_valid_action(mask | exempt.unsqueeze(-1))
+        return greedy_value(values, selector, mask.unsqueeze(-2).expand_as(values))
+
+    def _target(self, data: TensorDictBase, next_value: Tensor, valid: Tensor | None) -> Tensor:
+        keys, shape = self.tensor_keys, next_value.shape[:-1]
+        reward = self._read(data, ("next", keys.reward), (*shape, 1), next_value.shape)
+        reward = reward.detach().to(next_value.dtype).expand_as(next_value)
+        if data.get(keys.discount, None) is None:
+            return self._returns(data, reward, next_value, valid)
+        if not isinstance(self.value_estimator, TD0Estimator):
+            raise ValueError(f"The batch has its own {keys.discount!r}; use the TD0 value estimator.")
+        discount = self._read_per_item(data, keys.discount, shape).unsqueeze(-1).to(next_value.dtype)
+        terminated = self._read_scalar(data, ("next", keys.terminated), shape).bool()
+        cut = (terminated if valid is None else terminated | ~valid).unsqueeze(-1).expand_as(reward)
+        return td0_return_estimate(discount, torch.where(cut, 0, next_value), reward, cut)

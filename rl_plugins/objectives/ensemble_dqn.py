@@ -1,0 +1,80 @@
+"""One DQN loss over many heads."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor, nn
+
+from rl_plugins.modules import EnsembleLinear
+from rl_plugins.objectives._contract import run
+from rl_plugins.objectives.dqn import DQNLoss
+
+
+class EnsembleDQNLoss(DQNLoss):
+    """Bootstrapped DQN (Osband et al. 2016, 2018): each head trains against its own target.
+
+    The loss is the sum over heads of each head's DQN loss, so a head's gradient does not depend on how many
+    others there are. The priority is the mean |δ| of the heads that train on the transition. The reward is
+    ``[*, 1]``, or ``[*, heads]`` to give each head its own.
+
+    Args:
+        value_network: writes ``action_value``, ``[*, heads, actions]``.
+        bootstrap: whether to read ``bootstrap_mask``, ``[*, heads]``, which says who trains on what.
+        **kwargs: as for ``DQNLoss``.
+
+    Examples:
+        >>> import torch
+        >>> from torchrl.objectives import SoftUpdate
+        >>> from rl_plugins.modules import EnsembleQNetwork
+        >>> loss = EnsembleDQNLoss(EnsembleQNetwork(in_features=3, n_actions=2, n_members=4))
+        >>> updater = SoftUpdate(loss, tau=0.25)
+        >>> ended = torch.zeros(5, 1, dtype=torch.bool)
+        >>> value, q_mean = loss(
+        ...     observation=torch.randn(5, 3), action=torch.randint(2, (5,)), next_reward=torch.ones(5, 1),
+        ...     bootstrap_mask=torch.rand(5, 4) < 0.5,
+        ...     next_observation=torch.randn(5, 3), next_done=ended, next_terminated=ended)
+        >>> value.shape
+        torch.Size([])
+    """
+
+    @dataclass
+    class _AcceptedKeys(DQNLoss._AcceptedKeys):
+        bootstrap_mask: NestedKey = "bootstrap_mask"
+
+    default_keys = _AcceptedKeys
+
+    def __init__(self, value_network: nn.Module, *, bootstrap: bool = True, **kwargs: Any) -> None:
+        super().__init__(value_network, **kwargs)
+        self.bootstrap = bootstrap
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        return super().in_keys + ([self.tensor_keys.bootstrap_mask] if self.bootstrap else [])
+
+    def member_parameters(self) -> list[Tensor]:
+        """The parameters whose first dimension is the head. ``Learner`` clips each head on its own."""
+        return [
+            self.value_network_params.get((*path.split("."), name))
+            for path, layer in self._stacked_layers
+            for name, _ in layer.named_parameters()
+        ]
+
+    @property
+    def _stacked_layers(self) -> list[tuple[str, nn.Module]]:
+        return [item for item in self.value_network.named_modules() if isinstance(item[1], EnsembleLinear)]
+
+    def _values(self, params: TensorDictBase, data: TensorDictBase) -> Tensor:
+        key = self.tensor_keys.action_value
+        values = run(self.value_network, params, data)[key]
+        if values.ndim < data.ndim + 2:
+            raise ValueError(f"{key!r} has shape {tuple(values.shape)}; expected [*batch, heads, actions].")
+        return values
+
+    def _combine_heads(self, data: TensorDictBase, losses: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.bootstrap:
+            return losses.sum(-1), errors.mean(-1)
+        mask = self._read(data, self.tensor_keys.bootstrap_mask, losses.shape).bool()
+        error = torch.where(mask, errors, 0).sum(-1) / mask.sum(-1).clamp_min(1)
+        return torch.where(mask, losses, 0).sum(-1), error
