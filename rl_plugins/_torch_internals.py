@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.overrides import TorchFunctionMode
 
 
 def is_tracing() -> bool:
@@ -18,7 +19,7 @@ def is_tracing() -> bool:
 
 def record(function: Callable[[], Any]) -> GraphModule:
     """Run ``function`` once and return its operations. The tensors it touches become graph attributes."""
-    with _without_distribution_checks():
+    with _without_distribution_checks(), _TraceableOneHot():
         return make_fx(function)()
 
 
@@ -61,3 +62,17 @@ def _without_distribution_checks() -> Iterator[None]:
         yield
     finally:
         Distribution.set_default_validate_args(validate)
+
+
+class _TraceableOneHot(TorchFunctionMode):
+    """``one_hot`` reads its input to check the range. ``scatter`` checks that inside the kernel."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.one_hot and args:
+            n_classes = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
+            if n_classes > 0:
+                return args[0].new_zeros((*args[0].shape, n_classes)).scatter(-1, args[0].unsqueeze(-1), 1)
+        return func(*args, **kwargs)

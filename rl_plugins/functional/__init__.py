@@ -25,9 +25,9 @@ from rl_plugins.functional.q_learning import (
     bootstrap_mask,
     dueling_values,
     greedy_value,
-    n_step_window,
     scaled_noise,
 )
+from rl_plugins.functional.returns import lambda_returns, n_step_window
 from rl_plugins.functional.tensors import masked_reduce, pick
 
 __all__ = [
@@ -40,6 +40,7 @@ __all__ = [
     "dueling_values",
     "epsilon_greedy",
     "greedy_value",
+    "lambda_returns",
     "log_prob_and_entropy",
     "masked_argmax",
     "masked_reduce",

@@ -34,13 +34,6 @@ def bounded_rewards(mean: Tensor, std: Tensor, beta: float, reward: Tensor, obse
     return torch.stack([lower, torch.where(observed, reward, mean), upper], -1)
 
 
-def discounted_sum(rewards: Tensor, weights: Tensor) -> Tensor:
-    """Σ weight · reward over the steps of ``rewards`` ``[*, steps, N]``. A weight of 0 hides even a NaN."""
-    require_shape("weights", weights, rewards.shape[:-1])
-    weights = weights.unsqueeze(-1).to(rewards.dtype)
-    return torch.where(weights != 0, weights * rewards, 0).sum(-2)
-
-
 def split_bounds(values: Tensor) -> Tensor:
     """``[*, 3 * members, actions]`` as ``[*, 3, members, actions]``: lower, middle and upper heads."""
     if values.ndim < 2 or values.shape[-2] % len(BOUNDS):

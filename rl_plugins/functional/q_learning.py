@@ -37,12 +37,3 @@ def bootstrap_mask(shape: Sequence[int], n_members: int, probability: float, cop
     if not 0 < probability <= 1:
         raise ValueError(f"The mask probability must be in (0, 1], got {probability}.")
     return (torch.rand(*shape, n_members) < probability).tile(copies)
-
-
-def n_step_window(ended: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
-    """The weights γⁱ of an n-step return's rewards, and how many steps it covers.
-
-    ``ended`` ``[*, n]`` marks steps after which the trajectory does not go on. Later steps get weight 0.
-    """
-    inside = ended.cumsum(-1) - ended.long() == 0
-    return inside * gamma ** torch.arange(ended.shape[-1], device=ended.device), inside.sum(-1)

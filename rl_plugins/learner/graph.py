@@ -26,6 +26,7 @@ class Graph:
                 for tensor, value in zip(tensors, saved, strict=True):
                     tensor.detach().copy_(value)
             self._used, self._others = _lift_attributes(graph, tensors)
+            graph = GraphModule(graph, graph.graph)  # sheds the attributes that are inputs now
             with torch.no_grad():
                 self._compiled = compile_graph(graph, [tensor.detach() for tensor in self._inputs(tensors)])
 
@@ -64,7 +65,6 @@ def _lift_attributes(module: GraphModule, tensors: Sequence[Tensor]) -> tuple[li
             node.replace_all_uses_with(source)
             graph.erase_node(node)
     graph.set_codegen(torch.fx.graph.CodeGen())
-    module.recompile()
     return [position for position in positions if position < len(tensors)], known[len(tensors) :]
 
 

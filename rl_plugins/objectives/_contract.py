@@ -5,15 +5,23 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
+from tensordict import NestedKey, TensorDictBase, unravel_key
 from torch import Tensor, nn
 from torchrl.modules import NoisyLinear
 from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.common import AUTO_LOSS_MASK_KEYS
-from torchrl.objectives.value import TD0Estimator, TDLambdaEstimator, ValueEstimatorBase
+from torchrl.objectives.value import TD0Estimator, TD1Estimator, TDLambdaEstimator, ValueEstimatorBase
+from torchrl.objectives.value.functional import td0_return_estimate
 
+from rl_plugins.functional import lambda_returns
 from rl_plugins.functional.tensors import masked_reduce, require_shape
 from rl_plugins.modules import resample_noise
+
+_ESTIMATORS = {
+    ValueEstimators.TD0: TD0Estimator,
+    ValueEstimators.TD1: TD1Estimator,
+    ValueEstimators.TDLambda: TDLambdaEstimator,
+}
 
 
 class TemporalDifferenceLoss(LossModule):
@@ -28,25 +36,21 @@ class TemporalDifferenceLoss(LossModule):
     def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> "TemporalDifferenceLoss":
         """Choose ``TD0``, ``TD1`` or ``TDLambda`` returns, with ``gamma`` and, for the last, ``lmbda``."""
         value_type = self.default_value_estimator if value_type is None else value_type
-        if isinstance(value_type, type | ValueEstimatorBase):
-            LossModule.make_value_estimator(self, value_type, **hyperparams)
-            return self
-        # The vectorized estimators, and TD1's only one, read tensors and so cannot be traced.
-        forms = {
-            ValueEstimators.TD0: (TD0Estimator, {}, {}),
-            ValueEstimators.TD1: (TDLambdaEstimator, {}, {"lmbda": 1.0, "vectorized": False}),
-            ValueEstimators.TDLambda: (TDLambdaEstimator, {"lmbda": 0.95}, {"vectorized": False}),
-        }
-        if value_type not in forms:
+        estimator = _ESTIMATORS.get(value_type, value_type)
+        kind = estimator if isinstance(estimator, type) else type(estimator)
+        if kind not in _ESTIMATORS.values():
             raise NotImplementedError(f"{type(self).__name__} has TD0, TD1 and TDLambda, not {value_type}.")
-        estimator, defaults, fixed = forms[value_type]
-        settings = {"gamma": 0.99, **defaults, **hyperparams}
-        for name in {"gamma", "lmbda"} & set(settings):
-            settings[name] = float(settings[name])
-            if not 0 <= settings[name] <= 1:
-                raise ValueError(f"{name} must be in [0, 1], got {settings[name]}.")
-        LossModule.make_value_estimator(self, estimator, value_network=None, **settings, **fixed)
-        self.value_type = value_type
+        if isinstance(estimator, type):
+            defaults = {"gamma": 0.99, **({"lmbda": 0.95} if kind is TDLambdaEstimator else {})}
+            rates = {name: float(hyperparams.pop(name, default)) for name, default in defaults.items()}
+            if not all(0 <= rate <= 1 for rate in rates.values()):
+                raise ValueError(f"gamma and lmbda must be in [0, 1], got {rates}.")
+            device = hyperparams.pop("device", next(self.parameters()).device)
+            estimator = kind(value_network=None, device=device, **rates)
+        if hyperparams or estimator.average_rewards:
+            raise TypeError(f"{type(self).__name__} does not support {sorted(hyperparams) or 'average_rewards'}.")
+        LossModule.make_value_estimator(self, estimator)
+        self.value_type = next(name for name, known in _ESTIMATORS.items() if known is kind)
         self.set_keys()
         return self
 
@@ -104,31 +108,39 @@ class TemporalDifferenceLoss(LossModule):
     def _returns(
         self, data: TensorDictBase, reward: Tensor, next_value: Tensor, valid: Tensor | None
     ) -> Tensor:
-        """The value estimator's returns for ``reward`` and ``next_value``, both ``[*shape, heads]``."""
+        """Returns for ``reward`` and ``next_value``, both ``[*shape, heads]``.
+
+        The estimator only holds γ and λ here: TorchRL's vectorized λ-return cannot be traced, and its loop
+        makes the graph grow with the rollout.
+        """
         keys, estimator = self.tensor_keys, self.value_estimator
         shape = next_value.shape[:-1]
         terminated = self._read_scalar(data, ("next", keys.terminated), shape).bool()
         done = self._read_scalar(data, ("next", keys.done), shape).bool() | terminated
-        time_dim = None
-        if not isinstance(estimator, TD0Estimator):
-            time_dim = _time_dim(data, estimator)
-            if valid is not None:  # a return must not run on into padding
-                done = done | ~valid.roll(-1, time_dim)
-                reward = torch.where(valid.unsqueeze(-1), reward, 0)
-        cut = terminated if valid is None else terminated | ~valid
-        names = estimator.tensor_keys
-        inputs = {
-            ("next", names.reward): reward,
-            ("next", names.done): done.unsqueeze(-1).expand_as(reward),
-            ("next", names.terminated): terminated.unsqueeze(-1).expand_as(reward),
-        }
-        if data.get(names.steps_to_next_obs, None) is not None:
-            if time_dim is not None:
-                raise ValueError("The batch already holds n-step transitions; use the TD0 value estimator.")
-            steps = self._read_per_item(data, names.steps_to_next_obs, shape)
-            inputs[names.steps_to_next_obs] = steps.unsqueeze(-1).expand_as(reward)
-        next_value = torch.where(cut.unsqueeze(-1), 0, next_value)
-        return estimator.value_estimate(TensorDict(inputs, shape), next_value=next_value, time_dim=time_dim)
+        cut = (terminated if valid is None else terminated | ~valid).unsqueeze(-1).expand_as(reward)
+        next_value = torch.where(cut, 0, next_value)  # a final state's value may be -inf or NaN
+        discount = self._read_discount(data, shape)
+        if isinstance(estimator, TD0Estimator):
+            gamma = estimator.gamma if discount is None else discount.unsqueeze(-1).to(reward.dtype)
+            return td0_return_estimate(gamma, next_value, reward, cut)
+        if discount is not None:
+            raise ValueError("The batch already holds n-step transitions; use the TD0 value estimator.")
+        time_dim = _time_dim(data, estimator)
+        if valid is not None:  # a return must not run on into padding
+            done = done | ~valid.roll(-1, time_dim)
+            reward = torch.where(valid.unsqueeze(-1), reward, 0)
+        lmbda = getattr(estimator, "lmbda", 1.0)
+        done = done.unsqueeze(-1).expand_as(reward)
+        return lambda_returns(reward, next_value, done, cut, estimator.gamma, lmbda, time_dim)
+
+    def _read_discount(self, data: TensorDictBase, shape: Sequence[int]) -> Tensor | None:
+        """Each transition's own discount, if the batch holds n-step transitions."""
+        if data.get(self.tensor_keys.discount, None) is not None:
+            return self._read_per_item(data, self.tensor_keys.discount, shape)
+        key = self.value_estimator.tensor_keys.steps_to_next_obs
+        if data.get(key, None) is not None:
+            return self.value_estimator.gamma ** self._read_per_item(data, key, shape)
+        return None
 
     def _reduce(self, loss: Tensor, valid: Tensor | None, weight: Tensor | None) -> Tensor:
         """mean(w·ℓ), as in Schaul et al. (2016); TorchRL's own losses divide by Σw."""

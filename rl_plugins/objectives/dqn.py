@@ -2,15 +2,12 @@
 
 from dataclasses import dataclass
 
-import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictModuleBase, dispatch
 from torch import Tensor, nn
 from torchrl import objectives
 from torchrl.envs import ExplorationType
 from torchrl.modules import QValueModule
-from torchrl.objectives.value import TD0Estimator
-from torchrl.objectives.value.functional import td0_return_estimate
 
 from rl_plugins._torch_internals import is_tracing
 from rl_plugins.functional import greedy_value, masked_reduce, pick
@@ -101,7 +98,8 @@ class DQNLoss(TemporalDifferenceLoss, objectives.DQNLoss):
         action = self._read_action(tensordict, shape, n_actions)
 
         chosen = pick(values, action.unsqueeze(-1).expand(*shape, n_heads))
-        target = self._target(tensordict, next_value, valid)
+        reward = self._read(tensordict, ("next", self.tensor_keys.reward), (*shape, 1), chosen.shape)
+        target = self._returns(tensordict, reward.detach().to(chosen).expand_as(chosen), next_value, valid)
         losses = objectives.distance_loss(chosen, target, self.loss_function)
 
         loss, error = self._combine_heads(tensordict, losses, (target - chosen).detach().abs())
@@ -132,16 +130,3 @@ class DQNLoss(TemporalDifferenceLoss, objectives.DQNLoss):
                 exempt = exempt | ~valid
             require_valid_action(mask | exempt.unsqueeze(-1))
         return greedy_value(values, selector, mask.unsqueeze(-2).expand_as(values))
-
-    def _target(self, data: TensorDictBase, next_value: Tensor, valid: Tensor | None) -> Tensor:
-        keys, shape = self.tensor_keys, next_value.shape[:-1]
-        reward = self._read(data, ("next", keys.reward), (*shape, 1), next_value.shape)
-        reward = reward.detach().to(next_value.dtype).expand_as(next_value)
-        if data.get(keys.discount, None) is None:
-            return self._returns(data, reward, next_value, valid)
-        if not isinstance(self.value_estimator, TD0Estimator):
-            raise ValueError(f"The batch has its own {keys.discount!r}; use the TD0 value estimator.")
-        discount = self._read_per_item(data, keys.discount, shape).unsqueeze(-1).to(next_value.dtype)
-        terminated = self._read_scalar(data, ("next", keys.terminated), shape).bool()
-        cut = (terminated if valid is None else terminated | ~valid).unsqueeze(-1).expand_as(reward)
-        return td0_return_estimate(discount, torch.where(cut, 0, next_value), reward, cut)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, TensorDictParams
 from tensordict.nn import TensorDictModuleBase, dispatch
 from torch import Tensor
@@ -65,6 +64,7 @@ class OptionCriticLoss(TemporalDifferenceLoss):
         reward: NestedKey = "reward"
         done: NestedKey = "done"
         terminated: NestedKey = "terminated"
+        discount: NestedKey = "n_step_discount"
         priority: NestedKey = "td_error"
         priority_weight: NestedKey = "priority_weight"
 

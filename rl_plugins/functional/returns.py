@@ -1,0 +1,54 @@
+"""Returns over several steps."""
+
+import torch
+from torch import Tensor
+
+from rl_plugins.functional.tensors import require_shape
+
+
+def lambda_returns(
+    reward: Tensor,
+    next_value: Tensor,
+    done: Tensor,
+    terminated: Tensor,
+    gamma: float | Tensor,
+    lmbda: float | Tensor,
+    time_dim: int = -1,
+) -> Tensor:
+    """G_t = r_t + γ ((1 - λ) V_{t+1} + λ G_{t+1}), in log₂ T vectorized steps.
+
+    Where the episode is ``done``, and at the last step, G bootstraps from V alone; where it ``terminated``,
+    from nothing.
+    """
+    for name, tensor in (("next_value", next_value), ("done", done), ("terminated", terminated)):
+        require_shape(name, tensor, reward.shape)
+    reward, next_value, done, terminated = (
+        tensor.movedim(time_dim, -1) for tensor in (reward, next_value, done, terminated)
+    )
+    length = reward.shape[-1]
+    runs_on = ~(done | terminated) & (torch.arange(length, device=done.device) < length - 1)
+    trace = lmbda * runs_on.to(reward.dtype)
+    returns = reward + gamma * (1 - trace) * torch.where(terminated, 0, next_value)
+    # Invariant: G_t = returns_t + carry_t · G_{t+span}. Each round doubles the span.
+    carry, span = gamma * trace, 1
+    while span < length:
+        returns = returns + carry * torch.nn.functional.pad(returns[..., span:], (0, span))
+        carry = carry * torch.nn.functional.pad(carry[..., span:], (0, span))
+        span *= 2
+    return returns.movedim(-1, time_dim)
+
+
+def n_step_window(ended: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
+    """The weights γⁱ of an n-step return's rewards, and how many steps it covers.
+
+    ``ended`` ``[*, n]`` marks steps after which the trajectory does not go on. Later steps get weight 0.
+    """
+    inside = ended.cumsum(-1) - ended.long() == 0
+    return inside * gamma ** torch.arange(ended.shape[-1], device=ended.device), inside.sum(-1)
+
+
+def discounted_sum(rewards: Tensor, weights: Tensor) -> Tensor:
+    """Σ weight · reward over the steps of ``rewards`` ``[*, steps, N]``. A weight of 0 hides even a NaN."""
+    require_shape("weights", weights, rewards.shape[:-1])
+    weights = weights.unsqueeze(-1).to(rewards.dtype)
+    return torch.where(weights != 0, weights * rewards, 0).sum(-2)

@@ -1,0 +1,5 @@
+"""The algorithms, with Stable-Baselines3's interface."""
+
+from rl_plugins.sb3.option_critic import OptionCritic
+
+__all__ = ["OptionCritic"]

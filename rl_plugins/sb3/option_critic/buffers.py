@@ -1,0 +1,81 @@
+"""SB3's rollout buffers, with what the Option-Critic loss needs besides."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
+from tensordict import TensorDict
+
+from rl_plugins.sb3._bridge import Observation, observation_tensors
+
+
+class OptionRolloutBuffer(RolloutBuffer):
+    """Also keeps options and true next observations. The loss computes values and returns itself."""
+
+    def reset(self) -> None:
+        super().reset()
+        shape = (self.buffer_size, self.n_envs)
+        self.options, self.previous_options = np.zeros((2, *shape), np.int64)
+        self.switched, self.dones, self.terminated = np.zeros((3, *shape), bool)
+        observations: Any = self.observations
+        self.next_observations: Any = (
+            {key: np.zeros_like(part) for key, part in observations.items()}
+            if isinstance(observations, dict)
+            else np.zeros_like(observations)
+        )
+
+    def add_step(
+        self,
+        observation: Observation,
+        episode_start: np.ndarray,
+        previous_option: np.ndarray,
+        decision: tuple[np.ndarray, ...],
+        outcome: tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]],
+    ) -> None:
+        """Store a ``decision`` of (actions, options, switched) and its ``outcome``, from ``VecEnv.step``."""
+        row = self.pos
+        actions, self.options[row], self.switched[row] = decision
+        following, rewards, self.dones[row], infos = outcome
+        self.previous_options[row] = previous_option
+        _write(self.next_observations, row, following)
+        for env in np.flatnonzero(self.dones[row]):
+            self.terminated[row, env] = not infos[env].get("TimeLimit.truncated", False)
+            if not self.terminated[row, env]:
+                _write(self.next_observations, (row, env), infos[env]["terminal_observation"])
+        unused = torch.zeros(self.n_envs)
+        copy: Any = dict(observation) if isinstance(observation, dict) else observation  # add() reshapes it
+        self.add(copy, actions, rewards, episode_start, unused, unused)
+
+    def as_tensordict(self, epsilon: float) -> TensorDict:
+        """The rollout, ``[time, env]``."""
+        shape = (self.buffer_size, self.n_envs)
+        space = self.observation_space
+        rollout = {
+            "observation": observation_tensors(self.observations, space, shape, self.device),
+            "action": self.actions[..., 0],
+            "option": self.options,
+            "previous_option": self.previous_options,
+            "option_switched": self.switched,
+            "option_epsilon": np.full(shape, epsilon, np.float32),
+            "is_init": self.episode_starts > 0,
+            "next": {
+                "observation": observation_tensors(self.next_observations, space, shape, self.device),
+                "reward": self.rewards,
+                "done": self.dones,
+                "terminated": self.terminated,
+            },
+        }
+        return TensorDict(rollout, shape, self.device, names=["time", None])
+
+
+class DictOptionRolloutBuffer(OptionRolloutBuffer, DictRolloutBuffer):
+    """For Dict observations."""
+
+
+def _write(store: Any, index: Any, observation: Any) -> None:
+    if isinstance(store, dict):
+        for key, part in store.items():
+            _write(part, index, observation[key])
+    else:
+        store[index] = np.reshape(observation, store[index].shape)

@@ -1,0 +1,99 @@
+"""Option-Critic policies."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any, ClassVar
+
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.torch_layers import (
+    BaseFeaturesExtractor,
+    CombinedExtractor,
+    FlattenExtractor,
+    NatureCNN,
+)
+from stable_baselines3.common.type_aliases import Schedule
+from torch import Tensor, nn
+
+from rl_plugins.functional import continue_or_switch
+from rl_plugins.modules.option_critic import OptionCriticHeads
+from rl_plugins.sb3._bridge import Features, StatefulPolicy, fast_adam
+
+
+class MlpPolicy(StatefulPolicy):
+    """Q over options, terminations and intra-option policies, on one features extractor.
+
+    ``network(observation)`` returns Q, β and the action logits. The state of ``predict`` is the option.
+    """
+
+    default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
+    epsilon: Tensor
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Discrete,
+        lr_schedule: Schedule,
+        n_options: int = 4,
+        net_arch: Sequence[int] | None = None,
+        activation_fn: type[nn.Module] = nn.Tanh,
+        features_extractor_class: type[BaseFeaturesExtractor] | None = None,
+        features_extractor_kwargs: dict[str, Any] | None = None,
+        normalize_images: bool = True,
+        optimizer_class: type[torch.optim.Optimizer] = torch.optim.Adam,
+        optimizer_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(
+            observation_space,
+            action_space,
+            features_extractor_class or self.default_extractor,
+            features_extractor_kwargs,
+            normalize_images=normalize_images,
+            optimizer_class=optimizer_class,
+            optimizer_kwargs=fast_adam(optimizer_class, optimizer_kwargs),
+        )
+        if isinstance(net_arch, dict):
+            raise TypeError("net_arch is one list of layer sizes, which the critic and the actor both use.")
+        if net_arch is None:
+            net_arch = [] if self.features_extractor_class is NatureCNN else [64, 64]
+        self.n_states = self.n_options = n_options
+        self.net_arch = net_arch
+        self.activation_fn = activation_fn
+        extractor = self.make_features_extractor()
+        self.network = nn.Sequential(
+            Features(observation_space, extractor, normalize_images),
+            OptionCriticHeads(extractor.features_dim, int(action_space.n), n_options, net_arch, activation_fn),
+        )
+        self.network_target = deepcopy(self.network).requires_grad_(False).eval()
+        self.register_buffer("epsilon", torch.tensor(0.0))
+        settings = {"lr": lr_schedule(1), **self.optimizer_kwargs}
+        self.optimizer = optimizer_class(self.network.parameters(), **settings)
+
+    def act(self, observation: Any, state: Tensor, is_first: Tensor, deterministic: bool) -> Sequence[Tensor]:
+        """The action, the option, and whether the previous option ended."""
+        values, termination, logits = self.network(observation)
+        return continue_or_switch(values, termination, logits, state, is_first, self.epsilon, deterministic)
+
+    def set_training_mode(self, mode: bool) -> None:
+        self.network.train(mode)
+        self.training = mode
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        names = "n_options net_arch activation_fn features_extractor_class features_extractor_kwargs"
+        return {
+            **super()._get_constructor_parameters(),
+            **{name: getattr(self, name) for name in (*names.split(), "optimizer_class", "optimizer_kwargs")},
+            "lr_schedule": self._dummy_schedule,
+        }
+
+
+class CnnPolicy(MlpPolicy):
+    """For images."""
+
+    default_extractor = NatureCNN
+
+
+class MultiInputPolicy(MlpPolicy):
+    """For Dict observations."""
+
+    default_extractor = CombinedExtractor
