@@ -42,7 +42,9 @@ def compute_gradients(
         total = _total(outputs)
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     found = torch.autograd.grad(total, trainable, allow_unused=True)
-    reached = [parameter for parameter, gradient in zip(trainable, found, strict=True) if gradient is not None]
+    reached = [
+        parameter for parameter, gradient in zip(trainable, found, strict=True) if gradient is not None
+    ]
     if not reached:
         raise ValueError("The loss reaches none of the optimizer's parameters; pass it loss.parameters().")
     raw = [gradient for gradient in found if gradient is not None]

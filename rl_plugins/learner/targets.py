@@ -29,7 +29,9 @@ class TargetPairs:
                 if source.requires_grad:
                     target.lerp_(source, weight.to(target.dtype) if isinstance(weight, Tensor) else weight)
                 elif not isinstance(source, nn.Parameter):  # frozen parameters have nothing to follow
-                    target.copy_(torch.where(weight > 0, source, target) if isinstance(weight, Tensor) else source)
+                    target.copy_(
+                        torch.where(weight > 0, source, target) if isinstance(weight, Tensor) else source
+                    )
 
 
 class TargetUpdate(TargetNetUpdater):

@@ -48,7 +48,9 @@ class TemporalDifferenceLoss(LossModule):
             device = hyperparams.pop("device", next(self.parameters()).device)
             estimator = kind(value_network=None, device=device, **rates)
         if hyperparams or estimator.average_rewards:
-            raise TypeError(f"{type(self).__name__} does not support {sorted(hyperparams) or 'average_rewards'}.")
+            raise TypeError(
+                f"{type(self).__name__} does not support {sorted(hyperparams) or 'average_rewards'}."
+            )
         LossModule.make_value_estimator(self, estimator)
         self.value_type = next(name for name, known in _ESTIMATORS.items() if known is kind)
         self.set_keys()

@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import preprocess_obs
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
@@ -19,20 +20,30 @@ Observation = np.ndarray | dict[str, np.ndarray]
 def observation_tensors(observation: Any, space: spaces.Space, shape: Sequence[int], device: Any) -> Any:
     """Arrays or tensors as tensors of shape ``[*shape, *space.shape]``; buffers give scalars a trailing 1."""
     if isinstance(space, spaces.Dict):
-        return {key: observation_tensors(observation[key], part, shape, device) for key, part in space.items()}
+        return {
+            key: observation_tensors(observation[key], part, shape, device) for key, part in space.items()
+        }
     return torch.as_tensor(observation, device=device).reshape(*shape, *(space.shape or ()))
 
 
 class Features(nn.Module):
-    """SB3's preprocessing and a features extractor, over any number of batch dimensions."""
+    """SB3's preprocessing and a features extractor, over any number of batch dimensions.
 
-    def __init__(self, space: spaces.Space, extractor: nn.Module, normalize_images: bool) -> None:
+    Without an extractor, a Discrete observation passes through as an index.
+    """
+
+    def __init__(
+        self, space: spaces.Space, extractor: BaseFeaturesExtractor | None, normalize_images: bool
+    ) -> None:
         super().__init__()
         self.space = space
         self.extractor = extractor
         self.normalize_images = normalize_images
+        self.size = spaces.flatdim(space) if extractor is None else extractor.features_dim
 
     def forward(self, observation: Any) -> Tensor:
+        if self.extractor is None:
+            return observation.reshape(len(observation))
         space, sample = self.space, observation
         if isinstance(space, spaces.Dict):
             key, space = next(iter(space.items()))
@@ -48,7 +59,9 @@ class _PlainObservation(nn.Module):
         self.network = network
 
     def forward(self, observation: Any) -> Any:
-        return self.network(dict(observation.items()) if isinstance(observation, TensorDictBase) else observation)
+        return self.network(
+            dict(observation.items()) if isinstance(observation, TensorDictBase) else observation
+        )
 
 
 def as_tensordict_module(network: nn.Module, out_keys: Sequence[str]) -> TensorDictModule:
@@ -66,7 +79,9 @@ def share_memory(target_network: nn.Module, target_params: TensorDictBase) -> No
         tensor.data = target_params.get(("module", "network", *name.split("."))).data
 
 
-def fast_adam(optimizer_class: type[torch.optim.Optimizer], kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+def fast_adam(
+    optimizer_class: type[torch.optim.Optimizer], kwargs: Mapping[str, Any] | None
+) -> dict[str, Any]:
     """Optimizer arguments that select Adam's fused kernel, unless the user chose an implementation."""
     kwargs = dict(kwargs or {})
     if optimizer_class in (torch.optim.Adam, torch.optim.AdamW) and "foreach" not in kwargs:
@@ -92,11 +107,13 @@ class StatefulPolicy(BasePolicy):
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
         """The action, and the ``state`` to pass in at the next step. ``state=None`` starts an episode."""
         if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
-            raise ValueError("predict() got the (observation, info) pair of env.reset(); pass the observation.")
+            raise ValueError(
+                "predict() got the (observation, info) pair of env.reset(); pass the observation."
+            )
         if self.training:
             self.set_training_mode(False)
         tensors, vectorized = self.obs_to_tensor(observation)
-        n = _batch_size(tensors)
+        n = count_observations(tensors)
         carried = np.zeros(n, np.int64) if state is None else np.asarray(state[0]).reshape(-1)
         starts = np.zeros(n, bool) if episode_start is None else np.asarray(episode_start, bool).reshape(-1)
         if len(carried) != n or len(starts) != n:
@@ -117,12 +134,12 @@ class StatefulPolicy(BasePolicy):
 
     def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
         """The action at an episode's first step."""
-        state = torch.zeros(_batch_size(observation), dtype=torch.long, device=self.device)
+        state = torch.zeros(count_observations(observation), dtype=torch.long, device=self.device)
         return self.act(observation, state, state == 0, deterministic)[0]
 
     def forward(self, observation: Any, deterministic: bool = False) -> Tensor:
         return self._predict(observation, deterministic)
 
 
-def _batch_size(observation: Any) -> int:
+def count_observations(observation: Any) -> int:
     return len(next(iter(observation.values())) if isinstance(observation, dict) else observation)

@@ -62,7 +62,9 @@ class MlpPolicy(StatefulPolicy):
         extractor = self.make_features_extractor()
         self.network = nn.Sequential(
             Features(observation_space, extractor, normalize_images),
-            OptionCriticHeads(extractor.features_dim, int(action_space.n), n_options, net_arch, activation_fn),
+            OptionCriticHeads(
+                extractor.features_dim, int(action_space.n), n_options, net_arch, activation_fn
+            ),
         )
         self.network_target = deepcopy(self.network).requires_grad_(False).eval()
         self.register_buffer("epsilon", torch.tensor(0.0))

@@ -1,0 +1,97 @@
+"""The replay-buffer transform that feeds a reward model and reads bounds from it."""
+
+from typing import Any, Protocol
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+from torchrl.envs import Transform
+
+from rl_plugins.data.transforms import GP_INPUT_KEY, STEPS_KEY
+from rl_plugins.functional import bounded_rewards
+from rl_plugins.functional.bounds import BOUNDS, require_beta
+from rl_plugins.functional.returns import discounted_sum
+
+
+class RewardPosterior(Protocol):
+    """What the transform needs of ``rl_plugins.modules.RewardModel``."""
+
+    gp: Any
+
+    def inputs(
+        self, observation: Any, action: Tensor, next_observation: Any, shape: torch.Size
+    ) -> Tensor: ...
+
+
+class GPRewardBounds(Transform):
+    """Trains a reward GP on what is stored, and replaces the reward of what is sampled by its bounds.
+
+    Bounds are computed at sampling time, so they follow the current GP. Where ``("next", observed_key)`` is
+    false, the stored reward is ignored and the GP's mean stands in. The GP is saved with the buffer.
+
+    Args:
+        model: a ``RewardModel``.
+        beta: the bounds are μ ± βσ.
+        bound: ``"lower"``, ``"middle"`` or ``"upper"`` gives an ordinary ``[*, 1]`` reward, for any loss.
+            ``"all"`` gives ``[*, 3 * n_members]``, for an ``EnsembleDQNLoss``.
+        n_members: members per bound.
+
+    With ``NStep``, use ``Compose(NStep(...), GPRewardBounds(...))``: storing runs from right to left.
+    """
+
+    def __init__(
+        self,
+        model: RewardPosterior,
+        beta: float = 2.0,
+        *,
+        bound: str = "all",
+        n_members: int = 1,
+        observation_key: NestedKey = "observation",
+        action_key: NestedKey = "action",
+        reward_key: NestedKey = "reward",
+        observed_key: NestedKey = "reward_observed",
+    ) -> None:
+        if bound not in ("all", *BOUNDS):
+            raise ValueError(f"bound must be 'all' or one of {BOUNDS}, got {bound!r}.")
+        if n_members < 1 or (n_members > 1 and bound != "all"):
+            raise ValueError(f"n_members must be at least 1, and is only for bound='all'; got {n_members}.")
+        super().__init__()
+        self.model = model
+        self.beta = require_beta(beta)
+        self.bound, self.n_members = bound, n_members
+        self.observation_key, self.action_key = observation_key, action_key
+        self.reward_key, self.observed_key = ("next", reward_key), ("next", observed_key)
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if "n_step_discount" in tensordict or "steps_to_next_obs" in tensordict:
+            raise ValueError("The GP must see single steps: use Compose(NStep(...), GPRewardBounds(...)).")
+        reward, observed = self._rewards(tensordict)
+        following = tensordict.get(("next", self.observation_key), None)
+        with torch.no_grad():
+            inputs = self.model.inputs(
+                tensordict[self.observation_key], tensordict[self.action_key], following, reward.shape
+            )
+        self.model.gp.observe(inputs[observed], reward[observed])
+        return tensordict.set(GP_INPUT_KEY, inputs)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        steps = tensordict.get(STEPS_KEY, None)
+        if steps is None and ("n_step_discount" in tensordict or "steps_to_next_obs" in tensordict):
+            raise ValueError("Bounds on an n-step reward need each step: use rl_plugins.data.NStep.")
+        source = tensordict if steps is None else steps
+        reward, observed = self._rewards(source)
+        mean, std = self.model.gp.predict(source[GP_INPUT_KEY])
+        bounds = bounded_rewards(mean.to(reward), std.to(reward), self.beta, reward, observed)
+        if steps is not None:
+            bounds = discounted_sum(bounds, steps["weight"])
+        if self.bound == "all":
+            return tensordict.set(self.reward_key, bounds.repeat_interleave(self.n_members, -1))
+        return tensordict.set(self.reward_key, bounds[..., BOUNDS.index(self.bound), None])
+
+    def _rewards(self, data: TensorDictBase) -> tuple[Tensor, Tensor]:
+        reward = data[self.reward_key]
+        if reward.shape[-1:] != (1,):
+            raise ValueError(f"{self.reward_key!r} has shape {tuple(reward.shape)}; expected [*, 1].")
+        reward = reward.squeeze(-1)
+        observed = data.get(self.observed_key, None)
+        return reward, torch.ones_like(reward).bool() if observed is None else observed.view_as(reward).bool()

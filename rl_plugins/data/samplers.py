@@ -1,0 +1,115 @@
+"""Prioritized replay for TorchRL's buffers."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchrl import data
+
+from rl_plugins.data.priorities import Priorities
+
+
+class PrioritizedSampler(data.PrioritizedSampler):
+    """Samples ∝ (|δ| + ε)^α, and needs no C++ extension.
+
+    It subclasses TorchRL's sampler only because buffers recognize a prioritized sampler by that type.
+    Weights come back under ``priority_weight``, divided by the batch's largest. Anneal ``beta`` by
+    assigning to it, or with ``torchrl.data.replay_buffers.scheduler.LinearScheduler``.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+        >>> buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(100), sampler=PrioritizedSampler(100))
+        >>> _ = buffer.extend(TensorDict(x=torch.arange(10), batch_size=[10]))
+        >>> batch = buffer.sample(4).set("td_error", torch.rand(4))
+        >>> buffer.update_tensordict_priority(batch)
+    """
+
+    def __init__(
+        self,
+        max_capacity: int,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        eps: float = 1e-6,
+        reduction: str = "max",
+    ) -> None:
+        self.priorities = Priorities(max_capacity, alpha, eps)
+        self.beta = beta
+        self.reduction = reduction
+
+    def __repr__(self) -> str:
+        return f"PrioritizedSampler({self.max_size}, alpha={self.alpha}, beta={self.beta})"
+
+    @property
+    def max_size(self) -> int:
+        return self.priorities.capacity
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    @property
+    def alpha(self) -> float:
+        return self.priorities.alpha
+
+    @alpha.setter
+    def alpha(self, value: float) -> None:
+        self.priorities.set_alpha(float(value))
+
+    @property
+    def default_priority(self) -> float:
+        return self.priorities.max_error
+
+    def sample(self, storage: data.Storage, batch_size: int) -> tuple[Any, dict[str, Tensor]]:
+        device = "cpu" if self._rng is None else self._rng.device
+        uniform = torch.rand(batch_size, dtype=torch.float64, generator=self._rng, device=device)
+        slots, weights = map(torch.from_numpy, self.priorities.sample(uniform.cpu().numpy(), self.beta))
+        index = slots if storage.ndim == 1 else torch.unravel_index(slots, storage.shape)
+        return index, {"priority_weight": weights}
+
+    def add(self, index: Any) -> None:
+        """Nothing to do: the writer calls ``mark_update``, which knows the storage's shape."""
+
+    extend = add
+
+    def mark_update(self, index: Any, *, storage: data.Storage | None = None) -> None:
+        slots = _slots(index, storage)
+        self.priorities.add(slots[slots >= 0])
+
+    def update_priority(self, index: Any, priority: Any, *, storage: data.Storage | None = None) -> None:
+        slots = _slots(index, storage)
+        errors = torch.as_tensor(priority).detach().double().cpu().numpy().reshape(-1)
+        written = slots >= 0  # some writers report a rejected item as -1
+        self.priorities.update(slots[written], errors[written] if len(errors) == len(slots) else errors)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.priorities.state_dict()
+        return {**state, "errors": torch.from_numpy(state["errors"]), "beta": float(self.beta)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.priorities.load_state_dict({**state_dict, "errors": state_dict["errors"].cpu().numpy()})
+        self.beta = state_dict["beta"]
+
+    def dumps(self, path: str | Path) -> None:
+        Path(path).mkdir(parents=True, exist_ok=True)
+        torch.save(self.state_dict(), Path(path) / "priorities.pt")
+
+    def loads(self, path: str | Path) -> None:
+        self.load_state_dict(torch.load(Path(path) / "priorities.pt", weights_only=True))
+
+    def _empty(self) -> None:
+        self.priorities = Priorities(self.max_size, self.alpha, self.priorities.eps)
+
+
+def _slots(index: Any, storage: data.Storage | None) -> np.ndarray:
+    """Flat positions, from the coordinates that a storage of several dimensions uses."""
+    index = torch.as_tensor(torch.stack(index, -1) if isinstance(index, tuple) else index).cpu().numpy()
+    if storage is None or storage.ndim == 1:
+        return index.reshape(-1)
+    row_shape = tuple(storage.shape[1:])
+    if index.ndim < 2:  # whole rows
+        return (index.reshape(-1, 1) * np.prod(row_shape) + np.arange(np.prod(row_shape))).reshape(-1)
+    return index.reshape(-1, storage.ndim) @ np.cumprod((1, *row_shape[::-1]))[::-1]

@@ -1,0 +1,93 @@
+"""Replay-buffer transforms for ensembles and n-step returns. They act when data is stored."""
+
+from collections.abc import Sequence
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torchrl.envs import Transform
+
+from rl_plugins.functional import bootstrap_mask, n_step_window
+from rl_plugins.functional.returns import discounted_sum
+
+STEPS_KEY = "steps"
+GP_INPUT_KEY = "gp_input"
+
+
+class BootstrapMask(Transform):
+    """Draws, once for each stored transition, which members train on it.
+
+    ``copies`` must match the network's: all the heads of a member share its draw.
+    """
+
+    def __init__(
+        self, n_members: int, probability: float = 0.5, *, copies: int = 1, key: NestedKey = "bootstrap_mask"
+    ) -> None:
+        bootstrap_mask((0,), n_members, probability)  # rejects a bad probability now
+        super().__init__()
+        self.n_members, self.probability, self.copies, self.key = n_members, probability, copies, key
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return tensordict
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        group = tensordict if isinstance(self.key, str) else tensordict[self.key[:-1]]
+        return tensordict.set(
+            self.key, bootstrap_mask(group.shape, self.n_members, self.probability, self.copies)
+        )
+
+
+class NStep(Transform):
+    """Stores n-step transitions: a discounted reward, and the last step's ``next``, end flags included.
+
+    TorchRL's ``MultiStepTransform`` keeps the first step's ``terminated``, and so bootstraps from terminal
+    states. Extend the buffer with consecutive batches in time order along their last dimension; the last
+    ``n_steps - 1`` steps wait for the next batch. The discount goes under ``n_step_discount``.
+
+    ``step_keys`` that are present are also kept for every step of the window, under ``steps``.
+    """
+
+    def __init__(
+        self,
+        n_steps: int,
+        gamma: float,
+        step_keys: Sequence[NestedKey] = (GP_INPUT_KEY, ("next", "reward_observed")),
+    ) -> None:
+        if n_steps < 1 or not 0 <= gamma <= 1:
+            raise ValueError(f"Need n_steps ≥ 1 and gamma in [0, 1], got {n_steps} and {gamma}.")
+        super().__init__()
+        self.n_steps, self.gamma, self.step_keys = n_steps, gamma, tuple(step_keys)
+        self._waiting: TensorDictBase | None = None
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return tensordict
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase | None:
+        if tensordict.ndim == 0:
+            raise ValueError("NStep needs a time dimension: use extend(), not add().")
+        data = tensordict.clone() if self._waiting is None else torch.cat([self._waiting, tensordict], -1)
+        ready = max(data.shape[-1] - self.n_steps + 1, 0)
+        self._waiting = data[..., ready:].clone()
+        if ready == 0:
+            return None
+        window = torch.arange(ready).unsqueeze(-1) + torch.arange(self.n_steps)
+        kept = data.select(("next", "reward"), ("next", "done"), *self.step_keys, strict=False)
+        kept.names = None
+        steps = kept[..., window]
+        weights, length = n_step_window(self._ends(data)[..., window], self.gamma)
+        last = torch.arange(ready, device=length.device) + length - 1
+
+        stored = data[..., :ready].clone(False)
+        stored["next"] = data["next"].gather(-1, last)
+        stored["next", "reward"] = discounted_sum(steps["next", "reward"], weights)
+        stored["n_step_discount"] = self.gamma**length
+        if any(key in steps.keys(True) for key in self.step_keys):
+            stored[STEPS_KEY] = TensorDict(steps.set("weight", weights).to_dict(), stored.shape)
+        return stored
+
+    @staticmethod
+    def _ends(data: TensorDictBase) -> torch.Tensor:
+        """Steps that the next one does not continue: episode ends, and a collector's resets."""
+        ended = data["next", "done"].reshape(data.shape).clone()
+        if (trajectory := data.get(("collector", "traj_ids"), None)) is not None:
+            ended[..., :-1] |= trajectory[..., 1:] != trajectory[..., :-1]
+        return ended

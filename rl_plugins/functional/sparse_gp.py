@@ -1,0 +1,87 @@
+"""Gaussian-process regression from a fixed-size summary of the data.
+
+Each observation is a row ``[w, 1, y]`` that says y = wᵀu + noise, where u is the function at m inducing
+points. For an input that is itself an inducing point, w is one-hot and nothing is approximated. The summary
+is the triangular factor of all those rows, ``[m + 2, m + 2]``. It keeps every sum of products that the
+posterior and the marginal likelihood need, and it depends on neither the noise nor the rewards' scale.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Evidence(NamedTuple):
+    """The data as m readings z = R u + noise, in standardized rewards, and what no u can explain."""
+
+    design: Tensor
+    readings: Tensor
+    leftover: Tensor
+    count: float
+    reward_mean: Tensor
+    reward_std: Tensor
+
+
+def triangular_summary(rows: Tensor) -> Tensor:
+    """The square factor T with TᵀT = rowsᵀrows."""
+    factor = torch.linalg.qr(rows, mode="r").R
+    return torch.nn.functional.pad(factor, (0, 0, 0, rows.shape[1] - len(factor)))
+
+
+def standardized_evidence(summary: Tensor) -> Evidence:
+    """Split a summary, after centring and scaling its rewards. Constant rewards keep a scale of 1."""
+    ones, rewards = summary[:, -2], summary[:, -1]
+    count = ones.square().sum()
+    mean = ones @ rewards / count
+    centred = rewards - mean * ones
+    std = centred.norm() / count.sqrt()
+    std = torch.where(std > 1e-9 * mean.abs() + 1e-300, std, 1.0)
+    centred = centred / std
+    return Evidence(summary[:-2, :-2], centred[:-2], centred[-2:].square().sum(), float(count), mean, std)
+
+
+def _whiten(evidence: Evidence, kernel: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    design = evidence.design
+    covariance = design @ kernel @ design.T + noise * torch.eye(len(kernel)).to(kernel)
+    factor = torch.linalg.cholesky(covariance)
+    return factor, torch.linalg.solve_triangular(factor, evidence.readings.unsqueeze(-1), upper=False)
+
+
+def log_marginal_likelihood(evidence: Evidence, kernel: Tensor, noise: Tensor) -> Tensor:
+    """log p(y) of all the standardized rewards, given the inducing points' ``kernel`` matrix."""
+    factor, whitened = _whiten(evidence, kernel, noise)
+    misfit = whitened.square().sum() + evidence.leftover / noise
+    volume = 2 * factor.diagonal().log().sum() + (evidence.count - len(kernel)) * noise.log()
+    return -0.5 * (misfit + volume + evidence.count * math.log(2 * math.pi))
+
+
+def posterior_factors(evidence: Evidence, kernel: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """(a, B) such that, with k = k(inducing, x), the mean is aᵀk and the variance k(x, x) - ‖Bk‖²."""
+    factor, whitened = _whiten(evidence, kernel, noise)
+    reduction = torch.linalg.solve_triangular(factor, evidence.design, upper=False)
+    return (reduction.T @ whitened).squeeze(-1), reduction
+
+
+def select_inducing(kernel: Tensor, preference: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
+    """Up to ``capacity`` points, and the weights ``[all, chosen]`` that interpolate every point from them.
+
+    Greedily takes the point that the others so far explain least, scaled by its ``preference``.
+    """
+    residual = kernel.diagonal().clone()
+    floor = 1e-8 * float(residual.max())
+    factor = kernel.new_zeros(capacity, len(kernel))
+    chosen: list[int] = []
+    for rank in range(capacity):
+        pivot = int((residual * preference).argmax())
+        if chosen and residual[pivot] <= floor:
+            break
+        column = kernel[pivot] - factor[:rank, pivot] @ factor[:rank]
+        factor[rank] = column / column[pivot].clamp_min(1e-300).sqrt()
+        residual -= factor[rank].square()
+        residual[pivot] = 0
+        chosen.append(pivot)
+    factor = factor[: len(chosen)]
+    weights = torch.linalg.solve_triangular(factor[:, chosen], factor, upper=True).T
+    return torch.tensor(chosen, device=kernel.device), weights

@@ -1,0 +1,68 @@
+"""Acting on Q's lower, middle and upper heads."""
+
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+from torchrl.data import TensorSpec
+
+from rl_plugins.functional import safe_action
+from rl_plugins.functional.bounds import BOUNDS, require_beta, split_bounds
+from rl_plugins.modules._acting import is_exploring
+from rl_plugins.modules.acting_rules import EnsembleRule
+from rl_plugins.modules.reward_model import RewardModel
+
+
+class SelectBound(TensorDictModuleBase):
+    """Keeps one bound's heads of ``[*, 3 * members, actions]`` values, for an ensemble rule to act on."""
+
+    def __init__(self, bound: str = "middle", action_value_key: NestedKey = "action_value") -> None:
+        if bound not in BOUNDS:
+            raise ValueError(f"bound must be one of {BOUNDS}, got {bound!r}.")
+        super().__init__()
+        self.bound = bound
+        self.in_keys = [action_value_key]
+        self.out_keys = [action_value_key]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        values = split_bounds(tensordict[self.in_keys[0]])
+        return tensordict.set(self.out_keys[0], values.select(-3, BOUNDS.index(self.bound)))
+
+
+class SafeAction(EnsembleRule):
+    """Keeps to actions whose lower reward bound reaches ``threshold``; if none does, takes the highest.
+
+    Among the safe actions it explores the widest reward interval with probability ``epsilon``, a buffer.
+    Otherwise, and in evaluation, it takes the best mean value. Put ``SelectBound`` before it.
+    """
+
+    epsilon: Tensor
+
+    def __init__(
+        self,
+        spec: TensorSpec,
+        model: RewardModel,
+        threshold: float,
+        *,
+        beta: float = 2.0,
+        epsilon: float = 1.0,
+        observation_key: NestedKey = "observation",
+        **keys: Any,
+    ) -> None:
+        if not 0 <= epsilon <= 1:
+            raise ValueError(f"epsilon must be in [0, 1], got {epsilon}.")
+        super().__init__(spec, **keys)
+        self._require_actions(model.require_action_bounds())
+        self.model = model
+        self.threshold = threshold
+        self.beta = require_beta(beta)
+        self.observation_key = observation_key
+        self.in_keys = [*self.in_keys, observation_key]
+        self.register_buffer("epsilon", torch.tensor(float(epsilon)))
+
+    def _choose(self, data: TensorDictBase, values: Tensor, mask: Tensor | None) -> Tensor:
+        lower, upper = self.model.action_bounds(data[self.observation_key], self.beta, values.shape[:-2])
+        epsilon = float(self.epsilon) if is_exploring() else 0.0
+        return safe_action(values.mean(-2), lower, upper, self.threshold, epsilon, mask)

@@ -1,0 +1,232 @@
+"""A streaming Gaussian process whose cost does not grow with its data."""
+
+from copy import deepcopy
+
+import gpytorch
+import torch
+from gpytorch.constraints import GreaterThan, Interval
+from gpytorch.kernels import Kernel, RBFKernel, ScaleKernel
+from torch import Tensor, nn
+
+from rl_plugins.functional import sparse_gp
+from rl_plugins.functional.minimize import minimize
+from rl_plugins.functional.tensors import require_shape
+
+_FIRST_FIT = 32
+_FIT_ITERATIONS = 15
+# Each change of inducing points loses a little of the data, so a newcomer must be clearly better.
+_INCUMBENT_PREFERENCE = 4.0
+_LARGEST_BLOCK = 256
+
+
+def default_kernel(input_dim: int) -> Kernel:
+    """An RBF kernel with a length scale per input, bounded so that a few early rewards cannot collapse it."""
+    rbf = RBFKernel(ard_num_dims=input_dim, lengthscale_constraint=Interval(0.05, 50.0, initial_value=1.0))
+    return ScaleKernel(rbf, outputscale_constraint=Interval(0.05, 50.0, initial_value=1.0))
+
+
+class RewardGP(nn.Module):
+    """GP regression with at most ``capacity`` inducing points, in float64, on standardized data.
+
+    It is the exact GP while the data hold no more than ``capacity`` distinct inputs, however often each is
+    repeated. Beyond that, observations are projected onto the inducing points, which move to cover new
+    regions. All state has a fixed size and is in ``state_dict``.
+
+    Args:
+        input_dim: the size of an input.
+        capacity: the number of inducing points.
+        kernel: any GPyTorch kernel, over standardized inputs. It is copied; see ``self.kernel``.
+        noise: the initial noise variance, as a share of the rewards' variance.
+        update_interval: observations wait until there are this many, then update the posterior together.
+        fit_interval: hyperparameters are fitted by marginal likelihood each time the data double, from 32
+            observations on, and at least this often. None leaves that to ``fit``.
+
+    Examples:
+        >>> import torch
+        >>> gp = RewardGP(input_dim=1, capacity=32)
+        >>> x = torch.linspace(0, 6, 200).unsqueeze(-1)
+        >>> gp.observe(x, x.sin().squeeze(-1))
+        >>> mean, std = gp.predict(torch.tensor([[1.5708]]))
+        >>> round(float(mean), 1)
+        1.0
+    """
+
+    inducing: Tensor
+    summary: Tensor
+    input_mean: Tensor
+    input_variance: Tensor
+    reward_scale: Tensor
+    mean_weights: Tensor
+    variance_factor: Tensor
+    waiting: Tensor
+    n_inducing: Tensor
+    n_waiting: Tensor
+    n_absorbed: Tensor
+    last_fit: Tensor
+
+    def __init__(
+        self,
+        input_dim: int,
+        capacity: int = 256,
+        *,
+        kernel: Kernel | None = None,
+        noise: float = 0.1,
+        update_interval: int = 1,
+        fit_interval: int | None = 2000,
+    ) -> None:
+        if min(input_dim, capacity, update_interval, 1 if fit_interval is None else fit_interval) < 1:
+            raise ValueError("input_dim, capacity, update_interval and fit_interval must be at least 1.")
+        if not noise > 1e-6:
+            raise ValueError(f"noise must exceed 1e-6, got {noise}.")
+        super().__init__()
+        self.input_dim, self.capacity = input_dim, capacity
+        self.update_interval, self.fit_interval = update_interval, fit_interval
+        self.kernel = (default_kernel(input_dim) if kernel is None else deepcopy(kernel)).double()
+        self.likelihood = gpytorch.likelihoods.GaussianLikelihood(noise_constraint=GreaterThan(1e-6)).double()
+        self.likelihood.noise = torch.tensor(noise, dtype=torch.float64)
+        self._initial_values = [parameter.detach().clone() for parameter in self.parameters()]
+        for name, shape in {
+            "inducing": (capacity, input_dim),
+            "summary": (capacity + 2, capacity + 2),
+            "input_mean": (input_dim,),
+            "input_variance": (input_dim,),
+            "mean_weights": (capacity,),
+            "variance_factor": (capacity, capacity),
+            "waiting": (update_interval, input_dim + 1),
+        }.items():
+            self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("reward_scale", torch.tensor([0.0, 1.0], dtype=torch.float64))
+        for name in ("n_inducing", "n_waiting", "n_absorbed", "last_fit"):
+            self.register_buffer(name, torch.tensor(0))
+
+    @property
+    def n_observations(self) -> int:
+        """How many rewards have been observed, those still waiting included."""
+        return int(self.n_absorbed + self.n_waiting)
+
+    @torch.no_grad()
+    def observe(self, inputs: Tensor, rewards: Tensor) -> None:
+        """Learn from ``inputs`` ``[*, input_dim]`` and their ``rewards`` ``[*]``."""
+        require_shape("rewards", rewards, inputs.shape[:-1])
+        rows = torch.cat([self._flat(inputs), rewards.reshape(-1, 1).to(self.summary)], -1)
+        if not rows.isfinite().all():
+            raise ValueError(
+                "The GP got a NaN or infinite input or reward. Mark such rewards as not observed."
+            )
+        rows = torch.cat([self.waiting[: int(self.n_waiting)], rows])
+        if len(rows) < self.update_interval:
+            self.waiting[: len(rows)] = rows
+            self.n_waiting.fill_(len(rows))
+            return
+        self._absorb_all(rows)
+
+    @torch.no_grad()
+    def predict(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The posterior mean and the latent standard deviation, ``[*]``, in float64 and reward units."""
+        x, n = self._standardized(self._flat(inputs)), int(self.n_inducing)
+        mean, variance = x.new_zeros(len(x)), self.kernel(x, diag=True)
+        if n and len(x):
+            cross = self._covariance(x, self._standardized(self.inducing[:n]))
+            mean = cross @ self.mean_weights[:n]
+            variance = variance - (cross @ self.variance_factor[:n, :n].T).square().sum(-1)
+        shift, scale = self.reward_scale
+        moments = (shift + scale * mean, scale * variance.clamp_min(0).sqrt())
+        mean, std = (moment.reshape(inputs.shape[:-1]).to(inputs.device) for moment in moments)
+        return mean, std
+
+    def log_marginal_likelihood(self) -> Tensor:
+        """log p(standardized rewards) under the current hyperparameters."""
+        return sparse_gp.log_marginal_likelihood(*self._problem())
+
+    @torch.no_grad()
+    def fit(self) -> None:
+        """Take in waiting observations, and fit the hyperparameters now."""
+        if self.n_waiting:
+            self._absorb_all(self.waiting[: int(self.n_waiting)].clone())
+        self._fit_hyperparameters()
+        self._refresh_posterior()
+
+    def _flat(self, inputs: Tensor) -> Tensor:
+        if self.summary.dtype != torch.float64:
+            raise TypeError("The GP must stay in float64; keep it out of .float() and .half() calls.")
+        require_shape("GP inputs", inputs, (*inputs.shape[:-1], self.input_dim))
+        return inputs.reshape(-1, self.input_dim).to(self.summary)
+
+    def _standardized(self, x: Tensor) -> Tensor:
+        std = self.input_variance.sqrt()
+        return (x - self.input_mean) / torch.where(std > 1e-9 * self.input_mean.abs() + 1e-300, std, 1.0)
+
+    def _covariance(self, x1: Tensor, x2: Tensor) -> Tensor:
+        with gpytorch.settings.lazily_evaluate_kernels(False):
+            return self.kernel(x1, x2).to_dense()
+
+    def _problem(self) -> tuple[sparse_gp.Evidence, Tensor, Tensor]:
+        if not (n := int(self.n_inducing)):
+            raise ValueError("The GP has taken in no observation yet.")
+        points = self._standardized(self.inducing[:n])
+        evidence = sparse_gp.standardized_evidence(self.summary[: n + 2, : n + 2])
+        return evidence, self._covariance(points, points), self.likelihood.noise.squeeze()
+
+    def _absorb_all(self, rows: Tensor) -> None:
+        # Small early blocks, so that the kernel is fitted before it decides what to keep.
+        while len(rows):
+            size = min(max(int(self.n_absorbed), _FIRST_FIT), _LARGEST_BLOCK)
+            block, rows = rows[:size], rows[size:]
+            self._absorb(block[:, :-1], block[:, -1])
+            seen, last = int(self.n_absorbed), int(self.last_fit)
+            if self.fit_interval and seen - last >= min(max(last, _FIRST_FIT), self.fit_interval):
+                self._fit_hyperparameters()
+        self.n_waiting.zero_()
+        self._refresh_posterior()
+
+    def _absorb(self, x: Tensor, y: Tensor) -> None:
+        n, share = int(self.n_inducing), len(x) / (int(self.n_absorbed) + len(x))
+        shift = x.mean(0) - self.input_mean
+        self.input_variance.lerp_(x.var(0, correction=0), share).add_(share * (1 - share) * shift.square())
+        self.input_mean.add_(share * shift)
+        self.n_absorbed += len(x)
+
+        points, position = torch.cat([self.inducing[:n], x]).unique(dim=0, return_inverse=True)
+        old = self.summary[: n + 2, : n + 2]
+        design = old.new_zeros(n + 2 + len(x), len(points))
+        design[: n + 2, position[:n]] = old[:, :n]
+        design[n + 2 :].scatter_(1, position[n:, None], 1.0)
+        if len(points) > self.capacity:
+            preference = x.new_ones(len(points)).index_fill(0, position[:n], _INCUMBENT_PREFERENCE)
+            scaled = self._standardized(points)
+            kept, weights = sparse_gp.select_inducing(
+                self._covariance(scaled, scaled), preference, self.capacity
+            )
+            points, design = points[kept], design @ weights
+        targets = torch.cat([old[:, n:], torch.stack([torch.ones_like(y), y], -1)])
+
+        n = len(points)
+        self.summary[: n + 2, : n + 2] = sparse_gp.triangular_summary(torch.cat([design, targets], -1))
+        self.inducing[:n] = points
+        self.n_inducing.fill_(n)
+
+    def _refresh_posterior(self) -> None:
+        evidence, kernel, noise = self._problem()
+        n = len(kernel)
+        self.mean_weights[:n], self.variance_factor[:n, :n] = sparse_gp.posterior_factors(
+            evidence, kernel, noise
+        )
+        self.reward_scale.copy_(torch.stack([evidence.reward_mean, evidence.reward_std]))
+
+    def _fit_hyperparameters(self) -> None:
+        """Climb from the current values and from the initial ones, since a warm start can stay stuck."""
+        trainable = [parameter.requires_grad for parameter in self.parameters()]
+        starts = [
+            [parameter.detach().clone() for parameter in self.parameters() if parameter.requires_grad],
+            [value for value, free in zip(self._initial_values, trainable, strict=True) if free],
+        ]
+        parameters = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        if parameters:
+            minimize(self._negative_log_posterior, parameters, starts, _FIT_ITERATIONS)
+        self.last_fit.copy_(self.n_absorbed)
+
+    def _negative_log_posterior(self) -> Tensor:
+        total = self.log_marginal_likelihood()
+        for _, module, prior, closure, _ in self.kernel.named_priors():
+            total = total + prior.log_prob(closure(module)).sum()
+        return -total / self.n_inducing

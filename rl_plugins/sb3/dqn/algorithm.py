@@ -1,0 +1,364 @@
+"""SB3's DQN, trained by ``DQNLoss``, with the usual extensions."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import stable_baselines3
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.dqn.policies import DQNPolicy
+from stable_baselines3.her import HerReplayBuffer
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
+
+from rl_plugins.functional import anneal
+from rl_plugins.learner import TargetUpdate
+from rl_plugins.modules import noise_scale
+from rl_plugins.objectives import DQNLoss
+from rl_plugins.sb3._bridge import Observation, as_tensordict_module, observation_tensors, share_memory
+from rl_plugins.sb3.dqn.buffers import Draw, IndexedDictReplayBuffer, IndexedReplayBuffer, as_indexed
+from rl_plugins.sb3.dqn.collection import StatefulCollection
+from rl_plugins.sb3.dqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+
+
+class Default(float):
+    """A default ε, which noisy layers replace by 0. The same number passed by the user is kept."""
+
+
+_INITIAL_EPS, _FINAL_EPS = Default(1.0), Default(0.05)
+
+
+class DQN(StatefulCollection, stable_baselines3.DQN):
+    """SB3's ``DQN``: the same arguments, defaults and meanings, and these keyword additions.
+
+    Args:
+        double: choose the next action with the online network (van Hasselt et al. 2016).
+        dueling: separate value and advantage streams (Wang et al. 2016).
+        noisy: explore by noisy layers (Fortunato et al. 2018). ε is then 0 unless you set it.
+        prioritized: sample by TD error (Schaul et al. 2016), with priority (|δ| + eps)^alpha.
+        prioritized_beta: the importance weights' exponent at the start; it reaches 1 at the end of training.
+        loss_function: ``"smooth_l1"`` (Huber), ``"l2"`` or ``"l1"``.
+        exploration_decay: ``"linear"`` or ``"exponential"``.
+        action_mask_key: the part of a Dict observation that marks the valid actions.
+        candidate_key: the part that holds one row of features per action, each scored by the same network.
+        max_grad_value: the largest gradient entry, or None.
+        compile: run each update as one compiled graph.
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": MlpPolicy,
+        "CnnPolicy": CnnPolicy,
+        "MultiInputPolicy": MultiInputPolicy,
+    }
+    policy: Any
+
+    def __init__(
+        self,
+        policy: str | type[DQNPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 1e-4,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 100,
+        batch_size: int = 32,
+        tau: float = 1.0,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 4,
+        gradient_steps: int = 1,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 1,
+        target_update_interval: int = 10_000,
+        exploration_fraction: float = 0.1,
+        exploration_initial_eps: float = _INITIAL_EPS,
+        exploration_final_eps: float = _FINAL_EPS,
+        max_grad_norm: float = 10,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: torch.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        double: bool = False,
+        dueling: bool = False,
+        noisy: bool = False,
+        prioritized: bool = False,
+        prioritized_alpha: float = 0.6,
+        prioritized_beta: float = 0.4,
+        prioritized_eps: float = 1e-6,
+        loss_function: str = "smooth_l1",
+        exploration_decay: str = "linear",
+        action_mask_key: str | None = None,
+        candidate_key: str | None = None,
+        max_grad_value: float | None = None,
+        compile: bool = False,
+    ) -> None:
+        if not prioritized and (prioritized_alpha, prioritized_beta, prioritized_eps) != (0.6, 0.4, 1e-6):
+            raise ValueError("prioritized_alpha, prioritized_beta and prioritized_eps need prioritized=True.")
+        if not 0 <= prioritized_beta <= 1:
+            raise ValueError(f"prioritized_beta must be in [0, 1], got {prioritized_beta}.")
+        epsilons = (exploration_initial_eps, exploration_final_eps)
+        if noisy and all(isinstance(epsilon, Default) for epsilon in epsilons):
+            epsilons = (0.0, 0.0)
+        with self._explaining_action_space():
+            super().__init__(
+                policy,
+                env,
+                learning_rate=learning_rate,
+                buffer_size=buffer_size,
+                learning_starts=learning_starts,
+                batch_size=batch_size,
+                tau=tau,
+                gamma=gamma,
+                train_freq=train_freq,
+                gradient_steps=gradient_steps,
+                replay_buffer_class=replay_buffer_class,
+                replay_buffer_kwargs=replay_buffer_kwargs,
+                optimize_memory_usage=optimize_memory_usage,
+                n_steps=n_steps,
+                target_update_interval=target_update_interval,
+                exploration_fraction=exploration_fraction,
+                exploration_initial_eps=float(epsilons[0]),
+                exploration_final_eps=float(epsilons[1]),
+                max_grad_norm=max_grad_norm,
+                stats_window_size=stats_window_size,
+                tensorboard_log=tensorboard_log,
+                policy_kwargs=policy_kwargs,
+                verbose=verbose,
+                seed=seed,
+                device=device,
+                _init_setup_model=False,
+            )
+        self._init_learning(compile, max_grad_value)
+        self.double, self.dueling, self.noisy = double, dueling, noisy
+        self.prioritized, self.prioritized_alpha = prioritized, prioritized_alpha
+        self.prioritized_beta, self.prioritized_eps = prioritized_beta, prioritized_eps
+        self.loss_function, self.exploration_decay = loss_function, exploration_decay
+        self.action_mask_key, self.candidate_key = action_mask_key, candidate_key
+        if _init_setup_model:
+            self._setup_model()
+
+    def _setup_model(self) -> None:
+        self._check_setup()
+        self._setup_lr_schedule()
+        self.set_random_seed(self.seed)
+        self._convert_train_freq()
+        self.exploration_schedule = _Exploration(
+            self.exploration_initial_eps,
+            self.exploration_final_eps,
+            self.exploration_fraction,
+            self.exploration_decay,
+        )
+        self._check_exploration(
+            self.exploration_initial_eps, self.exploration_final_eps, self.exploration_fraction
+        )
+        self._make_policy()
+        self._create_aliases()
+        self._adopt_buffer(self.replay_buffer or self._make_buffer())
+
+        loss = self._make_loss(
+            as_tensordict_module(self.q_net, ["action_value"]),
+            loss_function=self.loss_function,
+            double_dqn=self.double,
+            action_mask_key=self.action_mask_key and ("observation", self.action_mask_key),
+        )
+        loss.make_value_estimator(gamma=self.gamma)
+        # Stepped from _on_step, because SB3 counts the interval in environment steps, not in updates.
+        self._target_update = TargetUpdate(loss, tau=self.tau)
+        share_memory(self.q_net_target, loss.target_value_network_params)
+        self.learner = self._make_learner(loss, None)
+
+    def _policy_additions(self) -> dict[str, Any]:
+        names = ("dueling", "noisy", "action_mask_key", "candidate_key")
+        return {name: getattr(self, name) for name in names if getattr(self, name)}
+
+    def _make_policy(self) -> None:
+        additions = self._policy_additions()
+        base = self.policy_aliases["MlpPolicy"]
+        if additions and not issubclass(self.policy_class, base):
+            raise TypeError(f"For {sorted(additions)}, the policy must subclass {base.__module__}.MlpPolicy.")
+        if misplaced := set(self.policy_kwargs) & _ALGORITHM_ARGUMENTS:
+            raise ValueError(
+                f"{sorted(misplaced)} are set by {type(self).__name__}'s own arguments, not policy_kwargs."
+            )
+        self.policy = self.policy_class(
+            self.observation_space, self.action_space, self.lr_schedule, **self.policy_kwargs, **additions
+        ).to(self.device)
+
+    def _make_loss(self, network: TensorDictModule, **kwargs: Any) -> DQNLoss:
+        return DQNLoss(network, **kwargs)
+
+    def _make_buffer(self) -> ReplayBuffer:
+        is_dict = isinstance(self.observation_space, spaces.Dict)
+        kind: Any = self.replay_buffer_class or (IndexedDictReplayBuffer if is_dict else IndexedReplayBuffer)
+        return kind(
+            self.buffer_size,
+            self.observation_space,
+            self.action_space,
+            device=self.device,
+            n_envs=self.n_envs,
+            optimize_memory_usage=self.optimize_memory_usage,
+            **self.replay_buffer_kwargs,
+            **({"env": self.env} if issubclass(kind, HerReplayBuffer) else {}),
+        )
+
+    def _adopt_buffer(self, buffer: ReplayBuffer) -> None:
+        """Make a new or loaded buffer this model's. It may come from SB3, or from other settings."""
+        window = (self.n_steps, self.gamma)
+        if isinstance(buffer, NStepReplayBuffer) and self.n_steps == 1 and self.replay_buffer_class:
+            window = (buffer.n_steps, buffer.gamma)
+        if type(buffer) in (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer):
+            buffer = as_indexed(buffer)
+        if isinstance(buffer, IndexedReplayBuffer):
+            self._complete_buffer(buffer)
+            buffer.configure(
+                *window, (self.prioritized_alpha, self.prioritized_eps) if self.prioritized else None
+            )
+        elif self._needs_own_buffer() or self.n_steps not in (1, getattr(buffer, "n_steps", 1)):
+            raise TypeError(
+                f"A {type(buffer).__name__} cannot give {type(self).__name__} priorities, n-step returns or "
+                "bootstrap masks. Leave replay_buffer_class unset."
+            )
+        self.replay_buffer = buffer
+
+    def _needs_own_buffer(self) -> bool:
+        return self.prioritized
+
+    def _complete_buffer(self, buffer: IndexedReplayBuffer) -> None:
+        """Add the columns that this algorithm needs and the buffer lacks."""
+
+    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
+        """Load a buffer saved by this package or by SB3. If it does not fit, the current one is kept."""
+        current = self.replay_buffer
+        try:
+            super().load_replay_buffer(path, truncate_last_traj)
+            loaded: Any = self.replay_buffer
+        finally:
+            self.replay_buffer = current
+        self._adopt_buffer(loaded)
+
+    def _on_step(self) -> None:
+        self._n_calls += 1
+        if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
+            with self._timed("optimizing"):
+                self._target_update.tau = self.tau
+                self._target_update.step()
+        self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        normalizer = self._vec_normalize_env
+        if (
+            normalizer is not None
+            and normalizer.norm_obs
+            and self.action_mask_key in (normalizer.norm_obs_keys or ())
+        ):
+            raise ValueError(
+                f"VecNormalize would rescale the mask: leave {self.action_mask_key!r} out of norm_obs_keys."
+            )
+        return super()._setup_learn(*args, **kwargs)
+
+    def predict(
+        self,
+        observation: Observation,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """The action and the next state. Unless ``deterministic``, each environment explores on its own."""
+        actions, state = self.policy.predict(observation, state, episode_start, deterministic)
+        if deterministic:
+            return actions, state
+        return self._explore(
+            observation, actions, np.random.rand(actions.size) < self.exploration_rate
+        ), state
+
+    def _warm_up_action(self) -> np.ndarray:
+        return self._explore(self._last_obs, np.zeros(self.n_envs, np.int64), np.ones(self.n_envs, bool))
+
+    def _explore(self, observation: Any, actions: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+        """Draws from the action space as SB3 does, so that one seed gives the same run in both."""
+        flat = actions.reshape(-1).copy()
+        for env in np.flatnonzero(chosen):
+            mask = None
+            if self.action_mask_key is not None:
+                mask = (
+                    self.policy.layout.mask(observation).reshape(len(flat), -1)[env].numpy().astype(np.int8)
+                )
+            flat[env] = self.action_space.sample(mask)
+        return flat.reshape(actions.shape)
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        """Take ``gradient_steps`` updates, each on a new sample."""
+        buffer: Any = self.replay_buffer
+        with self._timed("optimizing"):
+            self._prepare_updates()
+            for _ in range(gradient_steps):
+                if not isinstance(buffer, IndexedReplayBuffer):
+                    self._update(
+                        self._as_tensordict(buffer.sample(batch_size, env=self._vec_normalize_env), {})
+                    )
+                    continue
+                draw = buffer.draw(batch_size, self._importance_exponent())
+                samples = buffer.samples_at(draw, self._vec_normalize_env)
+                result = self._update(self._as_tensordict(samples, self._extra_entries(buffer, draw)))
+                buffer.update_priorities(draw, result.priority)  # type: ignore[arg-type]
+
+    def _importance_exponent(self) -> float:
+        return anneal(self.prioritized_beta, 1.0, 1 - self._current_progress_remaining)
+
+    def _extra_entries(self, buffer: IndexedReplayBuffer, draw: Draw) -> dict[Any, Any]:
+        return {} if draw.importance is None else {"priority_weight": draw.importance}
+
+    def _as_tensordict(self, samples: Any, extra: dict[Any, Any]) -> TensorDict:
+        shape, space = samples.actions.shape[:1], self.observation_space
+        terminated = samples.dones > 0
+        following = {
+            "observation": observation_tensors(samples.next_observations, space, shape, self.device),
+            "reward": samples.rewards,
+            "done": terminated,
+            "terminated": terminated,
+        }
+        observation = observation_tensors(samples.observations, space, shape, self.device)
+        batch = TensorDict(
+            {"observation": observation, "action": samples.actions.long(), "next": following}, shape
+        )
+        if getattr(samples, "discounts", None) is not None:
+            batch.set("n_step_discount", samples.discounts)
+        for key, value in extra.items():
+            batch.set(key, torch.as_tensor(value, device=self.device))
+        return batch
+
+    def _record_diagnostics(self) -> None:
+        super()._record_diagnostics()
+        assert self.replay_buffer is not None
+        self.logger.record("rollout/exploration_rate", self.exploration_rate)
+        self.logger.record("rollout/buffer_size", self.replay_buffer.size() * self.replay_buffer.n_envs)
+        if self.noisy:
+            self.logger.record("train/noise_scale", noise_scale(self.q_net))
+        if self.prioritized:
+            self.logger.record("train/prioritized_beta", self._importance_exponent())
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_target_update", "exploration_schedule"]
+
+
+_ALGORITHM_ARGUMENTS = {
+    *("dueling", "noisy", "action_mask_key", "candidate_key"),
+    *("n_members", "prior_scale", "bounded", "rule", "kappa"),
+}
+
+
+class _Exploration:
+    """ε as a function of the progress remaining."""
+
+    def __init__(self, start: float, end: float, fraction: float, decay: str) -> None:
+        anneal(start, end, 0.0, decay)  # rejects a bad decay now
+        self.start, self.end, self.fraction, self.decay = start, end, fraction, decay
+
+    def __call__(self, progress_remaining: float) -> float:
+        return anneal(self.start, self.end, (1 - progress_remaining) / self.fraction, self.decay)

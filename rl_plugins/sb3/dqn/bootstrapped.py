@@ -1,0 +1,68 @@
+"""Bootstrapped DQN with randomized priors."""
+
+from typing import Any
+
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+
+from rl_plugins.sb3.dqn.ensemble import EnsembleDQN
+
+
+class BootstrappedDQN(EnsembleDQN):
+    """Deep exploration by an ensemble with frozen random priors (Osband et al. 2016, 2018).
+
+    Args:
+        n_members: the size of the ensemble.
+        prior_scale: the weight of each member's prior; 0 for none. It should be of the order of the returns.
+        mask_probability: the chance that a member trains on a given transition.
+        act: ``"member"`` follows one random member per episode and environment, and the members' mean when
+            deterministic; ``"vote"`` takes the majority's action; ``"mean"`` maximizes mean + κ·std.
+        kappa: κ, for ``act="mean"``.
+        **kwargs: any other argument of ``DQN``.
+    """
+
+    def __init__(
+        self,
+        policy: Any,
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 1e-3,
+        *,
+        n_members: int = 20,
+        prior_scale: float = 5.0,
+        mask_probability: float = 0.5,
+        act: str = "member",
+        kappa: float = 0.0,
+        buffer_size: int = 100_000,
+        batch_size: int = 128,
+        train_freq: int | tuple[int, str] = 4,
+        target_update_interval: int = 16,
+        exploration_initial_eps: float = 0.0,
+        exploration_final_eps: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        self.n_members, self.prior_scale, self.mask_probability = n_members, prior_scale, mask_probability
+        self.act, self.kappa = act, kappa
+        super().__init__(
+            policy,
+            env,
+            learning_rate,
+            buffer_size=buffer_size,
+            batch_size=batch_size,
+            train_freq=train_freq,
+            target_update_interval=target_update_interval,
+            exploration_initial_eps=exploration_initial_eps,
+            exploration_final_eps=exploration_final_eps,
+            **kwargs,
+        )
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: Any = None,
+        log_interval: int = 4,
+        tb_log_name: str = "BootstrappedDQN",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> "BootstrappedDQN":
+        return super().learn(
+            total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+        )

@@ -1,0 +1,120 @@
+"""Off-policy collection through SB3's own loop, with per-episode state, masks and timings."""
+
+import time
+import warnings
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn
+from stable_baselines3.common.vec_env import VecEnv
+
+from rl_plugins.sb3._base import LearnerAlgorithm
+
+
+class _EnvClock(BaseCallback):
+    """Runs first after each ``env.step``, which directly follows the choice of action."""
+
+    def __init__(self, seconds: dict[str, float]) -> None:
+        super().__init__()
+        self.seconds = seconds
+        self.acted_at = 0.0
+
+    def _on_step(self) -> bool:
+        self.seconds["env"] += time.perf_counter() - self.acted_at
+        return True
+
+
+class StatefulCollection(LearnerAlgorithm, OffPolicyAlgorithm):
+    """Passes ``state`` and ``episode_start`` to ``predict``, and never stores a false transition."""
+
+    fills_in_rewards = False
+    _last_state: tuple[np.ndarray, ...] | None = None
+    _clock: _EnvClock
+
+    def _warm_up_action(self) -> np.ndarray:
+        raise NotImplementedError
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        assert self._last_obs is not None
+        with self._timed("acting"):
+            if self.num_timesteps < learning_starts:
+                actions = self._warm_up_action()
+            else:
+                actions, self._last_state = self.predict(
+                    self._last_obs, self._last_state, self._last_episode_starts, deterministic=False
+                )
+        self._clock.acted_at = time.perf_counter()
+        return actions, actions
+
+    def _store_transition(
+        self,
+        replay_buffer: ReplayBuffer,
+        buffer_action: np.ndarray,
+        new_obs: Any,
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        row = replay_buffer.pos
+        super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        self._last_episode_starts = dones
+        observed = np.array([info.get("reward_observed", True) for info in infos], bool)
+        self._on_stored(replay_buffer, row, observed)
+
+    def _on_stored(self, buffer: Any, row: int, observed: np.ndarray) -> None:
+        if not (self.fills_in_rewards or observed.all()):
+            warnings.warn(
+                f"The environment marks rewards as not observed, but {type(self).__name__} trains on them as "
+                "they come. GPBoundedDQN fills them in.",
+                stacklevel=2,
+            )
+
+    def collect_rollouts(
+        self, env: VecEnv, callback: BaseCallback, *args: Any, **kwargs: Any
+    ) -> RolloutReturn:
+        result = super().collect_rollouts(env, callback, *args, **kwargs)
+        if not result.continue_training:
+            # SB3 drops the step on which a callback stops it, and would resume from the observation before.
+            names = ("replay_buffer", "buffer_actions", "new_obs", "rewards", "dones", "infos")
+            step = {name: callback.locals[name] for name in names}
+            self._update_info_buffer(step["infos"], step["dones"])
+            self._store_transition(*step.values())
+            self._episode_num += int(step["dones"].sum())
+            self._on_step()
+        return result
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        *args: Any,
+    ) -> tuple[int, BaseCallback]:
+        if reset_num_timesteps or self._last_obs is None:
+            self._last_state = None
+            self._cut_trajectories()
+        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args)
+
+    def _cut_trajectories(self) -> None:
+        """The environments are about to be reset: keep n-step returns from running across that."""
+        buffer = self.replay_buffer
+        if buffer is not None and buffer.size() and getattr(buffer, "n_steps", 1) > 1:
+            newest = buffer.pos - 1
+            buffer.timeouts[newest] = np.maximum(buffer.timeouts[newest], 1 - buffer.dones[newest])
+
+    def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
+        self._clock = _EnvClock(self._seconds)
+        listed = callback if isinstance(callback, list) else [_as_callback(callback)]
+        return super()._init_callback(CallbackList([self._clock, *listed]), progress_bar)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_clock"]
+
+
+def _as_callback(callback: Any) -> BaseCallback:
+    return callback if isinstance(callback, BaseCallback) else ConvertCallback(callback)

@@ -1,0 +1,70 @@
+"""What the algorithms with many Q heads share."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+from stable_baselines3.common.policies import BasePolicy
+from tensordict.nn import TensorDictModule
+
+from rl_plugins.functional import bootstrap_mask
+from rl_plugins.objectives import DQNLoss, EnsembleDQNLoss
+from rl_plugins.sb3.dqn.algorithm import DQN
+from rl_plugins.sb3.dqn.buffers import Draw, IndexedReplayBuffer
+from rl_plugins.sb3.dqn.ensemble_policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+
+
+class EnsembleDQN(DQN):
+    """Trains ``n_members`` members, of ``heads_per_member`` heads each, from one buffer with masks."""
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": MlpPolicy,
+        "CnnPolicy": CnnPolicy,
+        "MultiInputPolicy": MultiInputPolicy,
+    }
+    heads_per_member: ClassVar[int] = 1
+    n_members: int
+    prior_scale: float
+    mask_probability: float
+    act: str
+    kappa: float = 0.0
+
+    def _policy_additions(self) -> dict[str, Any]:
+        return {
+            **super()._policy_additions(),
+            "n_members": self.n_members,
+            "prior_scale": self.prior_scale,
+            "bounded": self.heads_per_member > 1,
+            "rule": self.act,
+            "kappa": self.kappa,
+        }
+
+    def _make_loss(self, network: TensorDictModule, **kwargs: Any) -> DQNLoss:
+        return EnsembleDQNLoss(network, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        """The action and the episode's member: pass that back as ``state``, with ``episode_start``."""
+        self.policy.set_rule(self.act, self.kappa)
+        return super().predict(*args, **kwargs)
+
+    def _needs_own_buffer(self) -> bool:
+        return True
+
+    def _draw_masks(self, *shape: int) -> np.ndarray:
+        return bootstrap_mask(shape, self.n_members, self.mask_probability).numpy()
+
+    def _complete_buffer(self, buffer: IndexedReplayBuffer) -> None:
+        masks = buffer.columns.get("bootstrap_mask")
+        if masks is None:
+            masks = np.zeros((buffer.buffer_size, buffer.n_envs, self.n_members), bool)
+            masks[: buffer.size()] = self._draw_masks(buffer.size(), buffer.n_envs)
+        elif masks.shape[-1] != self.n_members:
+            raise ValueError(f"The buffer's masks are for {masks.shape[-1]} members, not {self.n_members}.")
+        buffer.columns["bootstrap_mask"] = masks
+
+    def _on_stored(self, buffer: Any, row: int, observed: np.ndarray) -> None:
+        super()._on_stored(buffer, row, observed)
+        buffer.columns["bootstrap_mask"][row] = self._draw_masks(self.n_envs)
+
+    def _extra_entries(self, buffer: IndexedReplayBuffer, draw: Draw) -> dict[Any, Any]:
+        masks = np.tile(buffer.columns["bootstrap_mask"][draw.first], self.heads_per_member)
+        return {**super()._extra_entries(buffer, draw), "bootstrap_mask": masks}

@@ -1,0 +1,119 @@
+"""Policies over many Q heads."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
+from stable_baselines3.common.type_aliases import Schedule
+from torch import Tensor, nn
+
+from rl_plugins.functional import masked_argmax, mean_plus_std, member_values, vote_scores
+from rl_plugins.functional.bounds import BOUNDS, split_bounds
+from rl_plugins.modules.ensemble import WithPrior, ensemble_head
+from rl_plugins.sb3._bridge import StatefulPolicy, fast_adam
+from rl_plugins.sb3.dqn import policies
+from rl_plugins.sb3.dqn.networks import QNetwork
+
+MEMBER_RULES = ("member", "vote", "mean")
+BOUND_RULES = {"mean": "middle", "optimistic": "upper", "pessimistic": "lower", "safe": "middle"}
+
+
+class MlpPolicy(StatefulPolicy, policies.MlpPolicy):
+    """``q_net`` gives ``[batch, heads, actions]``. The state of ``predict`` is the episode's member.
+
+    With ``bounded``, each member has three heads, and ``rule`` says which bound to act on.
+    """
+
+    # Set by GPBoundedDQN, which owns the GP: (observation, values, mask, deterministic) -> actions.
+    choose_safely: Callable[[Any, Tensor, Tensor | None, bool], Tensor] | None = None
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Discrete,
+        lr_schedule: Schedule,
+        net_arch: list[int] | None = None,
+        *,
+        n_members: int = 20,
+        prior_scale: float = 5.0,
+        bounded: bool = False,
+        rule: str = "member",
+        kappa: float = 0.0,
+        optimizer_class: type[torch.optim.Optimizer] = torch.optim.Adam,
+        optimizer_kwargs: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.n_states = self.n_members = n_members
+        self.prior_scale, self.bounded = prior_scale, bounded
+        self.set_rule(rule, kappa)
+        super().__init__(
+            observation_space,
+            action_space,
+            lr_schedule,
+            # Members need hidden layers of their own to differ, even on top of a CNN.
+            net_arch if net_arch is not None else [64, 64] if bounded else [50, 50],
+            optimizer_class=optimizer_class,
+            optimizer_kwargs=fast_adam(optimizer_class, optimizer_kwargs),
+            **kwargs,
+        )
+
+    def set_rule(self, rule: str, kappa: float = 0.0) -> None:
+        """Change how the heads' values become an action."""
+        known = tuple(BOUND_RULES) if self.bounded else MEMBER_RULES
+        if rule not in known:
+            raise ValueError(f"act must be one of {known}, got {rule!r}.")
+        if kappa and (self.bounded or rule != "mean"):
+            raise ValueError(
+                "kappa weighs the members' spread, and only BootstrappedDQN's act='mean' uses it."
+            )
+        self.rule, self.kappa = rule, kappa
+
+    def make_q_net(self) -> Any:
+        is_discrete = isinstance(self.observation_space, spaces.Discrete)
+        as_index = is_discrete and self.features_extractor_class is FlattenExtractor
+        options = {"copies": len(BOUNDS) if self.bounded else 1, "index_input": as_index}
+
+        def build(noisy: bool) -> nn.Module:
+            def make_head(size: int) -> nn.Module:
+                shape = (size, self._n_outputs, self.n_members, self.net_arch, self.activation_fn)
+                return ensemble_head(*shape, dueling=self.dueling, noisy=noisy, **options)
+
+            return QNetwork(self.layout, self._make_features(as_index), make_head)
+
+        return WithPrior(build(self.noisy), build(False) if self.prior_scale else None, self.prior_scale)
+
+    def act(self, observation: Any, state: Tensor, is_first: Tensor, deterministic: bool) -> Sequence[Tensor]:
+        values, mask = self._values(observation, deterministic), self.layout.mask(observation)
+        if self.bounded:
+            values = split_bounds(values)[:, BOUNDS.index(BOUND_RULES[self.rule])]
+        if self.rule == "vote":
+            scores = vote_scores(values, mask)
+        elif self.rule == "mean" and not self.bounded:
+            scores = mean_plus_std(values, self.kappa)
+        elif deterministic:
+            scores = values.mean(-2)
+        else:
+            scores, state = member_values(values, state, is_first)
+        if self.rule != "safe":
+            return masked_argmax(scores, mask), state
+        if self.choose_safely is None:
+            raise RuntimeError("Safe acting needs the GP: load the whole GPBoundedDQN, not its policy alone.")
+        return self.choose_safely(observation, scores, mask, deterministic), state
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        names = ("n_members", "prior_scale", "bounded", "rule", "kappa")
+        return {**super()._get_constructor_parameters(), **{name: getattr(self, name) for name in names}}
+
+
+class CnnPolicy(MlpPolicy):
+    """For images. The members share one torso, and their priors share a frozen one."""
+
+    default_extractor = NatureCNN
+
+
+class MultiInputPolicy(MlpPolicy):
+    """For Dict observations."""
+
+    default_extractor = CombinedExtractor

@@ -1,0 +1,250 @@
+"""DQN with bounds on Q, from a Gaussian process over rewards."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.utils import LinearSchedule
+from torch import Tensor
+
+from rl_plugins import functional
+from rl_plugins.functional.acting import mask_scores
+from rl_plugins.functional.bounds import BOUNDS, require_beta
+from rl_plugins.modules import RewardModel
+from rl_plugins.modules.reward_model import RAW_IMAGE_ERROR
+from rl_plugins.sb3._bridge import Features, Observation, count_observations, observation_tensors
+from rl_plugins.sb3.dqn.buffers import Draw, IndexedReplayBuffer
+from rl_plugins.sb3.dqn.ensemble import EnsembleDQN
+
+_FALLING_RATE = LinearSchedule(2e-3, 1e-5, 1.0)
+
+
+class GPBoundedDQN(EnsembleDQN):
+    """Three Q functions, trained on μ - βσ, on the reward, and on μ + βσ of a reward GP.
+
+    The bounds cover uncertainty about the reward, not the network's own error. Where the environment sets
+    ``info["reward_observed"]`` to false, the reward is ignored and μ stands in.
+
+    Args:
+        beta: the bounds' half-width in standard deviations.
+        act: the head to act on: ``"mean"`` (middle), ``"optimistic"`` (upper) or ``"pessimistic"`` (lower).
+            ``"safe"`` keeps to actions whose lower reward bound reaches ``safety_threshold``: it takes the
+            middle head's best, or with probability ε the one with the widest reward interval.
+        safety_threshold: in the environment's reward units.
+        n_members: bootstrapped members for each of the three heads.
+        prior_scale: by default 0 for one member, and 5 for several.
+        mask_probability: by default 1 for one member, and 0.5 for several.
+        gp_inputs: what the reward depends on: ``"state"``, ``"state_action"`` or ``"next_state"``.
+        gp_features: a fixed map from a batch of raw observations, as CPU tensors, to ``[batch, features]``.
+        gp_kwargs: for ``rl_plugins.modules.RewardGP``: ``capacity``, ``kernel``, ``fit_interval`` and so on.
+        **kwargs: any other argument of ``DQN``.
+    """
+
+    heads_per_member = len(BOUNDS)
+    fills_in_rewards = True
+
+    def __init__(
+        self,
+        policy: Any,
+        env: GymEnv | str,
+        learning_rate: float | Schedule = _FALLING_RATE,
+        *,
+        beta: float = 2.0,
+        act: str = "mean",
+        safety_threshold: float | None = None,
+        n_members: int = 1,
+        prior_scale: float | None = None,
+        mask_probability: float | None = None,
+        gp_inputs: str = "state_action",
+        gp_features: Callable[[Any], Tensor] | None = None,
+        gp_kwargs: dict[str, Any] | None = None,
+        buffer_size: int = 100_000,
+        batch_size: int = 128,
+        train_freq: int | tuple[int, str] = 2,
+        target_update_interval: int = 50,
+        exploration_fraction: float = 0.5,
+        **kwargs: Any,
+    ) -> None:
+        if safety_threshold is not None and act != "safe":
+            raise ValueError("safety_threshold is only used by act='safe'.")
+        self.beta, self.act, self.safety_threshold = beta, act, safety_threshold
+        self.n_members = n_members
+        self.prior_scale = prior_scale if prior_scale is not None else 5.0 if n_members > 1 else 0.0
+        self.mask_probability = (
+            mask_probability if mask_probability is not None else 0.5 if n_members > 1 else 1.0
+        )
+        self.gp_inputs, self.gp_features, self.gp_kwargs = gp_inputs, gp_features, gp_kwargs or {}
+        self._normalized_observations = False
+        super().__init__(
+            policy,
+            env,
+            learning_rate,
+            buffer_size=buffer_size,
+            batch_size=batch_size,
+            train_freq=train_freq,
+            target_update_interval=target_update_interval,
+            exploration_fraction=exploration_fraction,
+            **kwargs,
+        )
+
+    def _setup_model(self) -> None:
+        self._check_setup()
+        require_beta(self.beta)
+        features = self.gp_features or self._flattener()
+        with torch.no_grad():
+            example = features(self._raw_tensors(_blank_observation(self.observation_space), (1,)))
+        if not isinstance(example, Tensor) or example.ndim != 2:
+            raise ValueError("gp_features must map a batch of observations to a tensor [batch, features].")
+        self.reward_model = RewardModel(
+            example.shape[1],
+            int(self.action_space.n),  # type: ignore[attr-defined]
+            inputs=self.gp_inputs,
+            features=features,
+            **{"update_interval": 32, **self.gp_kwargs},
+        )
+        if self.act == "safe":
+            self._require_threshold()
+            self.reward_model.require_action_bounds()
+        super()._setup_model()
+        self.policy.choose_safely = self._choose_safely
+
+    def _flattener(self) -> Features:
+        space = self.observation_space
+        is_dict = isinstance(space, spaces.Dict)
+        parts = list(space.values()) if isinstance(space, spaces.Dict) else [space]
+        if any(is_image_space(part) or len(part.shape or ()) >= 3 for part in parts):
+            raise ValueError(RAW_IMAGE_ERROR)
+        return Features(space, (CombinedExtractor if is_dict else FlattenExtractor)(space), False)  # type: ignore[arg-type]
+
+    def _raw_tensors(self, observation: Any, shape: tuple[int, ...]) -> Any:
+        return observation_tensors(observation, self.observation_space, shape, "cpu")
+
+    def _gp_inputs_at(self, buffer: IndexedReplayBuffer, rows: np.ndarray, envs: np.ndarray) -> Tensor:
+        """The GP sees observations and rewards as the environment gave them, whatever ``VecNormalize`` does."""
+        actions = torch.from_numpy(buffer.actions[rows, envs])
+        shape = actions.shape[:-1]
+        state = self._raw_tensors(buffer.observations_at(rows, envs, self.gp_inputs == "next_state"), shape)
+        return self.reward_model.inputs(state, actions, state, shape)
+
+    def _observe(self, buffer: IndexedReplayBuffer, rows: np.ndarray, envs: np.ndarray) -> None:
+        if len(envs):
+            rewards = torch.from_numpy(buffer.rewards[rows, envs])
+            self.reward_model.gp.observe(self._gp_inputs_at(buffer, rows, envs), rewards)
+
+    def _complete_buffer(self, buffer: IndexedReplayBuffer) -> None:
+        super()._complete_buffer(buffer)
+        observed = buffer.columns.setdefault("reward_observed", np.ones_like(buffer.rewards, bool))
+        if self.reward_model.gp.n_observations == 0:  # a new model, given an old buffer
+            self._observe(buffer, *np.nonzero(observed[: buffer.size()]))
+
+    def _on_stored(self, buffer: Any, row: int, observed: np.ndarray) -> None:
+        super()._on_stored(buffer, row, observed)
+        buffer.columns["reward_observed"][row] = observed
+        envs = np.flatnonzero(observed)
+        with self._timed("optimizing"):
+            self._observe(buffer, np.full_like(envs, row), envs)
+        self._normalized_observations = (
+            self._vec_normalize_env is not None and self._vec_normalize_env.norm_obs
+        )
+
+    def _extra_entries(self, buffer: IndexedReplayBuffer, draw: Draw) -> dict[Any, Any]:
+        index = (draw.rows, draw.envs)
+        mean, std = self.reward_model.gp.predict(self._gp_inputs_at(buffer, *index))
+        reward, observed = (
+            torch.from_numpy(x[index]) for x in (buffer.rewards, buffer.columns["reward_observed"])
+        )
+        bounds = functional.bounded_rewards(mean.float(), std.float(), self.beta, reward, observed)
+        if self._vec_normalize_env is not None:
+            bounds = torch.from_numpy(self._vec_normalize_env.normalize_reward(bounds.numpy())).float()
+        per_head = draw.total(bounds).repeat_interleave(self.n_members, -1)
+        return {**super()._extra_entries(buffer, draw), ("next", "reward"): per_head}
+
+    def _require_threshold(self) -> float:
+        if self.safety_threshold is None:
+            raise ValueError("act='safe' needs safety_threshold, the lowest reward that counts as safe.")
+        return self.safety_threshold
+
+    def _choose_safely(
+        self, observation: Any, values: Tensor, mask: Tensor | None, deterministic: bool
+    ) -> Tensor:
+        lower, upper = (bound.to(values.device) for bound in self._reward_bounds(observation, len(values)))
+        warming_up = self.num_timesteps < self.learning_starts
+        epsilon = 0.0 if deterministic else 1.0 if warming_up else self.exploration_rate
+        return functional.safe_action(values, lower, upper, self._require_threshold(), epsilon, mask)
+
+    def _reward_bounds(self, observation: Any, n: int) -> tuple[Tensor, Tensor]:
+        raw = self._raw_tensors(observation, (n,))
+        if self._vec_normalize_env is not None:
+            arrays = {key: x.numpy() for key, x in raw.items()} if isinstance(raw, dict) else raw.numpy()
+            raw = self._raw_tensors(self._vec_normalize_env.unnormalize_obs(arrays), (n,))
+        elif self._normalized_observations:
+            raise ValueError(
+                "This model trained on normalized observations: load it with its VecNormalize env."
+            )
+        return self.reward_model.action_bounds(raw, self.beta, torch.Size([n]))
+
+    def _warm_up_action(self) -> np.ndarray:
+        if self.act != "safe":
+            return super()._warm_up_action()
+        return self.predict(self._last_obs)[0]
+
+    def _explore(self, observation: Any, actions: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+        """Safe acting does its own exploring: a uniformly random action could be anything."""
+        return actions if self.act == "safe" else super()._explore(observation, actions, chosen)
+
+    @torch.no_grad()
+    def q_bounds(self, observation: Observation) -> tuple[np.ndarray, ...]:
+        """``(lower, middle, upper)``, each ``[n_obs, n_actions]``, averaged over members.
+
+        Heads can cross, so lower and upper are the least and the greatest of the three.
+        """
+        self.policy.set_training_mode(False)
+        values = self.q_net(self.policy.obs_to_tensor(observation)[0])
+        return tuple(bound.cpu().numpy() for bound in functional.q_bounds(values))
+
+    def reward_bounds(self, observation: Observation) -> tuple[np.ndarray, ...]:
+        """``(lower, upper)`` of each action's immediate reward, each ``[n_obs, n_actions]``."""
+        tensors = self.policy.obs_to_tensor(observation)[0]
+        return tuple(bound.numpy() for bound in self._reward_bounds(tensors, count_observations(tensors)))
+
+    def action_probability_bounds(self, observation: Observation) -> tuple[np.ndarray, ...]:
+        """The least and greatest probability of each action, for a softmax agent with Q within the bounds."""
+        lower, _, upper = map(torch.from_numpy, self.q_bounds(observation))
+        if (mask := self.policy.layout.mask(self.policy.obs_to_tensor(observation)[0])) is not None:
+            lower, upper = mask_scores(lower, mask.cpu()), mask_scores(upper, mask.cpu())
+        return tuple(bound.numpy() for bound in functional.action_probability_bounds(lower, upper))
+
+    def _record_diagnostics(self) -> None:
+        super()._record_diagnostics()
+        gp = self.reward_model.gp
+        self.logger.record("gp/observations", gp.n_observations)
+        self.logger.record("gp/inducing_points", int(gp.n_inducing))
+        self.logger.record("gp/noise_std", float(gp.likelihood.noise.detach().sqrt() * gp.reward_scale[1]))
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        state_dicts, variables = super()._get_torch_save_params()
+        return [*state_dicts, "reward_model.gp"], variables
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: Any = None,
+        log_interval: int = 4,
+        tb_log_name: str = "GPBoundedDQN",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> "GPBoundedDQN":
+        return super().learn(
+            total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+        )
+
+
+def _blank_observation(space: spaces.Space) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _blank_observation(part) for key, part in space.items()}
+    return np.zeros(space.shape or (), space.dtype)

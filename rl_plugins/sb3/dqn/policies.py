@@ -1,0 +1,120 @@
+"""DQN policies."""
+
+from typing import Any, ClassVar
+
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.torch_layers import (
+    BaseFeaturesExtractor,
+    CombinedExtractor,
+    FlattenExtractor,
+    NatureCNN,
+)
+from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.dqn.policies import DQNPolicy
+from torch import Tensor, nn
+from torchrl.envs import ExplorationType, set_exploration_type
+
+from rl_plugins.functional import masked_argmax
+from rl_plugins.modules import q_network, resample_noise
+from rl_plugins.sb3._bridge import Features
+from rl_plugins.sb3.dqn.networks import ObservationLayout, QNetwork
+
+
+class MlpPolicy(DQNPolicy):
+    """SB3's ``DQNPolicy``, to the letter until one of the keyword additions is used. ``DQN`` sets those."""
+
+    default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Discrete,
+        lr_schedule: Schedule,
+        net_arch: list[int] | None = None,
+        activation_fn: type[nn.Module] = nn.ReLU,
+        features_extractor_class: type[BaseFeaturesExtractor] | None = None,
+        *args: Any,
+        dueling: bool = False,
+        noisy: bool = False,
+        action_mask_key: str | None = None,
+        candidate_key: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if dueling and candidate_key is not None:
+            raise ValueError("A dueling head needs a fixed set of actions; drop dueling or candidate_key.")
+        self.dueling, self.noisy = dueling, noisy
+        self.layout = ObservationLayout(
+            observation_space, int(action_space.n), action_mask_key, candidate_key
+        )
+        extractor = features_extractor_class or self.default_extractor
+        super().__init__(
+            observation_space, action_space, lr_schedule, net_arch, activation_fn, extractor, *args, **kwargs
+        )
+
+    def _build(self, lr_schedule: Schedule) -> None:
+        self.q_net, self.q_net_target = self.make_q_net(), self.make_q_net()
+        self.q_net_target.load_state_dict(self.q_net.state_dict())
+        self.q_net_target.eval()
+        settings = {"lr": lr_schedule(1), **self.optimizer_kwargs}
+        self.optimizer = self.optimizer_class(self.q_net.parameters(), **settings)
+
+    def make_q_net(self) -> Any:
+        if not (self.dueling or self.noisy or self.layout.mask_key):
+            return super().make_q_net()
+
+        def make_head(size: int) -> nn.Module:
+            shape = (size, self._n_outputs, self.net_arch, self.activation_fn)
+            return q_network(*shape, dueling=self.dueling, noisy=self.noisy)
+
+        return QNetwork(self.layout, self._make_features(), make_head)
+
+    @property
+    def _n_outputs(self) -> int:
+        return 1 if self.layout.candidate_key else int(self.action_space.n)  # type: ignore[attr-defined]
+
+    def _make_features(self, as_index: bool = False) -> Features | None:
+        if (space := self.layout.context_space) is None:
+            return None
+        extractor = (
+            None if as_index else self.features_extractor_class(space, **self.features_extractor_kwargs)
+        )
+        return Features(space, extractor, self.normalize_images)
+
+    def _values(self, observation: Any, deterministic: bool) -> Tensor:
+        """Action values for acting: with fresh noise, or with none if ``deterministic``."""
+        if not self.noisy:
+            return self.q_net(observation)
+        if not deterministic:
+            resample_noise(self.q_net)
+        with set_exploration_type(ExplorationType.DETERMINISTIC if deterministic else ExplorationType.RANDOM):
+            return self.q_net(observation)
+
+    def _predict(self, obs: Any, deterministic: bool = True) -> torch.Tensor:
+        return masked_argmax(self._values(obs, deterministic), self.layout.mask(obs))
+
+    def set_training_mode(self, mode: bool) -> None:
+        if self.q_net.training != mode:
+            self.q_net.train(mode)
+        self.training = mode
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return {
+            **super()._get_constructor_parameters(),
+            "dueling": self.dueling,
+            "noisy": self.noisy,
+            "action_mask_key": self.layout.mask_key,
+            "candidate_key": self.layout.candidate_key,
+        }
+
+
+class CnnPolicy(MlpPolicy):
+    """For images."""
+
+    default_extractor = NatureCNN
+
+
+class MultiInputPolicy(MlpPolicy):
+    """For Dict observations."""
+
+    default_extractor = CombinedExtractor
