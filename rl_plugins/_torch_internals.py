@@ -27,9 +27,16 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[...,
     """Compile with Inductor directly: Dynamo's guards would cost as much as a small update."""
     from torch import _inductor
 
+    # The optimizer's profiler marks would keep the graph out of the on-disk cache.
+    for node in reversed(graph.graph.nodes):
+        if getattr(node.target, "namespace", None) == "profiler":
+            graph.graph.erase_node(node)
+    graph.recompile()
     # The caller checks shapes and strides. Eager's generator keeps seeded runs the same in both modes.
-    options = {"size_asserts": False, "fallback_random": True}
-    return _inductor.compile(graph, list(inputs), options)  # type: ignore[return-value]
+    settings = {"size_asserts": False, "fallback_random": True}
+    return _inductor.standalone_compile(
+        graph, list(inputs), dynamic_shapes="from_example_inputs", options={"config_patches": settings}
+    )
 
 
 def has_cpp_compiler() -> bool:

@@ -68,10 +68,11 @@ class HazardGrid(GridEnv):
         return observation, reward if observed else 0.0, False, False, self._info(observed)
 
     def _info(self, observed: bool) -> dict[str, Any]:
+        # NumPy scalars, since TorchRL's info reader rejects Python's.
         return {
-            "reward_observed": observed,
-            "hazard": bool(self.hazard[self._state]),
-            "mean_reward": float(self.mean_reward[self._state]),
+            "reward_observed": np.bool_(observed),
+            "hazard": self.hazard[self._state],
+            "mean_reward": self.mean_reward[self._state],
         }
 
     def _symbols(self) -> np.ndarray:

@@ -94,6 +94,9 @@ class _ScalarsStayTensors(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is Tensor.item:
             return args[0].double()
+        if func in (Tensor.pow, Tensor.__pow__, Tensor.__rpow__) and args[0].ndim == 0:
+            # Inductor would recompute Adam's bias corrections for every weight, but it stores a stack.
+            return torch.stack([func(*args, **kwargs)] * 2)[0]
         factor = kwargs.get("value", kwargs.get("alpha"))
         if isinstance(factor, Tensor):
             if func is Tensor.add_:

@@ -14,12 +14,16 @@ from rl_plugins.functional import anneal, continue_or_switch
 from rl_plugins.modules._acting import DiscreteActor, index_primer, is_exploring, sibling
 
 HEAD_KEYS = ("option_value", "termination", "action_logits")
+# Adam moves every parameter at about the same pace; this lets the gain cover decades in a few hundred steps.
+_GAIN_SPEED = 10.0
 
 
 class OptionCriticHeads(nn.Module):
     """Maps features to Q(s, ·), β(s, ·) and each option's action logits.
 
     Q has its own hidden layers, so that the size of the returns cannot swamp the policies' gradient.
+    It also has a learned gain. Without one, returns near 100 saturate those layers, Q goes flat, and the
+    policies, left without a useful advantage, drift away from what they had learned.
     """
 
     def __init__(
@@ -36,12 +40,14 @@ class OptionCriticHeads(nn.Module):
         self.n_options = n_options
         self.n_actions = n_actions
         self.critic = _orthogonal_mlp(in_features, n_options, hidden, activation, last_gain=0.1)
+        self.log_gain = nn.Parameter(torch.zeros(()))
         self.actor = _orthogonal_mlp(in_features, n_options * (1 + n_actions), hidden, activation, 0.01)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         features = features.to(self.critic[0].weight.dtype)
         actor = self.actor(features).unflatten(-1, (self.n_options, 1 + self.n_actions))
-        return self.critic(features), actor[..., 0].sigmoid(), actor[..., 1:]
+        values = self.critic(features) * (_GAIN_SPEED * self.log_gain).exp()
+        return values, actor[..., 0].sigmoid(), actor[..., 1:]
 
 
 def _orthogonal_mlp(

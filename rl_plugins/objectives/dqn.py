@@ -84,8 +84,11 @@ class DQNLoss(TemporalDifferenceLoss, objectives.DQNLoss):
 
     @property
     def in_keys(self) -> list[NestedKey]:
+        return self._transition_keys(self.value_network.in_keys, *self._extra_keys())
+
+    def _extra_keys(self) -> list[NestedKey]:
         mask = self.tensor_keys.action_mask
-        return self._transition_keys(self.value_network.in_keys, *([("next", mask)] if mask else []))
+        return [] if mask is None else [("next", mask)]
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -49,21 +49,17 @@ class EnsembleDQNLoss(DQNLoss):
         super().__init__(value_network, **kwargs)
         self.bootstrap = bootstrap
 
-    @property
-    def in_keys(self) -> list[NestedKey]:
-        return super().in_keys + ([self.tensor_keys.bootstrap_mask] if self.bootstrap else [])
+    def _extra_keys(self) -> list[NestedKey]:
+        return super()._extra_keys() + ([self.tensor_keys.bootstrap_mask] if self.bootstrap else [])
 
     def member_parameters(self) -> list[Tensor]:
         """The parameters whose first dimension is the head. ``Learner`` clips each head on its own."""
         return [
             self.value_network_params.get((*path.split("."), name))
-            for path, layer in self._stacked_layers
+            for path, layer in self.value_network.named_modules()
+            if isinstance(layer, EnsembleLinear)
             for name, _ in layer.named_parameters()
         ]
-
-    @property
-    def _stacked_layers(self) -> list[tuple[str, nn.Module]]:
-        return [item for item in self.value_network.named_modules() if isinstance(item[1], EnsembleLinear)]
 
     def _values(self, params: TensorDictBase, data: TensorDictBase) -> Tensor:
         key = self.tensor_keys.action_value

@@ -44,6 +44,7 @@ class OptionCritic(LearnerAlgorithm, OnPolicyAlgorithm):
         exploration_fraction: the share of training over which ε, the chance of a random option, falls.
         tau: how far the target network moves at each of its updates.
         target_update_interval: gradient updates between those of the target network.
+        max_grad_norm: the largest gradient norm, or None.
         max_grad_value: the largest gradient entry, or None.
         compile: run each update as one compiled graph.
 
@@ -78,7 +79,7 @@ class OptionCritic(LearnerAlgorithm, OnPolicyAlgorithm):
         exploration_fraction: float = 0.5,
         tau: float = 1.0,
         target_update_interval: int = 4,
-        max_grad_norm: float = 0.5,
+        max_grad_norm: float | None = None,
         max_grad_value: float | None = None,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
@@ -103,7 +104,7 @@ class OptionCritic(LearnerAlgorithm, OnPolicyAlgorithm):
                 gae_lambda=gae_lambda,
                 ent_coef=ent_coef,  # type: ignore[arg-type]
                 vf_coef=vf_coef,
-                max_grad_norm=max_grad_norm,
+                max_grad_norm=max_grad_norm,  # type: ignore[arg-type]
                 use_sde=False,
                 sde_sample_freq=-1,
                 stats_window_size=stats_window_size,

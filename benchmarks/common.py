@@ -1,0 +1,54 @@
+"""The command line and the report that the benchmarks share."""
+
+import argparse
+import ast
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+# Defaults were tuned on seeds below 100.
+REPORT_SEEDS = (100, 101, 102, 103, 104)
+EVALUATION_SEED = 10_000
+
+
+def parser(description: str | None, variants: Sequence[str]) -> argparse.ArgumentParser:
+    """Arguments for which variants to run, on which seeds, with which changes."""
+    torch.set_num_threads(1)
+    result = argparse.ArgumentParser(description=description)
+    result.add_argument("--variants", nargs="+", choices=variants, default=variants)
+    result.add_argument("--seeds", nargs="+", type=int, default=REPORT_SEEDS)
+    result.add_argument(
+        "--set",
+        nargs="+",
+        type=_setting,
+        default=[],
+        metavar="NAME=VALUE",
+        help="arguments for the algorithm, such as compile=False",
+    )
+    return result
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, value = text.split("=", 1)
+    return name, ast.literal_eval(value)
+
+
+def report(arguments: argparse.Namespace, run: Callable[..., dict[str, Any]]) -> None:
+    """Print ``run(variant, seed, **settings)`` for every seed, and the median of each number."""
+    settings = dict(arguments.set)
+    for variant in arguments.variants:
+        rows = []
+        for seed in arguments.seeds:
+            start = time.perf_counter()
+            rows.append({**run(variant, seed, **settings), "seconds": round(time.perf_counter() - start)})
+            print(variant, settings or "", f"seed {seed}:", _format(rows[-1]), flush=True)
+        numbers = [name for name in rows[0] if all(type(row[name]) in (int, float) for row in rows)]
+        medians = {name: statistics.median(row[name] for row in rows) for name in numbers}
+        print(variant, "median:", _format(medians), flush=True)
+
+
+def _format(row: dict[str, Any]) -> str:
+    return "  ".join(f"{name}={x:.4g}" if isinstance(x, float) else f"{name}={x}" for name, x in row.items())

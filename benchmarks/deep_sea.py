@@ -1,0 +1,56 @@
+"""Episodes until deep sea is solved: until fewer than 90% of all episodes so far missed the treasure."""
+
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import stable_baselines3
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
+
+from benchmarks.common import parser, report
+from rl_plugins.sb3 import BootstrappedDQN
+
+
+class StopWhenSolved(BaseCallback):
+    def __init__(self) -> None:
+        super().__init__()
+        self.episodes = self.treasures = 0
+        self.first_treasure: int | None = None
+
+    @property
+    def solved(self) -> bool:
+        return self.episodes - self.treasures < 0.9 * self.episodes
+
+    def _on_step(self) -> bool:
+        if self.locals["dones"][0]:
+            self.episodes += 1
+            self.treasures += self.locals["infos"][0]["is_success"]
+            if self.treasures and self.first_treasure is None:
+                self.first_treasure = self.episodes
+        return not self.solved
+
+
+def run(size: int, episodes: int, variant: str, seed: int, **settings: Any) -> dict[str, Any]:
+    make_env = partial(gym.make, "rl_plugins/DeepSea-v0", size=size, mapping_seed=seed)
+    if variant == "bootstrapped":
+        model = BootstrappedDQN("MlpPolicy", make_env(), seed=seed, **{"compile": True, **settings})
+    else:
+        model = stable_baselines3.DQN("MlpPolicy", make_env(), seed=seed, **settings)
+    progress = StopWhenSolved()
+    model.learn(size * min(episodes, 2**size + 100), progress)
+    return {
+        "solved": progress.solved,
+        "episodes": progress.episodes,
+        "first_treasure": progress.first_treasure,
+        "greedy_return": float(evaluate_policy(model, Monitor(make_env()), 1)[0]),
+    }
+
+
+if __name__ == "__main__":
+    options = parser(__doc__, ["bootstrapped", "sb3"])
+    options.add_argument("--size", type=int, default=20)
+    options.add_argument("--episodes", type=int, default=2000)
+    arguments = options.parse_args()
+    report(arguments, partial(run, arguments.size, arguments.episodes))

@@ -1,0 +1,109 @@
+"""GP reward bounds on the hazard grid: coverage of the true Q, safety, and learning from few rewards."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import matplotlib.pyplot as plt
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.utils import LinearSchedule
+
+from benchmarks.common import parser, report
+from rl_plugins.sb3 import DQN, GPBoundedDQN
+
+STEPS, GAMMA, CHECKS = 16_000, 0.9, 4
+# The baseline has GPBoundedDQN's settings.
+MATCHED = {
+    "learning_rate": LinearSchedule(2e-3, 1e-5, 1.0),
+    "batch_size": 128,
+    "train_freq": 2,
+    "target_update_interval": 50,
+}
+VARIANTS = {
+    "bounds": (GPBoundedDQN, 1.0),
+    "safe": (partial(GPBoundedDQN, act="safe", safety_threshold=-1.0), 1.0),
+    "tenth-observed": (GPBoundedDQN, 0.1),
+    "dqn": (partial(DQN, **MATCHED, exploration_fraction=0.5), 1.0),
+    "dqn-fast-decay": (partial(DQN, **MATCHED), 1.0),
+}
+
+
+class Tracker(BaseCallback):
+    """Counts steps into the hazard, and keeps Q's bounds along the way."""
+
+    def __init__(self, grid: Any) -> None:
+        super().__init__()
+        self.grid = grid
+        self.hazard_steps = 0
+        self.bounds: list[np.ndarray] = []
+
+    def _on_step(self) -> bool:
+        self.hazard_steps += int(self.locals["infos"][0]["hazard"])
+        if isinstance(self.model, GPBoundedDQN) and self.num_timesteps % (STEPS // CHECKS) == 0:
+            self.bounds.append(np.array(self.model.q_bounds(self.grid.observations)))
+        return True
+
+
+def visited_pairs(model: DQN, grid: Any) -> np.ndarray:
+    buffer = model.replay_buffer
+    states = np.abs(buffer.observations[: buffer.size()] - grid.observations).sum(-1).argmin(-1)
+    visited = np.zeros((len(grid.observations), grid.action_space.n), bool)
+    visited[states, buffer.actions[: buffer.size(), 0, 0]] = True
+    return visited
+
+
+def expected_return(model: DQN) -> float:
+    """The final policy's return without reward noise. Moves are deterministic, so one episode tells."""
+    env = gym.make("rl_plugins/HazardGrid-v0", noise=0.0)
+    observation, _ = env.reset()
+    total, truncated = 0.0, False
+    while not truncated:
+        observation, reward, _, truncated, _ = env.step(model.predict(observation, deterministic=True)[0])
+        total += reward
+    return total
+
+
+def plot(bounds: list[np.ndarray], truth: np.ndarray, visited: np.ndarray, path: Path) -> None:
+    order = truth[visited].argsort()
+    figure, axes = plt.subplots(1, 2, figsize=(11, 4), sharey=True, layout="constrained")
+    for axis, check in zip(axes, (0, CHECKS - 1), strict=True):
+        lower, middle, upper = (bound[visited][order] for bound in bounds[check])
+        rank = np.arange(len(order))
+        axis.fill_between(rank, lower, upper, alpha=0.35, linewidth=0, label="lower to upper")
+        axis.plot(rank, middle, ".", markersize=3, label="middle")
+        axis.plot(rank, truth[visited][order], "k", linewidth=1, label="true Q")
+        axis.set(title=f"After {(check + 1) * STEPS // CHECKS:,} steps", xlabel="state-actions, by true Q")
+    axes[0].set_ylabel("Q")
+    axes[0].legend()
+    figure.savefig(path, dpi=110)
+
+
+def run(picture: Path | None, variant: str, seed: int, **settings: Any) -> dict[str, Any]:
+    algorithm, observe_probability = VARIANTS[variant]
+    env = gym.make("rl_plugins/HazardGrid-v0", observe_probability=observe_probability)
+    model = algorithm("MlpPolicy", env, gamma=GAMMA, seed=seed, **{"compile": True, **settings})
+    tracker = Tracker(env.unwrapped)
+    model.learn(STEPS, tracker)
+    result = {"return": expected_return(model), "hazard_steps": tracker.hazard_steps}
+    if tracker.bounds:
+        truth, visited = env.unwrapped.optimal_q(GAMMA), visited_pairs(model, env.unwrapped)
+        lower, _, upper = tracker.bounds[-1]
+        result["visited"] = int(visited.sum())
+        result["coverage"] = float(((lower <= truth) & (truth <= upper))[visited].mean())
+        result["widths"] = [round(float((high - low)[visited].mean()), 2) for low, _, high in tracker.bounds]
+        if picture and variant == "bounds" and not picture.exists():
+            plot(tracker.bounds, truth, visited, picture)
+    return result
+
+
+if __name__ == "__main__":
+    options = parser(__doc__, list(VARIANTS))
+    options.add_argument(
+        "--plot", type=Path, help="a new file, for the first seed's bounds against the truth"
+    )
+    arguments = options.parse_args()
+    if arguments.plot and arguments.plot.exists():
+        options.error(f"{arguments.plot} exists already.")
+    report(arguments, partial(run, arguments.plot))

@@ -1,0 +1,30 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from rl_plugins.learner import graph
+
+settings.register_profile(
+    "quick",
+    max_examples=25,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    np.random.seed(0)
+
+
+@pytest.fixture
+def trace_only(monkeypatch):
+    """Runs the traced graph as it is. That checks all but Inductor, whose builds take 20 s each."""
+    monkeypatch.setattr(graph, "compile_graph", lambda module, inputs: module)
+    monkeypatch.setattr("rl_plugins._torch_internals.has_cpp_compiler", lambda: True)

@@ -1,0 +1,114 @@
+"""Batches, networks and environments that several test modules use."""
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+from tensordict import TensorDict
+from torch import nn
+
+
+def transitions(shape=(6,), n_actions=2, ended=0.2):
+    terminated = torch.rand(*shape, 1) < ended
+    following = {
+        "observation": torch.randn(*shape, 3),
+        "reward": torch.randn(*shape, 1),
+        "terminated": terminated,
+        "done": terminated | (torch.rand(*shape, 1) < ended),
+    }
+    return TensorDict(
+        observation=torch.randn(*shape, 3),
+        action=torch.randint(n_actions, shape),
+        next=following,
+        batch_size=shape,
+    )
+
+
+def option_transitions(shape=(6,)):
+    return transitions(shape).update(
+        {
+            "option": torch.randint(2, shape),
+            "previous_option": torch.randint(2, shape),
+            "option_switched": torch.rand(shape) < 0.5,
+            "option_epsilon": torch.full(shape, 0.3),
+            "is_init": torch.rand(*shape, 1) < 0.2,
+        }
+    )
+
+
+def ensemble_transitions(shape=(6,), n_heads=3):
+    return transitions(shape).set("bootstrap_mask", torch.rand(*shape, n_heads) < 0.7)
+
+
+def tabular_steps(state, action, reward, next_state, terminated=None, done=None, **others):
+    """A batch for ``Table`` networks, from lists."""
+    terminated = terminated or [False] * len(state)
+    following = {
+        "observation": torch.tensor(next_state),
+        "reward": torch.tensor(reward, dtype=torch.float32).reshape(len(state), -1),
+        "terminated": torch.tensor(terminated).unsqueeze(-1),
+        "done": torch.tensor(done or terminated).unsqueeze(-1),
+    }
+    entries = {"observation": state, "action": action, **others}
+    return TensorDict(
+        {**{key: torch.tensor(x) for key, x in entries.items()}, "next": following}, [len(state)]
+    )
+
+
+class Table(nn.Module):
+    """Looks each of its outputs up by state, so that a test can set the numbers."""
+
+    def __init__(self, **tables):
+        super().__init__()
+        self.names = list(tables)
+        for name, table in tables.items():
+            setattr(self, name, nn.Parameter(torch.tensor(table, dtype=torch.float32)))
+
+    def forward(self, state):
+        outputs = tuple(getattr(self, name)[state] for name in self.names)
+        return outputs if len(outputs) > 1 else outputs[0]
+
+
+def reached(value, module):
+    """The names of the parameters that get a non-zero gradient from ``value``."""
+    named = {name: x for name, x in module.named_parameters() if x.requires_grad}
+    gradients = torch.autograd.grad(value, list(named.values()), retain_graph=True, materialize_grads=True)
+    return {name for name, gradient in zip(named, gradients, strict=True) if gradient.any()}
+
+
+def snapshot(module):
+    return {name: x.clone() for name, x in module.state_dict().items() if isinstance(x, torch.Tensor)}
+
+
+class Toy(gym.Env):
+    """Random observations from any space. Action 1 pays 1. Episodes alternate between timeout and termination."""
+
+    def __init__(self, space=None, action_space=None, length=7):
+        self.observation_space = space or spaces.Box(-1, 1, (3,))
+        self.action_space = action_space or spaces.Discrete(2)
+        self.length, self.t, self.episode = length, 0, 0
+
+    def observe(self):
+        return self.observation_space.sample()
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.observation_space.seed(seed)
+        self.t, self.episode = 0, self.episode + 1
+        return self.observe(), {}
+
+    def step(self, action):
+        self.t += 1
+        ended, odd = self.t == self.length, self.episode % 2 == 1
+        return self.observe(), float(action == 1), ended and not odd, ended and odd, {}
+
+
+class Clock(Toy):
+    """The observation is (episode, step), so a false transition shows."""
+
+    def __init__(self, length=7):
+        super().__init__(spaces.Box(0, 1e6, (2,)), length=length)
+
+    def observe(self):
+        return np.array([self.episode, self.t], np.float32)
