@@ -11,7 +11,7 @@ import torch
 
 # Defaults were tuned on seeds below 100.
 REPORT_SEEDS = (100, 101, 102, 103, 104)
-EVALUATION_SEED = 10_000
+EVALUATION_SEED = 1_000_000
 
 
 def parser(description: str | None, variants: Sequence[str]) -> argparse.ArgumentParser:

@@ -108,7 +108,7 @@ class OptionCriticActor(DiscreteActor):
         spec: TensorSpec,
         *,
         eps_init: float = 1.0,
-        eps_end: float = 0.05,
+        eps_end: float = 0.3,
         annealing_num_steps: int = 50_000,
         action_key: NestedKey = "action",
         is_init_key: NestedKey = "is_init",

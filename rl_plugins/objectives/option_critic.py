@@ -93,7 +93,7 @@ class OptionCriticLoss(TemporalDifferenceLoss):
         *,
         entropy_coeff: float = 0.01,
         critic_coeff: float = 1.0,
-        termination_margin: float = 0.01,
+        termination_margin: float = 0.0,
         deliberation_cost: float = 0.0,
         state_value: str = "max",
         delay_value: bool = True,

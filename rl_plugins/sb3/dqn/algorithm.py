@@ -145,6 +145,8 @@ class DQN(StatefulCollection, stable_baselines3.DQN):
 
     def _setup_model(self) -> None:
         self._check_setup()
+        if self.target_update_interval < 1:
+            raise ValueError(f"target_update_interval must be at least 1, got {self.target_update_interval}.")
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
         self._convert_train_freq()

@@ -42,6 +42,7 @@ class OptionCritic(LearnerAlgorithm, OnPolicyAlgorithm):
         deliberation_cost: taken from the reward wherever an option ends, and added to ξ; or a schedule.
         state_value: V in the termination advantage, ``"max"`` or ``"epsilon_greedy"``.
         exploration_fraction: the share of training over which ε, the chance of a random option, falls.
+        exploration_final_eps: high by default, since an option that is never tried never improves.
         tau: how far the target network moves at each of its updates.
         target_update_interval: gradient updates between those of the target network.
         max_grad_norm: the largest gradient norm, or None.
@@ -71,11 +72,11 @@ class OptionCritic(LearnerAlgorithm, OnPolicyAlgorithm):
         gae_lambda: float = 0.9,
         ent_coef: float | Schedule = 0.001,
         vf_coef: float = 1.0,
-        termination_margin: float = 0.01,
+        termination_margin: float = 0.0,
         deliberation_cost: float | Schedule = 0.0,
         state_value: str = "max",
         exploration_initial_eps: float = 1.0,
-        exploration_final_eps: float = 0.05,
+        exploration_final_eps: float = 0.3,
         exploration_fraction: float = 0.5,
         tau: float = 1.0,
         target_update_interval: int = 4,

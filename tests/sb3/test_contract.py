@@ -1,0 +1,226 @@
+"""What every SB3 class promises. A new class joins by adding a line to ``SETTINGS``."""
+
+import csv
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.logger import configure
+from stable_baselines3.common.vec_env import VecNormalize
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.testing import assert_close
+
+from rl_plugins import sb3
+from tests.support import Toy, snapshot
+
+OFF_POLICY = {
+    "buffer_size": 500,
+    "learning_starts": 8,
+    "batch_size": 8,
+    "train_freq": 4,
+    "target_update_interval": 6,
+}
+SETTINGS = {
+    sb3.OptionCritic: {"n_steps": 4},
+    sb3.DQN: {
+        **OFF_POLICY,
+        "double": True,
+        "dueling": True,
+        "noisy": True,
+        "prioritized": True,
+        "n_steps": 2,
+    },
+    sb3.BootstrappedDQN: {**OFF_POLICY, "n_members": 3},
+    sb3.GPBoundedDQN: {**OFF_POLICY, "gp_kwargs": {"capacity": 16, "update_interval": 5}},
+}
+IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
+
+
+def make(algorithm, env=None, policy="MlpPolicy", n_envs=2, **kwargs):
+    env = env or make_vec_env(Toy, n_envs)
+    return algorithm(policy, env, **{"seed": 0, "device": "cpu", **SETTINGS[algorithm], **kwargs})
+
+
+@pytest.fixture(params=SETTINGS, ids=lambda algorithm: algorithm.__name__)
+def algorithm(request):
+    return request.param
+
+
+def changed(before, model):
+    return any(not torch.equal(x, before[name]) for name, x in model.policy.named_parameters())
+
+
+def tensors(model):
+    """Everything that the model saves as tensors."""
+    state = model.get_parameters()
+    return {**state, "policy.optimizer": state["policy.optimizer"]["state"]}
+
+
+def test_every_class_has_settings():
+    assert {algorithm.__name__ for algorithm in SETTINGS} == set(sb3.__all__)
+
+
+def test_it_learns_which_action_pays(algorithm):
+    model = make(algorithm, learning_rate=1e-2, gamma=0.5).learn(400)
+    assert evaluate_policy(model, make_vec_env(Toy, 3), 6)[0] >= 6.5
+
+
+def brightness(observation):
+    image = observation["image"] if isinstance(observation, dict) else observation
+    return image.float().flatten(1).mean(1, keepdim=True)
+
+
+@pytest.mark.parametrize(
+    ("policy", "space"),
+    [
+        ("MlpPolicy", spaces.Discrete(5)),
+        ("MlpPolicy", spaces.MultiDiscrete([2, 3])),
+        ("MlpPolicy", spaces.MultiBinary(3)),
+        ("MlpPolicy", spaces.Box(-1, 1, (2, 2), np.float64)),
+        ("CnnPolicy", IMAGE),
+        ("MultiInputPolicy", spaces.Dict(cell=spaces.Discrete(4), speed=spaces.Box(-1, 1, (2,)))),
+        ("MultiInputPolicy", spaces.Dict(cell=spaces.Discrete(4), image=IMAGE)),
+    ],
+)
+def test_observation_spaces(algorithm, policy, space, trace_only):
+    has_image = space is IMAGE or "image" in getattr(space, "spaces", ())
+    features = {"gp_features": brightness} if has_image and algorithm is sb3.GPBoundedDQN else {}
+    model = make(algorithm, make_vec_env(partial(Toy, space), 2), policy, compile=True, **features)
+    before = snapshot(model.policy)
+    model.learn(32)
+    assert changed(before, model) and model.learner.n_graphs == 1
+    assert model.predict(space.sample())[0].shape == ()
+    assert model.predict(model.get_env().reset(), deterministic=True)[0].shape == (2,)
+
+
+def test_a_seed_fixes_the_run_and_evaluation_does_not_disturb_it(algorithm):
+    plain = make(algorithm).learn(64)
+    evaluation = EvalCallback(make_vec_env(Toy, 3), eval_freq=5, n_eval_episodes=3, verbose=0)
+    evaluated = make(algorithm).learn(64, evaluation)
+    assert evaluation.last_mean_reward >= 0
+    assert_close(tensors(evaluated), tensors(plain), atol=0, rtol=0)
+    assert changed(snapshot(plain.policy), make(algorithm, seed=1).learn(64))
+
+
+def test_compiled_training_equals_eager(algorithm, trace_only):
+    settings = {
+        "learning_rate": lambda left: 1e-3 * left,
+        "policy_kwargs": {"optimizer_kwargs": {"eps": 1e-4}},
+    }
+    eager, compiled = (make(algorithm, compile=compile, **settings).learn(64) for compile in (False, True))
+    assert_close(snapshot(compiled.policy), snapshot(eager.policy), atol=1e-5, rtol=1e-4)
+    assert compiled.learner.n_graphs == 1
+
+
+def test_save_and_load_keep_everything_and_training_goes_on(algorithm, tmp_path):
+    model = make(algorithm).learn(56)
+    model.save(tmp_path / "model")
+    loaded = algorithm.load(tmp_path / "model", device="cpu")
+    assert_close(tensors(loaded), tensors(model), atol=0, rtol=0)
+    assert_close(snapshot(loaded.learner.loss), snapshot(model.learner.loss), atol=0, rtol=0)
+    observations = np.random.uniform(-1, 1, (50, 3))
+    assert np.array_equal(*(x.predict(observations, deterministic=True)[0] for x in (model, loaded)))
+
+    resumed = algorithm.load(tmp_path / "model", make_vec_env(Toy, 3), device="cpu")
+    resumed.learn(48, reset_num_timesteps=False)
+    assert resumed.num_timesteps == 104 and changed(snapshot(model.policy), resumed)
+
+
+def test_the_policy_saves_alone(algorithm, tmp_path):
+    policy = make(algorithm).learn(24).policy
+    policy.save(tmp_path / "policy.pt")
+    loaded, observations = type(policy).load(tmp_path / "policy.pt", "cpu"), np.random.uniform(-1, 1, (50, 3))
+    assert np.array_equal(*(x.predict(observations, deterministic=True)[0] for x in (policy, loaded)))
+
+
+def test_a_newer_format_is_refused(algorithm, tmp_path):
+    model = make(algorithm)
+    model.format_version += 1
+    model.save(tmp_path / "model")
+    with pytest.raises(ValueError, match="Upgrade"):
+        algorithm.load(tmp_path / "model")
+
+
+def test_the_policys_target_network_is_the_one_that_the_loss_uses(algorithm):
+    model = make(algorithm)
+    before = snapshot(model.policy)
+    model.learn(48)
+    ours = [x for name, x in model.policy.named_parameters() if "target" in name]
+    theirs = [x for name, x in model.learner.loss.named_buffers() if name.startswith("target_")]
+    assert ours and {x.data_ptr() for x in ours} <= {x.data_ptr() for x in theirs}
+    assert any(
+        not torch.equal(x, before[name]) for name, x in snapshot(model.policy).items() if "target" in name
+    )
+
+
+def test_vec_normalize_reaches_the_loss(algorithm, monkeypatch):
+    env = VecNormalize(make_vec_env(partial(Toy, spaces.Box(990, 1010, (3,))), 2), clip_reward=0.5)
+    model, batches = make(algorithm, env), []
+    update = model.learner.update
+    monkeypatch.setattr(model.learner, "update", lambda batch: update(batches.append(batch) or batch))
+    model.learn(64)
+    seen = torch.cat(batches)
+    assert max(seen["observation"].abs().max(), seen["next", "observation"].abs().max()) <= 10
+    assert 0 < seen["next", "reward"].max() < 1
+
+
+def test_callbacks_can_stop_and_checkpoint(algorithm, tmp_path):
+    class StopAt(BaseCallback):
+        def _on_step(self):
+            assert {"actions", "new_obs", "rewards", "dones", "infos"} <= set(self.locals)
+            return self.num_timesteps < 22
+
+    model = make(algorithm).learn(100, [StopAt(), CheckpointCallback(10, tmp_path)])
+    assert model.num_timesteps == 22
+    assert algorithm.load(tmp_path / "rl_model_20_steps.zip").num_timesteps == 20
+
+
+def test_logs(algorithm, tmp_path):
+    model = make(algorithm)
+    model.set_logger(configure(str(tmp_path), ["csv"]))
+    model.learn(48, log_interval=1)
+    with (tmp_path / "progress.csv").open() as file:
+        last = list(csv.DictReader(file))[-1]
+    positive = "train/grad_max train/grad_rms rollout/buffer_size time/acting time/env time/optimizing"
+    assert all(float(last[name]) > 0 for name in positive.split())
+    assert float(last["rollout/ep_len_mean"]) == 7
+    assert {"rollout/ep_rew_mean", "rollout/exploration_rate", "train/loss_running_mean"} <= set(last)
+    assert {f"train/{key}" for key in model.learner.loss.out_keys} <= set(last)
+
+
+def test_no_diagnostics_between_log_writes(algorithm, monkeypatch):
+    monkeypatch.setattr("rl_plugins.learner.UpdateResult.diagnostics", lambda self: pytest.fail("computed"))
+    assert make(algorithm).learn(32, log_interval=1000).learner.n_updates > 0
+
+
+def test_tensorboard_and_progress_bar(algorithm, tmp_path, capsys):
+    make(algorithm, tensorboard_log=str(tmp_path)).learn(32, log_interval=1, progress_bar=True)
+    events = EventAccumulator(str(tmp_path / f"{algorithm.__name__}_1")).Reload()
+    assert "train/loss" in events.Tags()["scalars"] and "100%" in capsys.readouterr().out
+
+
+def test_clipping_by_value(algorithm):
+    sgd = {"optimizer_class": torch.optim.SGD}
+    model = make(algorithm, learning_rate=1.0, max_grad_value=1e-4, policy_kwargs=sgd)
+    before = snapshot(model.policy)
+    model.learn(16)
+    largest = max((x - before[name]).abs().max() for name, x in model.policy.named_parameters())
+    assert 0.9e-4 < largest < 1.01e-4 * model.learner.n_updates
+
+
+def test_bad_input_is_named(algorithm):
+    with pytest.raises(ValueError, match="Discretize"):
+        make(algorithm, Toy(action_space=spaces.Box(-1, 1, (1,))))
+    with pytest.raises(ValueError, match="starts at 0"):
+        make(algorithm, Toy(action_space=spaces.Discrete(2, start=1)))
+    with pytest.raises(TypeError, match="nonsense"):
+        make(algorithm, nonsense=1)
+    with pytest.raises(ValueError, match="exploration_final_eps"):
+        make(algorithm, exploration_final_eps=2)
+    with pytest.raises(ValueError, match="target update interval|target_update_interval"):
+        make(algorithm, target_update_interval=0)
