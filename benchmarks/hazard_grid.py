@@ -19,7 +19,8 @@ MATCHED = {
     "learning_rate": LinearSchedule(2e-3, 1e-5, 1.0),
     "batch_size": 128,
     "train_freq": 2,
-    "target_update_interval": 50,
+    "target_update_interval": 100,
+    "loss_function": "l2",
 }
 VARIANTS = {
     "bounds": (GPBoundedDQN, 1.0),

@@ -33,13 +33,13 @@ def main(steps: int = 16_000, compile: bool = True) -> None:
     collector = Collector(env, actor, frames_per_batch=FRAMES_PER_BATCH, total_frames=steps)
     buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(steps), transform=GPRewardBounds(model, 2.0))
 
-    loss = EnsembleDQNLoss(network, bootstrap=False, loss_function="smooth_l1")
+    loss = EnsembleDQNLoss(network, bootstrap=False)
     loss.make_value_estimator(gamma=GAMMA)
     optimizer = torch.optim.Adam(loss.parameters(), lr=2e-3)
     learner = Learner(
         loss,
         optimizer,
-        target_updater=TargetUpdate(loss, interval=25),
+        target_updater=TargetUpdate(loss, interval=50),
         scheduler=torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps // 2),
         compile=compile,
     )

@@ -81,7 +81,7 @@ def snapshot(module):
 
 
 class Toy(gym.Env):
-    """Random observations from any space. Action 1 pays 1. Episodes alternate between timeout and termination."""
+    """Random observations. Action 1 pays 1. Episodes end by timeout and by termination, in turn."""
 
     def __init__(self, space=None, action_space=None, length=7):
         self.observation_space = space or spaces.Box(-1, 1, (3,))

@@ -3,7 +3,11 @@
 import importlib
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import pytest
+
+from examples import demo
+from rl_plugins.sb3 import OptionCritic
 
 EXPECTED = {
     "option_critic_sb3": ({"steps": 512}, "Options in use"),
@@ -31,3 +35,10 @@ def test_no_example_is_left_out():
         *EXPECTED,
         "demo",
     }
+
+
+def test_demo_scores_saves_and_draws(tmp_path, capsys):
+    demo.main(steps=4000, compile=False, episodes=2, folder=tmp_path)
+    assert "the optimum is 15.0" in capsys.readouterr().out
+    assert OptionCritic.load(tmp_path / "option_critic.zip").num_timesteps >= 4000
+    assert plt.imread(tmp_path / "four_rooms.png").std() > 0

@@ -64,7 +64,7 @@ class NStep(Transform):
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase | None:
         if tensordict.ndim == 0:
             raise ValueError("NStep needs a time dimension: use extend(), not add().")
-        data = tensordict.clone() if self._waiting is None else torch.cat([self._waiting, tensordict], -1)
+        data = TensorDict.cat([tensordict] if self._waiting is None else [self._waiting, tensordict], -1)
         ready = max(data.shape[-1] - self.n_steps + 1, 0)
         self._waiting = data[..., ready:].clone()
         if ready == 0:

@@ -19,7 +19,7 @@ class Evidence(NamedTuple):
     design: Tensor
     readings: Tensor
     leftover: Tensor
-    count: float
+    n_observations: float
     reward_mean: Tensor
     reward_std: Tensor
 
@@ -53,8 +53,8 @@ def log_marginal_likelihood(evidence: Evidence, kernel: Tensor, noise: Tensor) -
     """log p(y) of all the standardized rewards, given the inducing points' ``kernel`` matrix."""
     factor, whitened = _whiten(evidence, kernel, noise)
     misfit = whitened.square().sum() + evidence.leftover / noise
-    volume = 2 * factor.diagonal().log().sum() + (evidence.count - len(kernel)) * noise.log()
-    return -0.5 * (misfit + volume + evidence.count * math.log(2 * math.pi))
+    volume = 2 * factor.diagonal().log().sum() + (evidence.n_observations - len(kernel)) * noise.log()
+    return -0.5 * (misfit + volume + evidence.n_observations * math.log(2 * math.pi))
 
 
 def posterior_factors(evidence: Evidence, kernel: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

@@ -143,7 +143,7 @@ class _TracedStep:
                 optimizers.apply_gradients(step.optimizer, found.parameters, found.clipped)
             with torch.no_grad():
                 for tensor, old in zip(guarded, before, strict=True):
-                    tensor.copy_(torch.where(accepted, tensor, old))
+                    tensor.copy_(torch.where(accepted, _without_denormals(tensor), old))
             if target_weight is not None:
                 step.targets.blend(weight * accepted)
             self._names = list(found.outputs)
@@ -162,6 +162,13 @@ class _TracedStep:
     def _numbers(self, target_weight: float | None) -> Tensor:
         numbers = [*optimizers.scheduled_values(self._step.optimizer), target_weight or 0.0]
         return torch.tensor(numbers, dtype=torch.float64, device=self._device)
+
+
+def _without_denormals(tensor: Tensor) -> Tensor:
+    """Momentum of an idle weight decays into the denormal range and stays there, where CPUs are slow."""
+    if tensor.dtype not in (torch.float32, torch.float64):
+        return tensor
+    return torch.where(tensor.abs() < torch.finfo(tensor.dtype).tiny, 0, tensor)
 
 
 def _leaves(batch: TensorDictBase) -> dict[Any, Tensor]:

@@ -37,7 +37,7 @@ class TargetPairs:
 class TargetUpdate(TargetNetUpdater):
     """Every ``interval`` steps, move the targets ``tau`` of the way to the online networks.
 
-    ``tau=1`` is a hard copy. Unlike TorchRL's updaters, this also copies buffers such as BatchNorm statistics.
+    ``tau=1`` is a hard copy. Unlike TorchRL's updaters, this also copies buffers, such as BatchNorm's.
     """
 
     def __init__(self, loss_module: LossModule, *, tau: float = 1.0, interval: int = 1) -> None:

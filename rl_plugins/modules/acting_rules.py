@@ -46,7 +46,7 @@ class EnsembleRule(DiscreteActor):
 
 
 class MemberPerEpisode(EnsembleRule):
-    """Follows one random member for a whole episode, in each environment; the members' mean in evaluation.
+    """Follows one random member for a whole episode, in each environment; in evaluation, the members vote.
 
     The member travels in the TensorDict, so the environment needs an ``InitTracker`` and this module's
     primer. A ``Collector`` adds both given ``auto_register_policy_transforms=True``.
@@ -76,7 +76,7 @@ class MemberPerEpisode(EnsembleRule):
         if is_exploring():
             scores, member = member_values(values, member, self._read_is_init(data, self.is_init_key, member))
         else:
-            scores = values.mean(-2)
+            scores = vote_scores(values, mask)
         data.set(self._member_key, member).set(("next", self._member_key), member.clone())
         return masked_argmax(scores, mask)
 

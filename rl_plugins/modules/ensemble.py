@@ -14,7 +14,7 @@ _NOISE_SCALE = 0.5
 
 
 class EnsembleLinear(nn.Module):
-    """``n_members`` linear layers, from ``[members, batch, in]`` or ``[batch, in]`` to ``[members, batch, out]``.
+    """Linear layers, from ``[members, batch, in]`` or ``[batch, in]`` to ``[members, batch, out]``.
 
     Indices, ``[batch]``, stand for one-hot rows and are looked up. With ``copies``, the members are repeated:
     the copies start equal and then train apart. ``noisy`` adds factorized noise, drawn at each call while the

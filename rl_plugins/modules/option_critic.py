@@ -44,7 +44,7 @@ class OptionCriticHeads(nn.Module):
         self.actor = _orthogonal_mlp(in_features, n_options * (1 + n_actions), hidden, activation, 0.01)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        features = features.to(self.critic[0].weight.dtype)
+        features = features.to(self.log_gain.dtype)
         actor = self.actor(features).unflatten(-1, (self.n_options, 1 + self.n_actions))
         values = self.critic(features) * (_GAIN_SPEED * self.log_gain).exp()
         return values, actor[..., 0].sigmoid(), actor[..., 1:]

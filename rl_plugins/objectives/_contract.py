@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase, unravel_key
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.modules import NoisyLinear
 from torchrl.objectives import LossModule, ValueEstimators
@@ -104,7 +105,7 @@ class TemporalDifferenceLoss(LossModule):
     def _read_per_item(self, data: TensorDictBase, key: NestedKey, shape: Sequence[int]) -> Tensor:
         """Masks and weights may be given once for all the agents of a transition."""
         value = self._read(data, key, shape, (*shape, 1), data.shape, (*data.shape, 1))
-        own = shape if value.shape in (tuple(shape), (*shape, 1)) else data.shape
+        own: Sequence[int] = shape if value.shape in (tuple(shape), (*shape, 1)) else data.shape
         return value.reshape((*own, *[1] * (len(shape) - len(own)))).expand(shape)
 
     def _returns(
@@ -159,7 +160,7 @@ def checked_reduction(reduction: str | None) -> str:
     return reduction or "mean"
 
 
-def run(network: nn.Module, params: TensorDictBase, data: TensorDictBase) -> TensorDictBase:
+def run(network: TensorDictModuleBase, params: TensorDictBase, data: TensorDictBase) -> TensorDictBase:
     """``network``'s outputs under ``params``, with fresh noise in any noisy layer. ``data`` is left alone."""
     with params.to_module(network, preserve_module_state=False):
         resample_noise(network)

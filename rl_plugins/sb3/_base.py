@@ -50,8 +50,8 @@ class LearnerAlgorithm(BaseAlgorithm):
     def _check_exploration(initial: float, final: float, fraction: float) -> None:
         if not (0 <= initial <= 1 and 0 <= final <= 1 and fraction > 0):
             raise ValueError(
-                "exploration_initial_eps and exploration_final_eps must be in [0, 1] and exploration_fraction "
-                f"positive; got {initial}, {final} and {fraction}."
+                "exploration_initial_eps and exploration_final_eps must be in [0, 1] and "
+                f"exploration_fraction positive; got {initial}, {final} and {fraction}."
             )
 
     def _make_learner(self, loss: LossModule, target_updater: TargetUpdate | None) -> Learner:

@@ -22,7 +22,8 @@ def test_passes_the_checker_and_refuses_bad_input(name):
 
 
 def test_import_registers_without_torch():
-    code = "import sys, gymnasium, rl_plugins; gymnasium.make('rl_plugins/FourRooms-v0'); print('torch' in sys.modules)"
+    code = "import sys, gymnasium, rl_plugins; gymnasium.make('rl_plugins/FourRooms-v0')"
+    code += "; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 

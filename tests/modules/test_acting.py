@@ -105,9 +105,9 @@ def test_rules_choose_the_best_valid_action(rule, settings, best, second):
         rule(Bounded(-1, 1, (1,)), **settings)
 
 
-def test_evaluation_uses_the_members_mean():
+def test_evaluation_takes_a_vote():
     with set_exploration_type(ExplorationType.DETERMINISTIC):
-        assert modules.MemberPerEpisode(Categorical(3))(state())["action"] == 2
+        assert modules.MemberPerEpisode(Categorical(3))(state().set("member", torch.tensor(2)))["action"] == 0
 
 
 def test_select_bound():

@@ -122,7 +122,7 @@ def test_set_keys(case):
 
 
 def test_agents_share_a_policy(case):
-    """Three agents in a nested group equal three separate trajectories; time stays the batch's last dimension."""
+    """Three agents in a nested group equal three trajectories; time is the batch's last dimension."""
     agents = case.batch((5, 3))
     agents["priority_weight"] = torch.rand(5, 1).expand(5, 3)
     batch = TensorDict(

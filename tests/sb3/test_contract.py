@@ -222,5 +222,5 @@ def test_bad_input_is_named(algorithm):
         make(algorithm, nonsense=1)
     with pytest.raises(ValueError, match="exploration_final_eps"):
         make(algorithm, exploration_final_eps=2)
-    with pytest.raises(ValueError, match="target update interval|target_update_interval"):
+    with pytest.raises(ValueError, match=r"target.update.interval"):
         make(algorithm, target_update_interval=0)

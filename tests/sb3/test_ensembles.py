@@ -45,7 +45,8 @@ def test_acting_rules():
     model = BootstrappedDQN("MlpPolicy", Toy(), n_members=5, **SMALL)
     values = q_values(model)
     expected = {
-        ("member", 0): values.mean(1).argmax(-1),
+        ("member", 0): values.argmax(-1).mode(1).values,
+        ("mean", 0): values.mean(1).argmax(-1),
         ("vote", 0): values.argmax(-1).mode(1).values,
         ("mean", -3): (values.mean(1) - 3 * values.std(1, correction=0)).argmax(-1),
     }

@@ -14,7 +14,7 @@ class BootstrappedDQN(EnsembleDQN):
         n_members: the size of the ensemble.
         prior_scale: the weight of each member's prior; 0 for none. It should be of the order of the returns.
         mask_probability: the chance that a member trains on a given transition.
-        act: ``"member"`` follows one random member per episode and environment, and the members' mean when
+        act: ``"member"`` follows one random member per episode and environment, and votes when
             deterministic; ``"vote"`` takes the majority's action; ``"mean"`` maximizes mean + κ·std.
         kappa: κ, for ``act="mean"``.
         **kwargs: any other argument of ``DQN``.
@@ -35,6 +35,7 @@ class BootstrappedDQN(EnsembleDQN):
         batch_size: int = 128,
         train_freq: int | tuple[int, str] = 4,
         target_update_interval: int = 16,
+        loss_function: str = "l2",
         exploration_initial_eps: float = 0.0,
         exploration_final_eps: float = 0.0,
         **kwargs: Any,
@@ -49,6 +50,7 @@ class BootstrappedDQN(EnsembleDQN):
             batch_size=batch_size,
             train_freq=train_freq,
             target_update_interval=target_update_interval,
+            loss_function=loss_function,
             exploration_initial_eps=exploration_initial_eps,
             exploration_final_eps=exploration_final_eps,
             **kwargs,

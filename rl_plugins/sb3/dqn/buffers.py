@@ -15,7 +15,7 @@ from rl_plugins.functional.returns import discounted_sum
 
 
 class Draw(NamedTuple):
-    """Where a batch lies. ``rows`` and ``step_weights`` are ``[batch, n_steps]``; ``envs`` is ``[batch, 1]``."""
+    """Where a batch lies. ``rows`` and ``step_weights`` are ``[batch, n_steps]``, ``envs`` has one column."""
 
     rows: np.ndarray
     envs: np.ndarray

@@ -88,7 +88,7 @@ class MlpPolicy(StatefulPolicy, policies.MlpPolicy):
         values, mask = self._values(observation, deterministic), self.layout.mask(observation)
         if self.bounded:
             values = split_bounds(values)[:, BOUNDS.index(BOUND_RULES[self.rule])]
-        if self.rule == "vote":
+        if self.rule == "vote" or (self.rule == "member" and deterministic):
             scores = vote_scores(values, mask)
         elif self.rule == "mean" and not self.bounded:
             scores = mean_plus_std(values, self.kappa)

@@ -66,7 +66,8 @@ class GPBoundedDQN(EnsembleDQN):
         buffer_size: int = 100_000,
         batch_size: int = 128,
         train_freq: int | tuple[int, str] = 2,
-        target_update_interval: int = 50,
+        target_update_interval: int = 100,
+        loss_function: str = "l2",
         exploration_fraction: float = 0.5,
         **kwargs: Any,
     ) -> None:
@@ -88,6 +89,7 @@ class GPBoundedDQN(EnsembleDQN):
             batch_size=batch_size,
             train_freq=train_freq,
             target_update_interval=target_update_interval,
+            loss_function=loss_function,
             exploration_fraction=exploration_fraction,
             **kwargs,
         )
@@ -125,7 +127,7 @@ class GPBoundedDQN(EnsembleDQN):
         return observation_tensors(observation, self.observation_space, shape, "cpu")
 
     def _gp_inputs_at(self, buffer: IndexedReplayBuffer, rows: np.ndarray, envs: np.ndarray) -> Tensor:
-        """The GP sees observations and rewards as the environment gave them, whatever ``VecNormalize`` does."""
+        """The GP sees what the environment gave, whatever ``VecNormalize`` makes of it."""
         actions = torch.from_numpy(buffer.actions[rows, envs])
         shape = actions.shape[:-1]
         state = self._raw_tensors(buffer.observations_at(rows, envs, self.gp_inputs == "next_state"), shape)

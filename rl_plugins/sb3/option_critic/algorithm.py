@@ -140,7 +140,8 @@ class OptionCritic(LearnerAlgorithm, OnPolicyAlgorithm):
         self.set_random_seed(self.seed)
         self.n_steps = self.n_steps or max(_ROLLOUT_SIZE // self.n_envs, _FEWEST_STEPS)
         is_dict = isinstance(self.observation_space, spaces.Dict)
-        self.rollout_buffer = (DictOptionRolloutBuffer if is_dict else OptionRolloutBuffer)(
+        kind: type[OptionRolloutBuffer] = DictOptionRolloutBuffer if is_dict else OptionRolloutBuffer
+        self.rollout_buffer = kind(
             self.n_steps, self.observation_space, self.action_space, self.device, n_envs=self.n_envs
         )
         policy: Any = self.policy_class(
@@ -179,7 +180,7 @@ class OptionCritic(LearnerAlgorithm, OnPolicyAlgorithm):
         rollout_buffer.reset()
         callback.on_rollout_start()
         for n_steps in range(n_rollout_steps):  # noqa: B007  (callbacks read SB3's usual local names)
-            before = (self._last_obs, self._last_episode_starts, self._last_options)
+            before: tuple[Any, Any, Any] = (self._last_obs, self._last_episode_starts, self._last_options)
             with self._timed("acting"):
                 actions, options, switched = self._decide(*before)
             with self._timed("env"):
@@ -199,8 +200,8 @@ class OptionCritic(LearnerAlgorithm, OnPolicyAlgorithm):
 
     @torch.no_grad()
     def _decide(self, observation: Any, starts: np.ndarray, options: np.ndarray) -> list[np.ndarray]:
-        carried = (torch.as_tensor(array, device=self.device) for array in (options, starts))
-        decision = self.policy.act(obs_as_tensor(observation, self.device), *carried, deterministic=False)  # type: ignore[misc]
+        state, is_first = (torch.as_tensor(array, device=self.device) for array in (options, starts))
+        decision = self.policy.act(obs_as_tensor(observation, self.device), state, is_first, False)
         return [tensor.cpu().numpy() for tensor in decision]
 
     def train(self) -> None:

@@ -1,0 +1,90 @@
+"""The same promises on a GPU."""
+
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from stable_baselines3.common.env_util import make_vec_env
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch.testing import assert_close
+from torchrl.collectors import Collector
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.envs import Compose, GymEnv
+
+from rl_plugins import data, modules, sb3
+from rl_plugins.learner import Learner, NonFiniteError, TargetUpdate
+from rl_plugins.objectives import EnsembleDQNLoss
+from tests.objectives.test_contract import CASES
+from tests.sb3.test_contract import IMAGE, SETTINGS, brightness, make
+from tests.support import Toy, snapshot
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.loss_class.func.__name__)
+def test_compiled_on_the_gpu_agrees_with_eager_on_the_cpu(case):
+    def learner(device):
+        torch.manual_seed(1)
+        loss = case.loss_class(case.network(()).to(device))
+        optimizer = torch.optim.Adam(loss.parameters(), 1e-2, eps=1e-4)
+        updater = TargetUpdate(loss, tau=0.5, interval=2)
+        return Learner(loss, optimizer, max_grad_norm=0.5, target_updater=updater, compile=device == "cuda")
+
+    cpu, gpu = learner("cpu"), learner("cuda")
+    for _ in range(6):
+        batch = case.batch()
+        assert gpu.update(batch.cuda()).loss == pytest.approx(cpu.update(batch).loss, rel=1e-3, abs=1e-5)
+    batch["observation"][0] = torch.nan
+    with pytest.raises(NonFiniteError):
+        gpu.update(batch.cuda())
+    assert_close(snapshot(gpu.loss), snapshot(cpu.loss), atol=1e-4, rtol=1e-4, check_device=False)
+    assert gpu.n_graphs == 1
+
+
+@pytest.mark.parametrize("algorithm", SETTINGS)
+@pytest.mark.parametrize("policy", ["MlpPolicy", "CnnPolicy"])
+def test_sb3_trains_compiled_and_loads_on_either_device(algorithm, policy, tmp_path):
+    env = make_vec_env(partial(Toy, IMAGE if policy == "CnnPolicy" else None), 2)
+    features = {"gp_features": brightness} if algorithm is sb3.GPBoundedDQN and policy == "CnnPolicy" else {}
+    model = make(algorithm, env, policy, device="cuda", compile=True, **features).learn(64)
+    assert model.learner.n_graphs == 1
+    model.save(tmp_path / "model")
+    for device in ("cpu", "cuda"):
+        loaded = algorithm.load(tmp_path / "model", env, device, compile=False)
+        assert_close(snapshot(loaded.policy), snapshot(model.policy), check_device=False)
+        assert loaded.learn(32).learner.n_updates > 0
+
+
+def test_safe_acting_with_masks():
+    keys = {"action_mask_key": "action_mask", "candidate_key": "candidates"}
+    env = gym.make("rl_plugins/Recommender-v0")
+    model = make(
+        sb3.GPBoundedDQN, env, "MultiInputPolicy", device="cuda", act="safe", safety_threshold=0, **keys
+    )
+    buffer = model.learn(40).replay_buffer
+    assert np.take_along_axis(buffer.observations["action_mask"], buffer.actions, -1)[:40].all()
+
+
+def test_a_torchrl_pipeline():
+    env, model = GymEnv("CartPole-v1", device="cuda"), modules.RewardModel(4, 2)
+    heads = modules.EnsembleQNetwork(4, 2, 2, copies=3).cuda()
+    network = TensorDictModule(heads, ["observation"], ["action_value"])
+    actor = TensorDictSequential(network, modules.SelectBound(), modules.MemberPerEpisode(env.action_spec))
+    transforms = data.BootstrapMask(2, copies=3), data.NStep(2, 0.9), data.GPRewardBounds(model, n_members=2)
+    buffer = TensorDictReplayBuffer(
+        storage=LazyTensorStorage(99, device="cuda"),
+        sampler=data.PrioritizedSampler(99),
+        transform=Compose(*transforms),
+    )
+    loss = EnsembleDQNLoss(network)
+    learner = Learner(loss, torch.optim.Adam(loss.parameters()), target_updater=TargetUpdate(loss))
+    for frames in Collector(
+        env, actor, frames_per_batch=20, total_frames=60, auto_register_policy_transforms=True
+    ):
+        buffer.extend(frames)
+        batch = buffer.sample(16)
+        learner.update(batch)
+        buffer.update_tensordict_priority(batch)
+    assert batch["td_error"].is_cuda and batch["priority_weight"].min() < 1

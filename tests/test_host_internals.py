@@ -1,0 +1,104 @@
+"""The host libraries' private names that this package relies on, and where it may use them."""
+
+import ast
+import importlib
+import inspect
+from pathlib import Path
+
+import stable_baselines3
+import torch
+from torch import nn
+from torchrl.data import PrioritizedSampler
+from torchrl.envs import Transform
+from torchrl.objectives import DQNLoss
+
+import rl_plugins
+from rl_plugins import _torch_internals
+from tests.support import Toy
+
+SOURCES = sorted(Path(rl_plugins.__file__).parent.rglob("*.py"))
+
+# Hooks and state that the hosts leave to subclasses. They are reached only through self or super().
+SUBCLASS_NAMES = {
+    "algorithm": "_convert_train_freq _create_aliases _current_progress_remaining _episode_num "
+    "_excluded_save_params _get_torch_save_params _init_callback _last_episode_starts _last_obs _n_calls "
+    "_n_updates _on_step _sample_action _setup_learn _setup_lr_schedule _setup_model _store_transition "
+    "_total_timesteps _update_info_buffer _update_learning_rate _vec_normalize_env",
+    "policy": "_build _dummy_schedule _get_constructor_parameters _predict",
+    "buffer": "_normalize_obs _normalize_reward",
+    "loss": "_AcceptedKeys _schedulable_buffers",
+    "sampler": "_empty _rng",
+    "transform": "_inv_call",
+}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__")
+
+
+def nodes(kind):
+    for path in SOURCES:
+        if path.name != "_torch_internals.py":
+            yield from (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kind))
+
+
+def test_the_subclass_names_exist():
+    model = stable_baselines3.DQN("MlpPolicy", Toy(), buffer_size=1)
+    hosts = {
+        "algorithm": model,
+        "policy": model.policy,
+        "buffer": model.replay_buffer,
+        "loss": DQNLoss,
+        "sampler": PrioritizedSampler,
+        "transform": Transform,
+    }
+    assert not [
+        name
+        for host, names in SUBCLASS_NAMES.items()
+        for name in names.split()
+        if not hasattr(hosts[host], name)
+    ]
+
+
+def test_no_other_private_name_of_a_host_is_used():
+    listed = {name for names in SUBCLASS_NAMES.values() for name in names.split()}
+    own = {node.name for node in nodes(ast.FunctionDef)}
+    own |= {node.attr for node in nodes(ast.Attribute) if isinstance(node.ctx, ast.Store)}
+    assert {node.attr for node in nodes(ast.Attribute) if is_private(node.attr)} <= own | listed
+    for node in nodes(ast.ImportFrom):
+        if not node.module.startswith("rl_plugins"):
+            assert not any(map(is_private, [*node.module.split("."), *(alias.name for alias in node.names)]))
+
+
+def test_no_private_method_overrides_a_hosts_by_accident():
+    listed = {name for names in SUBCLASS_NAMES.values() for name in names.split()}
+    root = Path(rl_plugins.__file__).parents[1]
+    for path in SOURCES:
+        module = importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))
+        for _, ours in inspect.getmembers(module, inspect.isclass):
+            if ours.__module__.startswith("rl_plugins"):
+                hosts = [
+                    x for x in ours.__mro__ if x.__module__.startswith(("torch", "tensordict", "stable"))
+                ]
+                methods = {
+                    name for name, x in vars(ours).items() if is_private(name) and inspect.isfunction(x)
+                }
+                assert {name for name in methods for host in hosts if name in vars(host)} <= listed, ours
+
+
+def test_recording_is_detectable_and_copes_with_one_hot_and_distributions():
+    seen, x = [], torch.tensor([1])
+
+    def function():
+        seen.append(_torch_internals.is_tracing())
+        return torch.distributions.Normal(nn.functional.one_hot(x, 2).float(), 1.0).mean
+
+    assert _torch_internals.record(function)().tolist() == [[0, 1]]
+    assert seen == [True] and not _torch_internals.is_tracing()
+
+
+def test_own_tensors():
+    layer = nn.BatchNorm1d(2)
+    assert list(map(id, _torch_internals.own_tensors([layer]))) == list(
+        map(id, layer.state_dict(keep_vars=True).values())
+    )
