@@ -15,7 +15,8 @@ STEPS = 10_000
 MATCHED = {
     "learning_rate": 1e-3,
     "batch_size": 128,
-    "target_update_interval": 16,
+    "target_update_interval": 100,
+    "loss_function": "l2",
     "policy_kwargs": {"net_arch": [50, 50]},
 }
 VARIANTS = {

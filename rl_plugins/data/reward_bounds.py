@@ -7,7 +7,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.envs import Transform
 
-from rl_plugins.data.transforms import GP_INPUT_KEY, STEPS_KEY
+from rl_plugins.data.transforms import GP_INPUT_KEY, GP_OBSERVED_KEY, STEPS_KEY
 from rl_plugins.functional import bounded_rewards
 from rl_plugins.functional.bounds import BOUNDS, require_beta
 from rl_plugins.functional.returns import discounted_sum
@@ -65,21 +65,22 @@ class GPRewardBounds(Transform):
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         if "n_step_discount" in tensordict or "steps_to_next_obs" in tensordict:
             raise ValueError("The GP must see single steps: use Compose(NStep(...), GPRewardBounds(...)).")
-        reward, observed = self._rewards(tensordict)
+        reward, flag = self._reward(tensordict), tensordict.get(self.observed_key, None)
+        observed = torch.ones_like(reward).bool() if flag is None else flag.reshape(reward.shape).bool()
         following = tensordict.get(("next", self.observation_key), None)
         with torch.no_grad():
             inputs = self.model.inputs(
                 tensordict[self.observation_key], tensordict[self.action_key], following, reward.shape
             )
         self.model.gp.observe(inputs[observed], reward[observed])
-        return tensordict.set(GP_INPUT_KEY, inputs)
+        return tensordict.set(GP_INPUT_KEY, inputs).set(GP_OBSERVED_KEY, observed)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         steps = tensordict.get(STEPS_KEY, None)
         if steps is None and ("n_step_discount" in tensordict or "steps_to_next_obs" in tensordict):
             raise ValueError("Bounds on an n-step reward need each step: use rl_plugins.data.NStep.")
         source = tensordict if steps is None else steps
-        reward, observed = self._rewards(source)
+        reward, observed = self._reward(source), source[GP_OBSERVED_KEY]
         mean, std = self.model.gp.predict(source[GP_INPUT_KEY])
         bounds = bounded_rewards(mean.to(reward), std.to(reward), self.beta, reward, observed)
         if steps is not None:
@@ -88,10 +89,8 @@ class GPRewardBounds(Transform):
             return tensordict.set(self.reward_key, bounds.repeat_interleave(self.n_members, -1))
         return tensordict.set(self.reward_key, bounds[..., BOUNDS.index(self.bound), None])
 
-    def _rewards(self, data: TensorDictBase) -> tuple[Tensor, Tensor]:
+    def _reward(self, data: TensorDictBase) -> Tensor:
         reward = data[self.reward_key]
         if reward.shape[-1:] != (1,):
             raise ValueError(f"{self.reward_key!r} has shape {tuple(reward.shape)}; expected [*, 1].")
-        reward = reward.squeeze(-1)
-        observed = data.get(self.observed_key, None)
-        return reward, torch.ones_like(reward).bool() if observed is None else observed.view_as(reward).bool()
+        return reward.squeeze(-1)

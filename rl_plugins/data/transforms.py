@@ -1,6 +1,7 @@
 """Replay-buffer transforms for ensembles and n-step returns. They act when data is stored."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
@@ -11,6 +12,7 @@ from rl_plugins.functional.returns import discounted_sum
 
 STEPS_KEY = "steps"
 GP_INPUT_KEY = "gp_input"
+GP_OBSERVED_KEY = "gp_observed"
 
 
 class BootstrapMask(Transform):
@@ -41,7 +43,8 @@ class NStep(Transform):
 
     TorchRL's ``MultiStepTransform`` keeps the first step's ``terminated``, and so bootstraps from terminal
     states. Extend the buffer with consecutive batches in time order along their last dimension; the last
-    ``n_steps - 1`` steps wait for the next batch. The discount goes under ``n_step_discount``.
+    ``n_steps - 1`` steps wait for the next batch, and are saved with the buffer. Batches of several
+    environments need a storage with ``ndim=2``. The discount goes under ``n_step_discount``.
 
     ``step_keys`` that are present are also kept for every step of the window, under ``steps``.
     """
@@ -50,7 +53,7 @@ class NStep(Transform):
         self,
         n_steps: int,
         gamma: float,
-        step_keys: Sequence[NestedKey] = (GP_INPUT_KEY, ("next", "reward_observed")),
+        step_keys: Sequence[NestedKey] = (GP_INPUT_KEY, GP_OBSERVED_KEY),
     ) -> None:
         if n_steps < 1 or not 0 <= gamma <= 1:
             raise ValueError(f"Need n_steps ≥ 1 and gamma in [0, 1], got {n_steps} and {gamma}.")
@@ -61,10 +64,22 @@ class NStep(Transform):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         return tensordict
 
+    def clear(self) -> None:
+        """Drop the waiting steps, as after emptying the buffer."""
+        self._waiting = None
+
+    def get_extra_state(self) -> dict[str, Any]:
+        waiting = self._waiting
+        return {} if waiting is None else {"data": waiting.to_dict(), "shape": list(waiting.shape)}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self._waiting = TensorDict(state["data"], state["shape"]) if state else None
+
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase | None:
         if tensordict.ndim == 0:
             raise ValueError("NStep needs a time dimension: use extend(), not add().")
-        data = TensorDict.cat([tensordict] if self._waiting is None else [self._waiting, tensordict], -1)
+        parts = [tensordict] if self._waiting is None else [self._waiting, tensordict]
+        data = TensorDict.cat([part.to(tensordict.device) for part in parts], -1)
         ready = max(data.shape[-1] - self.n_steps + 1, 0)
         self._waiting = data[..., ready:].clone()
         if ready == 0:
@@ -86,8 +101,10 @@ class NStep(Transform):
 
     @staticmethod
     def _ends(data: TensorDictBase) -> torch.Tensor:
-        """Steps that the next one does not continue: episode ends, and a collector's resets."""
+        """Steps that the next one does not continue: episode ends, and resets."""
         ended = data["next", "done"].reshape(data.shape).clone()
         if (trajectory := data.get(("collector", "traj_ids"), None)) is not None:
             ended[..., :-1] |= trajectory[..., 1:] != trajectory[..., :-1]
+        if (is_init := data.get("is_init", None)) is not None:
+            ended[..., :-1] |= is_init.reshape(data.shape)[..., 1:]
         return ended

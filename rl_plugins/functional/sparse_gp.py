@@ -22,12 +22,18 @@ class Evidence(NamedTuple):
     n_observations: float
     reward_mean: Tensor
     reward_std: Tensor
+    is_constant: bool
 
 
 def triangular_summary(rows: Tensor) -> Tensor:
     """The square factor T with TᵀT = rowsᵀrows."""
     factor = torch.linalg.qr(rows, mode="r").R
     return torch.nn.functional.pad(factor, (0, 0, 0, rows.shape[1] - len(factor)))
+
+
+def is_negligible(std: Tensor, mean: Tensor) -> Tensor:
+    """Whether a spread is only rounding error."""
+    return std <= 1e-9 * mean.abs() + 1e-300
 
 
 def standardized_evidence(summary: Tensor) -> Evidence:
@@ -37,9 +43,11 @@ def standardized_evidence(summary: Tensor) -> Evidence:
     mean = ones @ rewards / count
     centred = rewards - mean * ones
     std = centred.norm() / count.sqrt()
-    std = torch.where(std > 1e-9 * mean.abs() + 1e-300, std, 1.0)
+    is_constant = bool(is_negligible(std, mean))
+    std = torch.ones_like(std) if is_constant else std
     centred = centred / std
-    return Evidence(summary[:-2, :-2], centred[:-2], centred[-2:].square().sum(), float(count), mean, std)
+    leftover = centred[-2:].square().sum()
+    return Evidence(summary[:-2, :-2], centred[:-2], leftover, float(count), mean, std, is_constant)
 
 
 def _whiten(evidence: Evidence, kernel: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

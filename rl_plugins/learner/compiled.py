@@ -18,6 +18,7 @@ from rl_plugins.learner.result import UpdateResult
 from rl_plugins.learner.step import Step
 
 _MAX_GRAPHS = 8
+_MAX_SIGNATURES = 32
 _PLAIN = (bool, int, float, str)
 
 
@@ -38,8 +39,11 @@ class CompiledStep:
     def __call__(self, batch: TensorDictBase, target_weight: float | None) -> UpdateResult:
         signature, state, data = self._inspect(batch, target_weight)
         traced = self.graphs.get(signature)
-        if traced is None and signature in self._seen and self._can_compile():
-            traced = self.graphs[signature] = self._compile(batch, state, target_weight)
+        worthwhile = traced is None and (signature in self._seen or len(self._seen) >= _MAX_SIGNATURES)
+        if worthwhile and self._can_compile():
+            traced = self._compile(batch, state, target_weight)
+            # Tracing ran the networks, which may have rebound attributes of their own.
+            self.graphs[self._inspect(batch, target_weight)[0]] = traced
         if traced is None:
             result = self.step(batch, target_weight)
             if self._eager_reason is None:
@@ -62,13 +66,14 @@ class CompiledStep:
         # TorchRL keeps networks outside the module tree, and their parameters inside it.
         networks = [x for part in loss.modules() for x in vars(part).values() if isinstance(x, nn.Module)]
         self._holders = list(loss.modules())
+        configured = [part for part in self._holders if not isinstance(part, TensorDictBase)]
+        configured += [part for network in networks for part in network.modules()]
         self._settings = [
             (vars(module), name)
-            for module in {*self._holders, *(part for network in networks for part in network.modules())}
+            for module in dict.fromkeys(configured)
             for name, value in vars(module).items()
-            if isinstance(value, _PLAIN) and not name.startswith("_")
+            if isinstance(value, (*_PLAIN, Tensor)) or (value is None and not name.startswith("_"))
         ]
-        self._settings.sort(key=lambda setting: (id(setting[0]), setting[1]))
 
     def _inspect(
         self, batch: TensorDictBase, target_weight: float | None
@@ -81,7 +86,7 @@ class CompiledStep:
             tuple((key, x.shape, x.dtype, x.device) for key, x in data.items()),
             batch.batch_size,
             tuple(batch.names),
-            tuple(holder.get(name) for holder, name in self._settings),
+            tuple(_frozen(holder.get(name)) for holder, name in self._settings),
             str(list(vars(step.loss.tensor_keys).values())),
             step.loss.loss_mask_key,
             tuple(map(id, step.loss.children())),  # a new value estimator, say
@@ -93,8 +98,8 @@ class CompiledStep:
 
     def _can_compile(self) -> bool:
         if self._eager_reason is None:
-            if len(self.graphs) >= _MAX_GRAPHS:
-                self._eager_reason = f"{_MAX_GRAPHS} graphs exist already: shapes or settings keep changing"
+            if len(self.graphs) >= _MAX_GRAPHS or len(self._seen) >= _MAX_SIGNATURES:
+                self._eager_reason = "batch shapes or settings keep changing"
             elif optimizers.counts_in_python(self.step.optimizer):
                 self._eager_reason = "the optimizer keeps Python numbers in its state"
             elif not _torch_internals.has_cpp_compiler():
@@ -162,6 +167,11 @@ class _TracedStep:
     def _numbers(self, target_weight: float | None) -> Tensor:
         numbers = [*optimizers.scheduled_values(self._step.optimizer), target_weight or 0.0]
         return torch.tensor(numbers, dtype=torch.float64, device=self._device)
+
+
+def _frozen(value: Any) -> Hashable:
+    """What a graph has fixed of a module's attribute: a plain value itself, and anything else's identity."""
+    return value if value is None or isinstance(value, _PLAIN) else id(value)
 
 
 def _without_denormals(tensor: Tensor) -> Tensor:

@@ -107,6 +107,10 @@ class Learner:
         self.n_updates += 1
         return result
 
+    def update_targets(self, tau: float = 1.0) -> None:
+        """Move the targets ``tau`` of the way now, for callers that keep their own timetable."""
+        self._step.targets.blend(tau)
+
     def state_dict(self) -> dict[str, Any]:
         """The state of the loss (with its targets), optimizer, target updater and scheduler."""
         return {"n_updates": self.n_updates, **{k: part.state_dict() for k, part in self._parts().items()}}

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torchrl.objectives import HardUpdate, LossModule, SoftUpdate
 from torchrl.objectives.utils import TargetNetUpdater
 
@@ -20,18 +20,20 @@ class TargetPairs:
 
     @torch.no_grad()
     def blend(self, weight: float | Tensor) -> None:
-        """Move target weights ``weight`` of the way. Unless that is 0, copy buffers outright."""
+        """Move target weights ``weight`` of the way. Unless that is 0, copy buffers and frozen weights."""
+        moved = set()  # a layer that is registered twice must move once
         for sources, targets in self._trees:
             for key, source in sources.items(True, True):
                 target = targets.get(key)
-                if target.data_ptr() == source.data_ptr():
+                if (address := target.data_ptr()) == source.data_ptr() or address in moved:
                     continue
+                moved.add(address)
                 if source.requires_grad:
                     target.lerp_(source, weight.to(target.dtype) if isinstance(weight, Tensor) else weight)
-                elif not isinstance(source, nn.Parameter):  # frozen parameters have nothing to follow
-                    target.copy_(
-                        torch.where(weight > 0, source, target) if isinstance(weight, Tensor) else source
-                    )
+                elif isinstance(weight, Tensor):
+                    target.copy_(torch.where(weight > 0, source, target))
+                elif weight > 0:
+                    target.copy_(source)
 
 
 class TargetUpdate(TargetNetUpdater):

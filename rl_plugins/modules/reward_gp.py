@@ -14,6 +14,7 @@ from rl_plugins.functional.tensors import require_shape
 
 _FIRST_FIT = 32
 _FIT_ITERATIONS = 15
+_SURPRISE = 1.5  # growth of the rewards' spread that calls for a fit ahead of schedule
 # Each change of inducing points loses a little of the data, so a newcomer must be clearly better.
 _INCUMBENT_PREFERENCE = 4.0
 _LARGEST_BLOCK = 256
@@ -39,7 +40,8 @@ class RewardGP(nn.Module):
         noise: the initial noise variance, as a share of the rewards' variance.
         update_interval: observations wait until there are this many, then update the posterior together.
         fit_interval: hyperparameters are fitted by marginal likelihood each time the data double, from 32
-            observations on, and at least this often. None leaves that to ``fit``.
+            observations on, when the rewards' spread grows by half, and at least this often. Constant rewards
+            are not fitted. None leaves that to ``fit``.
 
     Examples:
         >>> import torch
@@ -63,6 +65,7 @@ class RewardGP(nn.Module):
     n_waiting: Tensor
     n_absorbed: Tensor
     last_fit: Tensor
+    fitted_std: Tensor
 
     def __init__(
         self,
@@ -88,6 +91,7 @@ class RewardGP(nn.Module):
         for name, shape in {
             "inducing": (capacity, input_dim),
             "summary": (capacity + 2, capacity + 2),
+            "fitted_std": (),
             "input_mean": (input_dim,),
             "input_variance": (input_dim,),
             "mean_weights": (capacity,),
@@ -154,17 +158,19 @@ class RewardGP(nn.Module):
 
     def _standardized(self, x: Tensor) -> Tensor:
         std = self.input_variance.sqrt()
-        return (x - self.input_mean) / torch.where(std > 1e-9 * self.input_mean.abs() + 1e-300, std, 1.0)
+        return (x - self.input_mean) / torch.where(sparse_gp.is_negligible(std, self.input_mean), 1.0, std)
 
     def _covariance(self, x1: Tensor, x2: Tensor) -> Tensor:
         with gpytorch.settings.lazily_evaluate_kernels(False):
             return self.kernel(x1, x2).to_dense()
 
-    def _problem(self) -> tuple[sparse_gp.Evidence, Tensor, Tensor]:
+    def _evidence(self) -> sparse_gp.Evidence:
         if not (n := int(self.n_inducing)):
             raise ValueError("The GP has taken in no observation yet.")
-        points = self._standardized(self.inducing[:n])
-        evidence = sparse_gp.standardized_evidence(self.summary[: n + 2, : n + 2])
+        return sparse_gp.standardized_evidence(self.summary[: n + 2, : n + 2])
+
+    def _problem(self) -> tuple[sparse_gp.Evidence, Tensor, Tensor]:
+        evidence, points = self._evidence(), self._standardized(self.inducing[: int(self.n_inducing)])
         return evidence, self._covariance(points, points), self.likelihood.noise.squeeze()
 
     def _absorb_all(self, rows: Tensor) -> None:
@@ -173,11 +179,17 @@ class RewardGP(nn.Module):
             size = min(max(int(self.n_absorbed), _FIRST_FIT), _LARGEST_BLOCK)
             block, rows = rows[:size], rows[size:]
             self._absorb(block[:, :-1], block[:, -1])
-            seen, last = int(self.n_absorbed), int(self.last_fit)
-            if self.fit_interval and seen - last >= min(max(last, _FIRST_FIT), self.fit_interval):
+            if self._fit_is_due():
                 self._fit_hyperparameters()
         self.n_waiting.zero_()
         self._refresh_posterior()
+
+    def _fit_is_due(self) -> bool:
+        seen, last = int(self.n_absorbed), int(self.last_fit)
+        if self.fit_interval is None:
+            return False
+        surprised = last > 0 and bool(self._evidence().reward_std > _SURPRISE * self.fitted_std)
+        return surprised or seen - last >= min(max(last, _FIRST_FIT), self.fit_interval)
 
     def _absorb(self, x: Tensor, y: Tensor) -> None:
         n, share = int(self.n_inducing), len(x) / (int(self.n_absorbed) + len(x))
@@ -215,6 +227,9 @@ class RewardGP(nn.Module):
 
     def _fit_hyperparameters(self) -> None:
         """Climb from the current values and from the initial ones, since a warm start can stay stuck."""
+        evidence = self._evidence()
+        if evidence.is_constant:  # the best fit would be a flat function, known everywhere with certainty
+            return
         trainable = [parameter.requires_grad for parameter in self.parameters()]
         starts = [
             [parameter.detach().clone() for parameter in self.parameters() if parameter.requires_grad],
@@ -224,6 +239,7 @@ class RewardGP(nn.Module):
         if parameters:
             minimize(self._negative_log_posterior, parameters, starts, _FIT_ITERATIONS)
         self.last_fit.copy_(self.n_absorbed)
+        self.fitted_std.copy_(evidence.reward_std)
 
     def _negative_log_posterior(self) -> Tensor:
         total = self.log_marginal_likelihood()

@@ -85,9 +85,7 @@ class RewardModel(nn.Module):
             state = self.features({key: flatten(part) for key, part in observation.items()})
         elif self.features is not None:
             state = self.features(flatten(observation))
-        elif observation.ndim - len(shape) >= 3 or (
-            observation.ndim - len(shape) == 2 and _bytes(observation)
-        ):
+        elif looks_like_image(observation.ndim - len(shape), observation.dtype == torch.uint8):
             raise ValueError(RAW_IMAGE_ERROR)
         else:
             state = observation
@@ -99,5 +97,6 @@ class RewardModel(nn.Module):
         return (state if state.is_floating_point() else state.float()).reshape(*shape, self.state_dim)
 
 
-def _bytes(tensor: Tensor) -> bool:
-    return tensor.dtype == torch.uint8
+def looks_like_image(ndim: int, is_bytes: bool) -> bool:
+    """Whether an observation of ``ndim`` dimensions is one that a GP should not be given raw."""
+    return ndim >= 3 or (ndim == 2 and is_bytes)

@@ -129,6 +129,7 @@ class TemporalDifferenceLoss(LossModule):
         if discount is not None:
             raise ValueError("The batch already holds n-step transitions; use the TD0 value estimator.")
         time_dim = _time_dim(data, estimator)
+        done = done | self._trajectory_breaks(data, shape, time_dim)
         if valid is not None:  # a return must not run on into padding
             done = done | ~valid.roll(-1, time_dim)
             reward = torch.where(valid.unsqueeze(-1), reward, 0)
@@ -136,13 +137,26 @@ class TemporalDifferenceLoss(LossModule):
         done = done.unsqueeze(-1).expand_as(reward)
         return lambda_returns(reward, next_value, done, cut, estimator.gamma, lmbda, time_dim)
 
+    def _trajectory_breaks(self, data: TensorDictBase, shape: Sequence[int], time_dim: int) -> Tensor | bool:
+        """Steps that the next one does not continue, as where a flattened batch joins two environments."""
+        breaks: Tensor | bool = False
+        if data.get(key := ("collector", "traj_ids"), None) is not None:
+            trajectory = self._read_per_item(data, key, shape)
+            breaks = trajectory.roll(-1, time_dim) != trajectory
+        if data.get(key := getattr(self.tensor_keys, "is_init", "is_init"), None) is not None:
+            breaks = self._read_per_item(data, key, shape).bool().roll(-1, time_dim) | breaks
+        return breaks
+
     def _read_discount(self, data: TensorDictBase, shape: Sequence[int]) -> Tensor | None:
         """Each transition's own discount, if the batch holds n-step transitions."""
         if data.get(self.tensor_keys.discount, None) is not None:
             return self._read_per_item(data, self.tensor_keys.discount, shape)
         key = self.value_estimator.tensor_keys.steps_to_next_obs
         if data.get(key, None) is not None:
-            return self.value_estimator.gamma ** self._read_per_item(data, key, shape)
+            raise ValueError(
+                f"The batch has {key!r}. TorchRL's MultiStep keeps the first step's 'terminated' flag, so "
+                "the target would bootstrap from terminal states. Use rl_plugins.data.NStep instead."
+            )
         return None
 
     def _reduce(self, loss: Tensor, valid: Tensor | None, weight: Tensor | None) -> Tensor:

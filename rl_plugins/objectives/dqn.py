@@ -1,6 +1,7 @@
 """TorchRL's DQN loss, with the papers' priorities, weights and noise."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictModuleBase, dispatch
@@ -26,6 +27,7 @@ class DQNLoss(TemporalDifferenceLoss, objectives.DQNLoss):
         loss_function: ``"l2"``, ``"smooth_l1"`` (Huber) or ``"l1"``.
         delay_value: whether Q(s', ·) comes from target parameters.
         double_dqn: whether the online network chooses the next action.
+        action_space: optional, as TorchRL's loss takes it; it must describe one discrete action.
         action_mask_key: the boolean mask of valid actions. By default, that of a ``QValueActor``, if any.
         reduction: ``"mean"``, ``"sum"`` or ``"none"``.
         use_prioritized_weights: whether to read ``priority_weight``; ``"auto"`` does when it is there.
@@ -59,6 +61,7 @@ class DQNLoss(TemporalDifferenceLoss, objectives.DQNLoss):
         loss_function: str = "l2",
         delay_value: bool = True,
         double_dqn: bool = False,
+        action_space: Any = None,
         action_mask_key: NestedKey | None = None,
         reduction: str | None = None,
         use_prioritized_weights: str | bool = "auto",
@@ -72,10 +75,12 @@ class DQNLoss(TemporalDifferenceLoss, objectives.DQNLoss):
             loss_function=loss_function,
             delay_value=delay_value,
             double_dqn=double_dqn,
-            action_space="categorical",  # unused: forward tells the two encodings apart by shape
+            action_space="categorical" if action_space is None else action_space,
             reduction=checked_reduction(reduction),
             use_prioritized_weights=use_prioritized_weights,
         )
+        if self.action_space not in ("categorical", "one_hot"):
+            raise ValueError(f"DQNLoss needs one discrete action, not {self.action_space!r}; discretize it.")
         for module in value_network.modules():
             if isinstance(module, QValueModule) and action_mask_key is None:
                 action_mask_key = module.action_mask_key

@@ -23,7 +23,7 @@ class LearnerAlgorithm(BaseAlgorithm):
     rebuilt on load, so a saved model does not depend on how TorchRL lays out its state.
     """
 
-    learner: Learner
+    _learner: Learner | None = None
     gamma: float
     max_grad_norm: float
 
@@ -34,6 +34,22 @@ class LearnerAlgorithm(BaseAlgorithm):
         self._seconds = dict.fromkeys(("acting", "env", "optimizing"), 0.0)
         self._running_loss: float | None = None
         self._last_update: UpdateResult | None = None
+
+    @property
+    def learner(self) -> Learner:
+        """The learner, built anew after the model was copied or the policy was given another optimizer."""
+        if self._learner is None or self._learner.optimizer is not self.policy.optimizer:
+            self._reset_learner()
+        assert self._learner is not None
+        return self._learner
+
+    def _build_loss(self) -> tuple[LossModule, TargetUpdate | None]:
+        """The loss over the policy's networks, and the target updater that steps with each update."""
+        raise NotImplementedError
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Copying would untie the loss from the policy.
+        return {**vars(self), "_learner": None}
 
     def _check_setup(self) -> None:
         if self.format_version > FORMAT_VERSION:
@@ -54,8 +70,9 @@ class LearnerAlgorithm(BaseAlgorithm):
                 f"exploration_fraction positive; got {initial}, {final} and {fraction}."
             )
 
-    def _make_learner(self, loss: LossModule, target_updater: TargetUpdate | None) -> Learner:
-        return Learner(
+    def _reset_learner(self) -> None:
+        loss, target_updater = self._build_loss()
+        self._learner = Learner(
             loss,
             self.policy.optimizer,
             max_grad_norm=self.max_grad_norm,
@@ -119,4 +136,4 @@ class LearnerAlgorithm(BaseAlgorithm):
         super().dump_logs(*args, **kwargs)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "learner", "_last_update"]
+        return [*super()._excluded_save_params(), "_learner", "_last_update"]

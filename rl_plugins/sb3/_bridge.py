@@ -70,13 +70,13 @@ def as_tensordict_module(network: nn.Module, out_keys: Sequence[str]) -> TensorD
 
 
 def share_memory(target_network: nn.Module, target_params: TensorDictBase) -> None:
-    """Make the policy's target network a view of the loss's target parameters."""
+    """Make the loss's target parameters views of the policy's target network."""
     tensors = chain(
         target_network.named_parameters(remove_duplicate=False),
         target_network.named_buffers(remove_duplicate=False),
     )
     for name, tensor in tensors:
-        tensor.data = target_params.get(("module", "network", *name.split("."))).data
+        target_params.get(("module", "network", *name.split("."))).data = tensor.data
 
 
 def fast_adam(

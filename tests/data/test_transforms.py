@@ -47,9 +47,26 @@ def test_n_step_equals_a_plain_loop_however_the_data_is_cut(seed, n_steps, chunk
             assert stored[env, start]["n_step_discount"] == 0.5 ** (i + 1)
 
 
-def test_n_step_stops_at_a_collectors_reset():
-    data = transitions((4,), ended=0).set(("collector", "traj_ids"), torch.tensor([0, 1, 1, 1]))
+@pytest.mark.parametrize(
+    ("key", "marks"),
+    [(("collector", "traj_ids"), [0, 1, 1, 1]), ("is_init", [[True], [True], [False], [False]])],
+)
+def test_n_step_stops_at_a_reset(key, marks):
+    data = transitions((4,), ended=0).set(key, torch.tensor(marks))
     assert NStep(2, 0.5).inv(data)["n_step_discount"].tolist() == [0.5, 0.25, 0.25]
+
+
+def test_waiting_steps_are_saved_and_can_be_dropped(tmp_path):
+    buffer, restored, data = make_buffer(NStep(3, 0.5)), make_buffer(NStep(3, 0.5)), transitions((10,))
+    data.refine_names("time")
+    buffer.extend(data[:5])
+    buffer.dumps(tmp_path)
+    restored.loads(tmp_path)
+    restored.extend(data[5:])
+    assert torch.equal(restored[:]["observation"], data[:8]["observation"])
+    buffer.transform[0].clear()
+    buffer.extend(data[5:])
+    assert torch.equal(buffer[3:]["observation"], data[5:8]["observation"])
 
 
 def half_observed(shape):
@@ -81,8 +98,8 @@ def test_bounds_follow_the_current_gp_and_fill_in_missing_rewards():
 def test_n_step_bounds_sum_each_steps_bounds():
     model, data = RewardModel(3, 2), half_observed((10,))
     data["next", "done"][4] = True
-    buffer = make_buffer(NStep(2, 0.5), GPRewardBounds(model))
-    buffer.extend(data)
+    buffer = make_buffer(NStep(2, 0.5), GPRewardBounds(model, observed_key="seen"))
+    buffer.extend(data.clone().rename_key_(("next", "reward_observed"), ("next", "seen")))
     each = expected_bounds(model, data)
     assert_close(
         buffer[:]["next", "reward"], each[:-1] + 0.5 * each[1:] * (torch.arange(9) != 4).unsqueeze(-1)

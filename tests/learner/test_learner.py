@@ -315,3 +315,23 @@ def test_bad_wiring_is_named():
         linear_learner(max_grad_norm=0)
     with pytest.raises(ValueError, match="target_updater"):
         linear_learner().load_state_dict(dqn_learner(False).state_dict())
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [(1.0, 5.0), (None, 5.0), (torch.tensor(1.0), torch.tensor(5.0))]
+)
+def test_a_rebound_attribute_takes_effect(before, after, trace_only):
+    loss = Linear(lambda w, x: (w * x).sum() * (1.0 if loss.factor is None else loss.factor))
+    loss.factor = before
+    learner = linear_learner(loss, compile=True)
+    for loss.factor in (before, before, after, after):
+        learner.update(pull(1.0, 0.0))
+    assert loss.weight[0] == -12 and learner.n_graphs == 2
+
+
+def test_settings_that_never_repeat_are_reported():
+    learner = linear_learner(compile=True)
+    with pytest.warns(UserWarning, match="keep changing"):
+        for step in range(40):
+            learner.set_clipping(1.0 + step)
+            learner.update(pull(1.0, 0.0))

@@ -121,7 +121,7 @@ def test_repeated_inputs_and_constant_rewards_stay_finite(reward):
     for _ in range(30):
         gp.observe(torch.full((10, 2), 0.3), torch.full((10,), reward, dtype=torch.float64))
     mean, std = gp.predict(torch.tensor([[0.3, 0.3], [9.0, 9.0]]))
-    assert mean.tolist() == pytest.approx([reward] * 2, abs=1e-6) and std[0] < 0.01 < std[1] < 10
+    assert mean.tolist() == pytest.approx([reward] * 2, abs=1e-6) and std[0] < 0.05 < 0.9 < std[1] < 10
 
 
 def test_bad_data_is_refused_and_nothing_is_lost():
@@ -157,3 +157,12 @@ def test_what_the_gp_sees(settings, action, expected):
 def test_raw_images_need_a_feature_map():
     with pytest.raises(ValueError, match="feature map"):
         RewardModel(48, 2).inputs(torch.zeros(1, 3, 4, 4), torch.zeros(1), None, torch.Size([1]))
+
+
+def test_a_long_run_of_zero_rewards_does_not_blind_it():
+    gp, peak = RewardGP(2, capacity=64), torch.tensor([[0.7, 0.7]])
+    gp.observe(torch.rand(1024, 2) * torch.tensor([1, 0.1]), torch.zeros(1024))
+    assert gp.predict(peak)[1] > 0.9
+    for x in torch.rand(960, 2).split(32):
+        gp.observe(x, (-(x - peak).square().sum(-1) / 0.05).exp())
+    assert gp.predict(peak)[0].item() == pytest.approx(1, abs=0.1)

@@ -91,7 +91,7 @@ def test_deliberation_cost_is_paid_at_a_switch_only():
 
 
 def test_each_term_reaches_its_own_head():
-    table, loss = tabular()
+    table, loss = tabular(termination_margin=0.01)
     table.logits.data.normal_()
     output = loss(step(state=0, previous=1))
     heads = {"critic": "q", "policy": "logits", "entropy": "logits", "termination": "beta"}
@@ -125,3 +125,10 @@ def test_a_second_rollout_trains_too():
 def test_bad_settings_are_named(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         tabular(**settings)
+
+
+def test_returns_do_not_cross_between_the_trajectories_of_a_flattened_batch():
+    loss = tabular(q=((0, 0), (0, 0)))[1]
+    rollout = torch.cat([step()] * 4).set(("collector", "traj_ids"), torch.tensor([0, 0, 1, 1]))
+    assert errors(loss, rollout) == [1.5, 1, 1.5, 1]
+    assert errors(loss, torch.cat([step(), step(), step(first=True), step()])) == [1.5, 1, 1.5, 1]

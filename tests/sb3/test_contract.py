@@ -1,8 +1,10 @@
 """What every SB3 class promises. A new class joins by adding a line to ``SETTINGS``."""
 
+import copy
 import csv
 from functools import partial
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback,
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import configure
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
@@ -224,3 +227,42 @@ def test_bad_input_is_named(algorithm):
         make(algorithm, exploration_final_eps=2)
     with pytest.raises(ValueError, match=r"target.update.interval"):
         make(algorithm, target_update_interval=0)
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda model: cloudpickle.loads(cloudpickle.dumps(model))]
+)
+def test_a_copy_trains_like_the_original(algorithm, duplicate):
+    model = make(algorithm).learn(24)
+    for each in (twin := duplicate(model), model):
+        each.set_random_seed(5)
+        each.learn(48)
+    assert_close(tensors(twin), tensors(model), atol=0, rtol=0)
+
+
+def test_a_replaced_optimizer_is_used(algorithm):
+    model = make(algorithm)
+    model.policy.optimizer = torch.optim.RMSprop(model.policy.optimizer.param_groups[0]["params"])
+    assert model.learn(24).policy.optimizer.state
+
+
+class AliasedExtractor(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 4)
+        self.layer = torch.nn.Linear(3, 4)
+        self.net = torch.nn.Sequential(self.layer, torch.nn.Tanh())
+
+    def forward(self, observation):
+        return self.net(observation)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_targets_follow_a_layer_that_is_registered_twice_or_frozen(algorithm, frozen):
+    model = make(algorithm, policy_kwargs={"features_extractor_class": AliasedExtractor})
+    online, *_, target = (x.layer for x in model.policy.modules() if isinstance(x, AliasedExtractor))
+    if hasattr(model, "q_net_target"):
+        target = next(x.layer for x in model.q_net_target.modules() if isinstance(x, AliasedExtractor))
+    online.requires_grad_(not frozen).bias.data.fill_(1)
+    target.bias.data.fill_(0)
+    model.learner.update_targets(0.25)
+    assert target.bias.tolist() == [1 if frozen else 0.25] * 4

@@ -63,10 +63,7 @@ def test_sb3s_models_and_buffers_open(tmp_path):
         model.load_replay_buffer(tmp_path / "buffer")
         assert set(model.replay_buffer.draw(2000).first[0]) == set(range(40))
         assert model.learn(8, reset_num_timesteps=False).replay_buffer.size() == 48
-    assert (
-        model.reward_model.gp.n_observations == 48
-        and model.replay_buffer.columns["bootstrap_mask"][:40].any()
-    )
+    assert model.reward_model.gp.n_observations == 48 and model.replay_buffer.bootstrap_masks[:40].any()
 
 
 @pytest.mark.parametrize("algorithm", FAMILY)
@@ -187,3 +184,13 @@ def test_withheld_rewards_are_not_swallowed_silently():
 def test_bad_settings_are_named(settings, message):
     with pytest.raises((ValueError, TypeError), match=message):
         DQN("MlpPolicy", Toy(), **SMALL, **settings)
+
+
+def test_a_live_model_takes_a_new_gamma_or_buffer():
+    model = DQN("MlpPolicy", Toy(), n_steps=2, prioritized=True, **SMALL)
+    model.replay_buffer = stable_baselines3.DQN("MlpPolicy", Toy(), **SMALL).learn(40).replay_buffer
+    model.learn(12)
+    model.gamma = 0.5
+    model.train(1)
+    assert set(model.replay_buffer.sample(99).discounts.flatten().tolist()) == {0.5, 0.25}
+    assert model.replay_buffer.priorities is not None and model.replay_buffer.size() == 52

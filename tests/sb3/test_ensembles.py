@@ -60,8 +60,8 @@ def test_masks_and_priorities_survive_with_the_buffer(tmp_path):
     model, loaded, other = make().learn(100), make(), make(n_members=3)
     model.save_replay_buffer(tmp_path / "buffer")
     loaded.load_replay_buffer(tmp_path / "buffer")
-    masks = loaded.replay_buffer.columns["bootstrap_mask"]
-    assert np.array_equal(masks, model.replay_buffer.columns["bootstrap_mask"])
+    masks = loaded.replay_buffer.bootstrap_masks
+    assert np.array_equal(masks, model.replay_buffer.bootstrap_masks)
     assert masks[:100].mean() == pytest.approx(0.25, abs=0.03)
     np.testing.assert_equal(*(x.replay_buffer.priorities.state_dict() for x in (model, loaded)))
     with pytest.raises(ValueError, match="20 members, not 3"):
@@ -158,3 +158,16 @@ def test_bad_settings_are_named(algorithm, settings, message):
 def test_raw_images_need_a_feature_map():
     with pytest.raises(ValueError, match="gp_features"):
         GPBoundedDQN("CnnPolicy", Toy(spaces.Box(0, 255, (36, 36, 1), np.uint8)), **SMALL)
+
+
+@pytest.mark.parametrize("algorithm", [BootstrappedDQN, GPBoundedDQN])
+def test_transitions_added_by_hand_are_trained_on(algorithm):
+    model = algorithm("MlpPolicy", Toy(), **SMALL).learn(0)
+    for observation in OBSERVATIONS:
+        model.replay_buffer.add(
+            observation, observation, np.array([0]), np.array([9.0]), np.array([True]), [{}]
+        )
+    before = q_values(model)
+    model.train(5, 16)
+    assert (q_values(model) > before)[..., 0].float().mean() > 0.9
+    assert algorithm is BootstrappedDQN or model.reward_model.gp.n_observations == 60

@@ -162,7 +162,9 @@ class DQN(StatefulCollection, stable_baselines3.DQN):
         self._make_policy()
         self._create_aliases()
         self._adopt_buffer(self.replay_buffer or self._make_buffer())
+        self._reset_learner()
 
+    def _build_loss(self) -> tuple[DQNLoss, None]:
         loss = self._make_loss(
             as_tensordict_module(self.q_net, ["action_value"]),
             loss_function=self.loss_function,
@@ -170,10 +172,11 @@ class DQN(StatefulCollection, stable_baselines3.DQN):
             action_mask_key=self.action_mask_key and ("observation", self.action_mask_key),
         )
         loss.make_value_estimator(gamma=self.gamma)
-        # Stepped from _on_step, because SB3 counts the interval in environment steps, not in updates.
-        self._target_update = TargetUpdate(loss, tau=self.tau)
+        # This checks tau and quiets TorchRL's warning. SB3 counts the interval in environment steps, so
+        # _on_step moves the targets.
+        TargetUpdate(loss, tau=self.tau)
         share_memory(self.q_net_target, loss.target_value_network_params)
-        self.learner = self._make_learner(loss, None)
+        return loss, None
 
     def _policy_additions(self) -> dict[str, Any]:
         names = ("dueling", "noisy", "action_mask_key", "candidate_key")
@@ -227,12 +230,20 @@ class DQN(StatefulCollection, stable_baselines3.DQN):
                 "bootstrap masks. Leave replay_buffer_class unset."
             )
         self.replay_buffer = buffer
+        self._adopted = (buffer, self.n_steps, self.gamma, self.prioritized)
+
+    def _own_buffer(self) -> Any:
+        """The replay buffer, adopted again if it or the settings were changed on the live model."""
+        assert self.replay_buffer is not None
+        if self._adopted != (self.replay_buffer, self.n_steps, self.gamma, self.prioritized):
+            self._adopt_buffer(self.replay_buffer)
+        return self.replay_buffer
 
     def _needs_own_buffer(self) -> bool:
         return self.prioritized
 
     def _complete_buffer(self, buffer: IndexedReplayBuffer) -> None:
-        """Add the columns that this algorithm needs and the buffer lacks."""
+        """Add what this algorithm needs and the buffer lacks."""
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
         """Load a buffer saved by this package or by SB3. If it does not fit, the current one is kept."""
@@ -248,11 +259,11 @@ class DQN(StatefulCollection, stable_baselines3.DQN):
         self._n_calls += 1
         if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
             with self._timed("optimizing"):
-                self._target_update.tau = self.tau
-                self._target_update.step()
+                self.learner.update_targets(self.tau)
         self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        self._own_buffer()
         normalizer = self._vec_normalize_env
         if (
             normalizer is not None
@@ -296,7 +307,7 @@ class DQN(StatefulCollection, stable_baselines3.DQN):
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Take ``gradient_steps`` updates, each on a new sample."""
-        buffer: Any = self.replay_buffer
+        buffer = self._own_buffer()
         with self._timed("optimizing"):
             self._prepare_updates()
             for _ in range(gradient_steps):
@@ -346,7 +357,7 @@ class DQN(StatefulCollection, stable_baselines3.DQN):
             self.logger.record("train/prioritized_beta", self._importance_exponent())
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_target_update", "exploration_schedule"]
+        return [*super()._excluded_save_params(), "_adopted", "exploration_schedule"]
 
 
 _ALGORITHM_ARGUMENTS = {

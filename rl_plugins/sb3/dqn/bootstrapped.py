@@ -17,6 +17,7 @@ class BootstrappedDQN(EnsembleDQN):
         act: ``"member"`` follows one random member per episode and environment, and votes when
             deterministic; ``"vote"`` takes the majority's action; ``"mean"`` maximizes mean + κ·std.
         kappa: κ, for ``act="mean"``.
+        loss_function: squared by default; with Huber's, Q diverged on CartPole.
         **kwargs: any other argument of ``DQN``.
     """
 
@@ -34,7 +35,7 @@ class BootstrappedDQN(EnsembleDQN):
         buffer_size: int = 100_000,
         batch_size: int = 128,
         train_freq: int | tuple[int, str] = 4,
-        target_update_interval: int = 16,
+        target_update_interval: int = 100,
         loss_function: str = "l2",
         exploration_initial_eps: float = 0.0,
         exploration_final_eps: float = 0.0,

@@ -1,4 +1,4 @@
-"""SB3's replay buffers, with priorities, n-step windows and extra columns."""
+"""SB3's replay buffers, with priorities, n-step windows and bootstrap masks."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
 from rl_plugins.data.priorities import Priorities
-from rl_plugins.functional import n_step_window
+from rl_plugins.functional import bootstrap_mask, n_step_window
 from rl_plugins.functional.returns import discounted_sum
 
 
@@ -39,7 +39,8 @@ class Draw(NamedTuple):
 class IndexedReplayBuffer(ReplayBuffer):
     """A replay buffer that says which transitions it drew, which SB3's keep to themselves.
 
-    ``columns`` holds further arrays, ``[buffer_size, n_envs, ...]``, that the algorithm fills.
+    It also keeps ``reward_observed``, ``[buffer_size, n_envs]``, and for an ensemble ``bootstrap_masks``,
+    ``[buffer_size, n_envs, members]``. ``add`` fills both, whoever calls it.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -47,7 +48,10 @@ class IndexedReplayBuffer(ReplayBuffer):
         self.n_steps = 1
         self.gamma = 1.0
         self.priorities: Priorities | None = None
-        self.columns: dict[str, np.ndarray] = {}
+        self.reward_observed = np.ones((self.buffer_size, self.n_envs), bool)
+        self.bootstrap_masks: np.ndarray | None = None
+        self.mask_probability = 1.0
+        self.n_unread = 0
 
     def configure(self, n_steps: int, gamma: float, prioritize: tuple[float, float] | None) -> None:
         """Set the window and, with ``prioritize=(alpha, eps)``, sample by priority. Stored data is kept."""
@@ -65,10 +69,39 @@ class IndexedReplayBuffer(ReplayBuffer):
             self.priorities.eps = prioritize[1]
             self.priorities.set_alpha(prioritize[0])
 
-    def add(self, *args: Any, **kwargs: Any) -> None:
+    def keep_masks(self, n_members: int, probability: float) -> None:
+        """Draw a bootstrap mask for every transition from now on, and for those stored without one."""
+        if self.bootstrap_masks is None:
+            masks = np.zeros((self.buffer_size, self.n_envs, n_members), bool)
+            masks[: self.size()] = bootstrap_mask((self.size(), self.n_envs), n_members, probability).numpy()
+            self.bootstrap_masks = masks
+        elif (found := self.bootstrap_masks.shape[-1]) != n_members:
+            raise ValueError(f"The buffer's masks are for {found} members, not {n_members}.")
+        self.mask_probability = probability
+
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
         row = self.pos
-        super().add(*args, **kwargs)
+        super().add(obs, next_obs, action, reward, done, infos)
+        self.reward_observed[row] = [info.get("reward_observed", True) for info in infos]
+        if (masks := self.bootstrap_masks) is not None:
+            masks[row] = bootstrap_mask((self.n_envs,), masks.shape[-1], self.mask_probability).numpy()
+        self.n_unread += 1
         self._admit(row)
+
+    def read_new_rewards(self) -> tuple[np.ndarray, np.ndarray]:
+        """The rows and environments of the rewards observed since the last call."""
+        rows = np.arange(self.pos - min(self.n_unread, self.size()), self.pos) % self.buffer_size
+        self.n_unread = 0
+        index, envs = np.nonzero(self.reward_observed[rows])
+        return rows[index], envs
 
     def reset(self) -> None:
         super().reset()
@@ -151,5 +184,5 @@ def as_indexed(buffer: ReplayBuffer) -> IndexedReplayBuffer:
     """One of SB3's own buffers as an indexed one, on the same arrays."""
     kind = IndexedDictReplayBuffer if isinstance(buffer, DictReplayBuffer) else IndexedReplayBuffer
     indexed = kind(buffer.n_envs, buffer.observation_space, buffer.action_space, n_envs=buffer.n_envs)
-    vars(indexed).update(vars(buffer))
+    vars(indexed).update(vars(buffer), reward_observed=np.ones(buffer.rewards.shape, bool))
     return indexed

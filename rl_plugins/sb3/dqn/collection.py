@@ -30,7 +30,6 @@ class _EnvClock(BaseCallback):
 class StatefulCollection(LearnerAlgorithm, OffPolicyAlgorithm):
     """Passes ``state`` and ``episode_start`` to ``predict``, and never stores a false transition."""
 
-    fills_in_rewards = False
     _last_state: tuple[np.ndarray, ...] | None = None
     _clock: _EnvClock
 
@@ -60,14 +59,12 @@ class StatefulCollection(LearnerAlgorithm, OffPolicyAlgorithm):
         dones: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        row = replay_buffer.pos
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
         self._last_episode_starts = dones
-        observed = np.array([info.get("reward_observed", True) for info in infos], bool)
-        self._on_stored(replay_buffer, row, observed)
+        self._on_stored(infos)
 
-    def _on_stored(self, buffer: Any, row: int, observed: np.ndarray) -> None:
-        if not (self.fills_in_rewards or observed.all()):
+    def _on_stored(self, infos: list[dict[str, Any]]) -> None:
+        if not all(info.get("reward_observed", True) for info in infos):
             warnings.warn(
                 f"The environment marks rewards as not observed, but {type(self).__name__} trains on them as "
                 "they come. GPBoundedDQN fills them in.",
@@ -111,6 +108,9 @@ class StatefulCollection(LearnerAlgorithm, OffPolicyAlgorithm):
         self._clock = _EnvClock(self._seconds)
         listed = callback if isinstance(callback, list) else [_as_callback(callback)]
         return super()._init_callback(CallbackList([self._clock, *listed]), progress_bar)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_clock"}
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_clock"]

@@ -6,7 +6,6 @@ import numpy as np
 from stable_baselines3.common.policies import BasePolicy
 from tensordict.nn import TensorDictModule
 
-from rl_plugins.functional import bootstrap_mask
 from rl_plugins.objectives import DQNLoss, EnsembleDQNLoss
 from rl_plugins.sb3.dqn.algorithm import DQN
 from rl_plugins.sb3.dqn.buffers import Draw, IndexedReplayBuffer
@@ -49,22 +48,10 @@ class EnsembleDQN(DQN):
     def _needs_own_buffer(self) -> bool:
         return True
 
-    def _draw_masks(self, *shape: int) -> np.ndarray:
-        return bootstrap_mask(shape, self.n_members, self.mask_probability).numpy()
-
     def _complete_buffer(self, buffer: IndexedReplayBuffer) -> None:
-        masks = buffer.columns.get("bootstrap_mask")
-        if masks is None:
-            masks = np.zeros((buffer.buffer_size, buffer.n_envs, self.n_members), bool)
-            masks[: buffer.size()] = self._draw_masks(buffer.size(), buffer.n_envs)
-        elif masks.shape[-1] != self.n_members:
-            raise ValueError(f"The buffer's masks are for {masks.shape[-1]} members, not {self.n_members}.")
-        buffer.columns["bootstrap_mask"] = masks
-
-    def _on_stored(self, buffer: Any, row: int, observed: np.ndarray) -> None:
-        super()._on_stored(buffer, row, observed)
-        buffer.columns["bootstrap_mask"][row] = self._draw_masks(self.n_envs)
+        buffer.keep_masks(self.n_members, self.mask_probability)
 
     def _extra_entries(self, buffer: IndexedReplayBuffer, draw: Draw) -> dict[Any, Any]:
-        masks = np.tile(buffer.columns["bootstrap_mask"][draw.first], self.heads_per_member)
+        assert buffer.bootstrap_masks is not None
+        masks = np.tile(buffer.bootstrap_masks[draw.first], self.heads_per_member)
         return {**super()._extra_entries(buffer, draw), "bootstrap_mask": masks}

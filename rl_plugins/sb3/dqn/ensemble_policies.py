@@ -59,6 +59,9 @@ class MlpPolicy(StatefulPolicy, policies.MlpPolicy):
             **kwargs,
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "choose_safely"}
+
     def set_rule(self, rule: str, kappa: float = 0.0) -> None:
         """Change how the heads' values become an action."""
         known = tuple(BOUND_RULES) if self.bounded else MEMBER_RULES

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import LinearSchedule
@@ -16,7 +15,7 @@ from rl_plugins import functional
 from rl_plugins.functional.acting import mask_scores
 from rl_plugins.functional.bounds import BOUNDS, require_beta
 from rl_plugins.modules import RewardModel
-from rl_plugins.modules.reward_model import RAW_IMAGE_ERROR
+from rl_plugins.modules.reward_model import RAW_IMAGE_ERROR, looks_like_image
 from rl_plugins.sb3._bridge import Features, Observation, count_observations, observation_tensors
 from rl_plugins.sb3.dqn.buffers import Draw, IndexedReplayBuffer
 from rl_plugins.sb3.dqn.ensemble import EnsembleDQN
@@ -46,7 +45,6 @@ class GPBoundedDQN(EnsembleDQN):
     """
 
     heads_per_member = len(BOUNDS)
-    fills_in_rewards = True
 
     def __init__(
         self,
@@ -115,11 +113,15 @@ class GPBoundedDQN(EnsembleDQN):
         super()._setup_model()
         self.policy.choose_safely = self._choose_safely
 
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        self.policy.choose_safely = self._choose_safely  # a copied policy has lost it
+        return super().predict(*args, **kwargs)
+
     def _flattener(self) -> Features:
         space = self.observation_space
         is_dict = isinstance(space, spaces.Dict)
         parts = list(space.values()) if isinstance(space, spaces.Dict) else [space]
-        if any(is_image_space(part) or len(part.shape or ()) >= 3 for part in parts):
+        if any(looks_like_image(len(part.shape or ()), part.dtype == np.uint8) for part in parts):
             raise ValueError(RAW_IMAGE_ERROR)
         return Features(space, (CombinedExtractor if is_dict else FlattenExtractor)(space), False)  # type: ignore[arg-type]
 
@@ -133,33 +135,31 @@ class GPBoundedDQN(EnsembleDQN):
         state = self._raw_tensors(buffer.observations_at(rows, envs, self.gp_inputs == "next_state"), shape)
         return self.reward_model.inputs(state, actions, state, shape)
 
-    def _observe(self, buffer: IndexedReplayBuffer, rows: np.ndarray, envs: np.ndarray) -> None:
-        if len(envs):
+    def _teach_gp(self, buffer: Any) -> None:
+        rows, envs = buffer.read_new_rewards()
+        if len(rows):
             rewards = torch.from_numpy(buffer.rewards[rows, envs])
             self.reward_model.gp.observe(self._gp_inputs_at(buffer, rows, envs), rewards)
 
     def _complete_buffer(self, buffer: IndexedReplayBuffer) -> None:
         super()._complete_buffer(buffer)
-        observed = buffer.columns.setdefault("reward_observed", np.ones_like(buffer.rewards, bool))
         if self.reward_model.gp.n_observations == 0:  # a new model, given an old buffer
-            self._observe(buffer, *np.nonzero(observed[: buffer.size()]))
+            buffer.n_unread = buffer.size()
+        self._teach_gp(buffer)
 
-    def _on_stored(self, buffer: Any, row: int, observed: np.ndarray) -> None:
-        super()._on_stored(buffer, row, observed)
-        buffer.columns["reward_observed"][row] = observed
-        envs = np.flatnonzero(observed)
+    def _on_stored(self, infos: list[dict[str, Any]]) -> None:
         with self._timed("optimizing"):
-            self._observe(buffer, np.full_like(envs, row), envs)
+            self._teach_gp(self._own_buffer())
         self._normalized_observations = (
             self._vec_normalize_env is not None and self._vec_normalize_env.norm_obs
         )
 
     def _extra_entries(self, buffer: IndexedReplayBuffer, draw: Draw) -> dict[Any, Any]:
+        if buffer.n_unread:  # added by the user, not by collection
+            self._teach_gp(buffer)
         index = (draw.rows, draw.envs)
         mean, std = self.reward_model.gp.predict(self._gp_inputs_at(buffer, *index))
-        reward, observed = (
-            torch.from_numpy(x[index]) for x in (buffer.rewards, buffer.columns["reward_observed"])
-        )
+        reward, observed = (torch.from_numpy(x[index]) for x in (buffer.rewards, buffer.reward_observed))
         bounds = functional.bounded_rewards(mean.float(), std.float(), self.beta, reward, observed)
         if self._vec_normalize_env is not None:
             bounds = torch.from_numpy(self._vec_normalize_env.normalize_reward(bounds.numpy())).float()

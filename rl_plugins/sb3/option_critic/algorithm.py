@@ -149,14 +149,16 @@ class OptionCritic(LearnerAlgorithm, OnPolicyAlgorithm):
         )
         self.policy = policy.to(self.device)
         self.policy.epsilon.fill_(self.exploration_initial_eps)
+        self._reset_learner()
 
+    def _build_loss(self) -> tuple[OptionCriticLoss, TargetUpdate]:
         network = as_tensordict_module(self.policy.network, HEAD_KEYS)
         loss = OptionCriticLoss(network, state_value=self.state_value, **self._loss_coefficients())
         loss.make_value_estimator(ValueEstimators.TDLambda, gamma=self.gamma, lmbda=self.gae_lambda)
         updater = TargetUpdate(loss, tau=self.tau, interval=self.target_update_interval)
         updater.counter = self._n_updates % self.target_update_interval
         share_memory(self.policy.network_target, loss.target_network_params)
-        self.learner = self._make_learner(loss, updater)
+        return loss, updater
 
     def _loss_coefficients(self) -> dict[str, Any]:
         remaining = max(self._current_progress_remaining, 0.0)
