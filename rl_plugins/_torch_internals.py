@@ -39,6 +39,11 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[...,
     )
 
 
+def copy_all(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """``destination.copy_(source)`` for every pair, in one call."""
+    torch._foreach_copy_(list(destinations), list(sources))
+
+
 def has_cpp_compiler() -> bool:
     """Whether Inductor finds a C++ compiler that works."""
     from torch._inductor.cpp_builder import get_cpp_compiler

@@ -104,7 +104,7 @@ class NStep(Transform):
         """Steps that the next one does not continue: episode ends, and resets."""
         ended = data["next", "done"].reshape(data.shape).clone()
         if (trajectory := data.get(("collector", "traj_ids"), None)) is not None:
-            ended[..., :-1] |= trajectory[..., 1:] != trajectory[..., :-1]
+            ended[..., :-1] |= (trajectory[..., 1:] != trajectory[..., :-1]).to(ended.device)
         if (is_init := data.get("is_init", None)) is not None:
             ended[..., :-1] |= is_init.reshape(data.shape)[..., 1:]
         return ended

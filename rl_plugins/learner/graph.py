@@ -1,12 +1,13 @@
 """Compile a function that reads and writes tensors in place, without freezing any of them."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from rl_plugins._torch_internals import compile_graph, record
+from rl_plugins._torch_internals import compile_graph, copy_all, record
 
 
 class Graph:
@@ -26,13 +27,18 @@ class Graph:
                 for tensor, value in zip(tensors, saved, strict=True):
                     tensor.detach().copy_(value)
             self._used, self._others = _lift_attributes(graph, tensors)
+            self._written = _return_writes(graph.graph)
             graph = GraphModule(graph, graph.graph)  # sheds the attributes that are inputs now
             with torch.no_grad():
                 self._compiled = compile_graph(graph, [tensor.detach() for tensor in self._inputs(tensors)])
 
     def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        inputs, n_written = self._inputs(tensors), len(self._written)
         with torch.no_grad():
-            return self._compiled(*self._inputs(tensors))
+            outputs = self._compiled(*inputs)
+            if n_written:
+                copy_all([inputs[position] for position in self._written], outputs[:n_written])
+        return outputs[n_written:]
 
     def _inputs(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensors[position] for position in self._used] + self._others
@@ -66,6 +72,38 @@ def _lift_attributes(module: GraphModule, tensors: Sequence[Tensor]) -> tuple[li
             graph.erase_node(node)
     graph.set_codegen(torch.fx.graph.CodeGen())
     return [position for position in positions if position < len(tensors)], known[len(tensors) :]
+
+
+def _return_writes(graph: torch.fx.Graph) -> list[int]:
+    """Make the graph write to copies of its inputs, and return those first. Gives the inputs' positions.
+
+    Left to update inputs in place, Inductor in torch 2.11 can overwrite Adam's momentum before its last read,
+    which silently gives wrong weights.
+    """
+    written = {_viewed(node) for node in graph.nodes if _is_in_place(node)}
+    inputs = graph.find_nodes(op="placeholder")
+    positions = [position for position, node in enumerate(inputs) if node in written]
+    copies = []
+    for position in positions:
+        with graph.inserting_after(inputs[-1]):
+            copy = graph.call_function(torch.ops.aten.clone.default)
+        inputs[position].replace_all_uses_with(copy)
+        copy.args = (inputs[position],)
+        copies.append(copy)
+    (output,) = graph.find_nodes(op="output")
+    output.args = ([*copies, *output.args[0]],)
+    return positions
+
+
+def _is_in_place(node: Node) -> bool:
+    return getattr(node.target, "__name__", "").partition(".")[0].endswith("_")
+
+
+def _viewed(node: Any) -> Any:
+    """The node whose memory ``node`` is a view of."""
+    while isinstance(node, Node) and (_is_in_place(node) or getattr(node.target, "is_view", False)):
+        node = node.args[0]
+    return node if isinstance(node, Node) else None
 
 
 def _position(value: Tensor, known: list[Tensor]) -> int:

@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
+from torch._inductor import config as inductor_config
 from torch.testing import assert_close
 from torchrl import objectives
 from torchrl.data import Bounded
@@ -284,8 +285,8 @@ def test_keys_that_shared_a_tensor_when_traced_can_differ_later(trace_only):
     assert_in_step(*learners)
 
 
-def test_without_a_compiler_it_warns_once_and_runs_eagerly(monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("no-such-compiler",))
+@inductor_config.patch({"cpp.cxx": ("no-such-compiler",)})
+def test_without_a_compiler_it_warns_once_and_runs_eagerly():
     assert not _torch_internals.has_cpp_compiler()
     eager, compiled = dqn_learner(False), dqn_learner(True)
     with warnings.catch_warnings(record=True) as caught:
@@ -335,3 +336,19 @@ def test_settings_that_never_repeat_are_reported():
         for step in range(40):
             learner.set_clipping(1.0 + step)
             learner.update(pull(1.0, 0.0))
+
+
+def test_the_graph_given_to_inductor_never_writes_to_its_inputs(monkeypatch):
+    def checked(module, _):
+        def run(*inputs):
+            before = [tensor.clone() for tensor in inputs]
+            outputs = module(*inputs)
+            assert_close(list(inputs), before, atol=0, rtol=0)
+            return outputs
+
+        return run
+
+    monkeypatch.setattr("rl_plugins.learner.graph.compile_graph", checked)
+    eager, compiled = dqn_learner(False), dqn_learner(True)
+    assert_in_step(eager, compiled)
+    assert compiled.n_graphs == 1

@@ -118,8 +118,10 @@ def test_bounds_and_the_heads_that_act():
 def test_safe_acting_never_explores_blindly_and_survives_saving(tmp_path):
     settings = {**SMALL, "learning_starts": 200, "gp_kwargs": {"update_interval": 1, "capacity": 16}}
     model = GPBoundedDQN("MlpPolicy", Toy(spaces.Discrete(1)), act="safe", safety_threshold=0.5, **settings)
-    actions = model.learn(100).replay_buffer.actions[:100]
-    assert (actions == 0).sum() <= 3  # uniform warm-up would take the bad action 50 times
+    model.reward_model.gp.observe(
+        torch.tensor([[1, 1, 0], [1, 0, 1]]).repeat(5, 1), torch.tensor([0, 1]).repeat(5)
+    )
+    assert model.learn(100).replay_buffer.actions[:100].all()
     model.save(tmp_path / "model")
     assert GPBoundedDQN.load(tmp_path / "model").predict(np.zeros(50, int))[0].all()
 

@@ -105,7 +105,8 @@ class GPBoundedDQN(EnsembleDQN):
             int(self.action_space.n),  # type: ignore[attr-defined]
             inputs=self.gp_inputs,
             features=features,
-            **{"update_interval": 32, **self.gp_kwargs},
+            # A safe agent repeats a mistake until the GP has heard of it.
+            **{"update_interval": 8 if self.act == "safe" else 32, **self.gp_kwargs},
         )
         if self.act == "safe":
             self._require_threshold()
