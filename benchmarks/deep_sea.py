@@ -1,5 +1,6 @@
 """Episodes until deep sea is solved: until fewer than 90% of all episodes so far missed the treasure."""
 
+import time
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,9 @@ from rl_plugins.sb3 import BootstrappedDQN
 
 
 class StopWhenSolved(BaseCallback):
-    def __init__(self) -> None:
+    def __init__(self, minutes: float) -> None:
         super().__init__()
+        self.deadline = time.monotonic() + 60 * minutes
         self.episodes = self.treasures = 0
         self.first_treasure: int | None = None
 
@@ -29,16 +31,16 @@ class StopWhenSolved(BaseCallback):
             self.treasures += self.locals["infos"][0]["is_success"]
             if self.treasures and self.first_treasure is None:
                 self.first_treasure = self.episodes
-        return not self.solved
+        return not self.solved and time.monotonic() < self.deadline
 
 
-def run(size: int, episodes: int, variant: str, seed: int, **settings: Any) -> dict[str, Any]:
+def run(size: int, episodes: int, minutes: float, variant: str, seed: int, **settings: Any) -> dict[str, Any]:
     make_env = partial(gym.make, "rl_plugins/DeepSea-v0", size=size, mapping_seed=seed)
     if variant == "bootstrapped":
         model = BootstrappedDQN("MlpPolicy", make_env(), seed=seed, **{"compile": True, **settings})
     else:
         model = stable_baselines3.DQN("MlpPolicy", make_env(), seed=seed, **settings)
-    progress = StopWhenSolved()
+    progress = StopWhenSolved(minutes)
     model.learn(size * min(episodes, 2**size + 100), progress)
     return {
         "solved": progress.solved,
@@ -52,5 +54,6 @@ if __name__ == "__main__":
     options = parser(__doc__, ["bootstrapped", "sb3"])
     options.add_argument("--size", type=int, default=20)
     options.add_argument("--episodes", type=int, default=2000)
+    options.add_argument("--minutes", type=float, default=float("inf"), help="give up on a seed after this")
     arguments = options.parse_args()
-    report(arguments, partial(run, arguments.size, arguments.episodes))
+    report(arguments, partial(run, arguments.size, arguments.episodes, arguments.minutes))

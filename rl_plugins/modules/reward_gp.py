@@ -42,6 +42,8 @@ class RewardGP(nn.Module):
         fit_interval: hyperparameters are fitted by marginal likelihood each time the data double, from 32
             observations on, when the rewards' spread grows by half, and at least this often. Constant rewards
             are not fitted. None leaves that to ``fit``.
+        n_unscaled: how many inputs, at the end, are not standardized. That suits one-hot codes: scaling would
+            make a rare category look far from the others, and an unseen one near.
 
     Examples:
         >>> import torch
@@ -76,12 +78,16 @@ class RewardGP(nn.Module):
         noise: float = 0.1,
         update_interval: int = 1,
         fit_interval: int | None = 2000,
+        n_unscaled: int = 0,
     ) -> None:
         if min(input_dim, capacity, update_interval, 1 if fit_interval is None else fit_interval) < 1:
             raise ValueError("input_dim, capacity, update_interval and fit_interval must be at least 1.")
         if not noise > 1e-6:
             raise ValueError(f"noise must exceed 1e-6, got {noise}.")
+        if not 0 <= n_unscaled <= input_dim:
+            raise ValueError(f"n_unscaled must be in [0, {input_dim}], got {n_unscaled}.")
         super().__init__()
+        self.n_unscaled = n_unscaled
         self.input_dim, self.capacity = input_dim, capacity
         self.update_interval, self.fit_interval = update_interval, fit_interval
         self.kernel = (default_kernel(input_dim) if kernel is None else deepcopy(kernel)).double()
@@ -192,22 +198,23 @@ class RewardGP(nn.Module):
         return surprised or seen - last >= min(max(last, _FIRST_FIT), self.fit_interval)
 
     def _absorb(self, x: Tensor, y: Tensor) -> None:
-        n, share = int(self.n_inducing), len(x) / (int(self.n_absorbed) + len(x))
-        shift = x.mean(0) - self.input_mean
-        self.input_variance.lerp_(x.var(0, correction=0), share).add_(share * (1 - share) * shift.square())
-        self.input_mean.add_(share * shift)
+        n = int(self.n_inducing)
         self.n_absorbed += len(x)
-
         points, position = torch.cat([self.inducing[:n], x]).unique(dim=0, return_inverse=True)
+        # Over distinct inputs: weighted by visits, an agent that repeats itself would shrink the scale until
+        # everything else looked far away, and so unsafe.
+        scaled = slice(self.input_dim - self.n_unscaled)
+        self.input_mean[scaled] = points.mean(0)[scaled]
+        self.input_variance[scaled] = points.var(0, correction=0)[scaled]
         old = self.summary[: n + 2, : n + 2]
         design = old.new_zeros(n + 2 + len(x), len(points))
         design[: n + 2, position[:n]] = old[:, :n]
         design[n + 2 :].scatter_(1, position[n:, None], 1.0)
         if len(points) > self.capacity:
             preference = x.new_ones(len(points)).index_fill(0, position[:n], _INCUMBENT_PREFERENCE)
-            scaled = self._standardized(points)
+            standard = self._standardized(points)
             kept, weights = sparse_gp.select_inducing(
-                self._covariance(scaled, scaled), preference, self.capacity
+                self._covariance(standard, standard), preference, self.capacity
             )
             points, design = points[kept], design @ weights
         targets = torch.cat([old[:, n:], torch.stack([torch.ones_like(y), y], -1)])

@@ -47,7 +47,8 @@ class RewardModel(nn.Module):
         self.state_dim, self.n_actions, self.kind = state_dim, n_actions, inputs
         self.features = features
         action_size = (n_actions or action_dim or 0) if inputs == "state_action" else 0
-        self.gp = RewardGP(state_dim + action_size, **gp_kwargs)
+        one_hot = {} if n_actions is None else {"n_unscaled": action_size}
+        self.gp = RewardGP(state_dim + action_size, **{**one_hot, **gp_kwargs})
 
     def inputs(self, observation: Any, action: Tensor, next_observation: Any, shape: torch.Size) -> Tensor:
         """The GP's input for each of a batch of transitions of ``shape``."""

@@ -166,3 +166,17 @@ def test_a_long_run_of_zero_rewards_does_not_blind_it():
     for x in torch.rand(960, 2).split(32):
         gp.observe(x, (-(x - peak).square().sum(-1) / 0.05).exp())
     assert gp.predict(peak)[0].item() == pytest.approx(1, abs=0.1)
+
+
+def test_an_action_never_taken_is_the_least_certain():
+    model, actions = RewardModel(1, 3, fit_interval=None), torch.tensor([0] * 20 + [1])
+    states = torch.linspace(0, 1, 21).unsqueeze(-1)
+    model.gp.observe(model.inputs(states, actions, None, actions.shape), torch.randn(21))
+    lower, upper = model.action_bounds(states, 2.0, actions.shape)
+    assert ((upper - lower).argmax(-1) == 2).all()
+
+
+def test_repeating_one_input_leaves_the_scale_of_the_others_alone():
+    gp, (x, y) = RewardGP(2, fit_interval=None), sample(10)
+    gp.observe(torch.cat([x, x[:1].expand(500, 2)]), torch.cat([y, y[:1].expand(500)]))
+    assert_close(gp.input_variance, x.var(0, correction=0))
