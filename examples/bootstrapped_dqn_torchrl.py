@@ -27,7 +27,7 @@ def main(steps: int = 6000, compile: bool = True) -> None:
 
     loss = EnsembleDQNLoss(network)
     optimizer = torch.optim.Adam(loss.parameters(), lr=1e-3)
-    updater = TargetUpdate(loss, interval=4)
+    updater = TargetUpdate(loss, interval=25)
     learner = Learner(loss, optimizer, max_grad_norm=10, target_updater=updater, compile=compile)
     found = []
     for episode in collector:

@@ -29,7 +29,7 @@ def main(steps: int = 10_000, compile: bool = True) -> None:
 
     loss = EnsembleDQNLoss(network, action_mask_key="action_mask")
     optimizer = torch.optim.Adam(loss.parameters(), lr=1e-3)
-    learner = Learner(loss, optimizer, target_updater=TargetUpdate(loss, interval=4), compile=compile)
+    learner = Learner(loss, optimizer, target_updater=TargetUpdate(loss, interval=25), compile=compile)
     subscribed = []
     for session in collector:
         subscribed.append(float(session["next", "reward"].sum() > 0.5))

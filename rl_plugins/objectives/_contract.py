@@ -143,8 +143,8 @@ class TemporalDifferenceLoss(LossModule):
         if data.get(key := ("collector", "traj_ids"), None) is not None:
             trajectory = self._read_per_item(data, key, shape)
             breaks = trajectory.roll(-1, time_dim) != trajectory
-        if data.get(key := getattr(self.tensor_keys, "is_init", "is_init"), None) is not None:
-            breaks = self._read_per_item(data, key, shape).bool().roll(-1, time_dim) | breaks
+        if data.get(is_init := getattr(self.tensor_keys, "is_init", "is_init"), None) is not None:
+            breaks = self._read_per_item(data, is_init, shape).bool().roll(-1, time_dim) | breaks
         return breaks
 
     def _read_discount(self, data: TensorDictBase, shape: Sequence[int]) -> Tensor | None:

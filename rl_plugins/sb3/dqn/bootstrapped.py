@@ -56,16 +56,3 @@ class BootstrappedDQN(EnsembleDQN):
             exploration_final_eps=exploration_final_eps,
             **kwargs,
         )
-
-    def learn(
-        self,
-        total_timesteps: int,
-        callback: Any = None,
-        log_interval: int = 4,
-        tb_log_name: str = "BootstrappedDQN",
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> "BootstrappedDQN":
-        return super().learn(
-            total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
-        )

@@ -1,15 +1,18 @@
 """What the algorithms with many Q heads share."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import MaybeCallback
 from tensordict.nn import TensorDictModule
 
 from rl_plugins.objectives import DQNLoss, EnsembleDQNLoss
 from rl_plugins.sb3.dqn.algorithm import DQN
 from rl_plugins.sb3.dqn.buffers import Draw, IndexedReplayBuffer
 from rl_plugins.sb3.dqn.ensemble_policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+
+Self = TypeVar("Self", bound="EnsembleDQN")
 
 
 class EnsembleDQN(DQN):
@@ -55,3 +58,16 @@ class EnsembleDQN(DQN):
         assert buffer.bootstrap_masks is not None
         masks = np.tile(buffer.bootstrap_masks[draw.first], self.heads_per_member)
         return {**super()._extra_entries(buffer, draw), "bootstrap_mask": masks}
+
+    def learn(
+        self: Self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """As in SB3. The TensorBoard run is named after the class by default."""
+        name = tb_log_name or type(self).__name__
+        return super().learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)

@@ -233,19 +233,6 @@ class GPBoundedDQN(EnsembleDQN):
         state_dicts, variables = super()._get_torch_save_params()
         return [*state_dicts, "reward_model.gp"], variables
 
-    def learn(
-        self,
-        total_timesteps: int,
-        callback: Any = None,
-        log_interval: int = 4,
-        tb_log_name: str = "GPBoundedDQN",
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> "GPBoundedDQN":
-        return super().learn(
-            total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
-        )
-
 
 def _blank_observation(space: spaces.Space) -> Any:
     if isinstance(space, spaces.Dict):
