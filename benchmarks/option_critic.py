@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from stable_baselines3 import A2C
 from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks.common import EVALUATION_SEED, parser, report
@@ -22,35 +21,28 @@ VARIANTS = {
     "cartpole-one-env": ("CartPole-v1", 1, {}, 50),
     "acrobot": ("Acrobot-v1", 16, {}, 50),
     "frozen-lake": ("FrozenLake-v1", 16, {}, 1000),
-    "acrobot-a2c": ("Acrobot-v1", 16, {}, 50),
-    "frozen-lake-a2c": ("FrozenLake-v1", 16, {}, 1000),
 }
 
 
-def evaluate(model: Any, env_id: str, episodes: int) -> dict[str, Any]:
+def evaluate(model: OptionCritic, env_id: str, episodes: int) -> dict[str, Any]:
     """Deterministic episodes. An option's run ends when β fires, even if it is chosen again."""
     env = make_vec_env(env_id, 50, EVALUATION_SEED)
     observations, state, starts = env.reset(), None, np.ones(50, bool)
     remaining = np.full(50, episodes // 50)
     results, options, runs = [], [], 0
     while (counted := remaining > 0).any():
-        if isinstance(model, OptionCritic):
-            runs += (starts | _option_ends(model, observations, state))[counted].sum()
+        runs += (starts | _option_ends(model, observations, state))[counted].sum()
         actions, state = model.predict(observations, state, starts, deterministic=True)
-        options += [] if state is None else state[0][counted].tolist()
+        options += state[0][counted].tolist()
         observations, _, starts, infos = env.step(actions)
         results += [infos[index]["episode"] for index in np.flatnonzero(starts & counted)]
         remaining -= starts
-    summary: dict[str, Any] = {
+    return {
         "return": float(np.mean([episode["r"] for episode in results])),
         "steps": float(np.mean([episode["l"] for episode in results])),
+        "option_duration": float(len(options) / runs),
+        "option_use": (np.bincount(options, minlength=model.n_options) / len(options)).round(2).tolist(),
     }
-    if options:
-        summary["option_duration"] = float(len(options) / runs)
-        summary["option_use"] = (
-            (np.bincount(options, minlength=model.n_options) / len(options)).round(2).tolist()
-        )
-    return summary
 
 
 def _option_ends(model: OptionCritic, observations: np.ndarray, state: Any) -> np.ndarray:
@@ -66,10 +58,7 @@ def run(variant: str, seed: int, **settings: Any) -> dict[str, Any]:
         return {"steps": option_critic_torchrl.main(STEPS, seed=seed, episodes=episodes, **settings)}
     seed *= 100  # environment i gets seed + i, so neighbouring seeds would share environments
     env = make_vec_env(env_id, n_envs, seed)
-    if variant.endswith("a2c"):
-        model = A2C("MlpPolicy", env, seed=seed, **settings)
-    else:
-        model = OptionCritic("MlpPolicy", env, seed=seed, **{"compile": True, **arguments, **settings})
+    model = OptionCritic("MlpPolicy", env, seed=seed, **{"compile": True, **arguments, **settings})
     return evaluate(model.learn(STEPS), env_id, episodes)
 
 

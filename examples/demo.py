@@ -14,6 +14,7 @@ from rl_plugins.sb3 import OptionCritic
 
 ENV_ID = "rl_plugins/FourRooms-v0"
 ARROWS = "↑↓←→"
+WINDOWS = 40
 
 
 def main(
@@ -72,12 +73,13 @@ def draw(model: OptionCritic, rooms: FourRooms, curve: np.ndarray, visits: np.nd
 
 
 def draw_curve(axis: Axes, curve: np.ndarray, optimum: float) -> None:
-    # Windows grow with the episode count, so the first, long episodes still show.
-    edges = np.unique(np.geomspace(1, max(len(curve), 1), 60).astype(int))
-    points = [part.mean(0) for part in np.split(curve, edges[edges > 8]) if len(part)]
-    axis.loglog(*np.reshape(points, (-1, 2)).T, label="while training")
+    window = np.floor(WINDOWS * curve[:, 0] / (curve[:, 0].max(initial=0) + 1))
+    ends, lengths = np.reshape([curve[window == each].mean(0) for each in np.unique(window)], (-1, 2)).T
+    axis.semilogy(ends / 1000, lengths, label="while training")
+    axis.set_yticks([15, 30, 60, 120, 240], labels=[15, 30, 60, 120, 240])
+    axis.minorticks_off()
     axis.axhline(optimum, color="k", linestyle="--", linewidth=1, label=f"optimum, {optimum:.1f}")
-    axis.set(title="Four rooms", xlabel="environment steps", ylabel="steps to the goal")
+    axis.set(title="Four rooms", xlabel="thousand environment steps", ylabel="steps to the goal")
     axis.legend()
 
 

@@ -20,7 +20,13 @@ def main(steps: int = 50_000, compile: bool = True) -> None:
     env = GymEnv("CartPole-v1", categorical_action_encoding=True)
     env.set_seed(0)
     actor = QValueActor(q_network(4, 2, dueling=True, noisy=True), spec=env.action_spec)
-    collector = Collector(env, FreshNoise(actor), frames_per_batch=FRAMES_PER_BATCH, total_frames=steps)
+    collector = Collector(
+        env,
+        FreshNoise(actor),
+        frames_per_batch=FRAMES_PER_BATCH,
+        total_frames=steps,
+        auto_register_policy_transforms=True,
+    )
     buffer = TensorDictReplayBuffer(
         storage=LazyTensorStorage(steps), sampler=PrioritizedSampler(steps), transform=NStep(3, GAMMA)
     )

@@ -30,7 +30,13 @@ def main(steps: int = 16_000, compile: bool = True) -> None:
     network = TensorDictModule(heads, ["observation"], ["action_value"])
     safe = SafeAction(env.action_spec, model, threshold=-1.0, beta=2.0)
     actor = TensorDictSequential(network, SelectBound("middle"), safe)
-    collector = Collector(env, actor, frames_per_batch=FRAMES_PER_BATCH, total_frames=steps)
+    collector = Collector(
+        env,
+        actor,
+        frames_per_batch=FRAMES_PER_BATCH,
+        total_frames=steps,
+        auto_register_policy_transforms=True,
+    )
     buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(steps), transform=GPRewardBounds(model, 2.0))
 
     loss = EnsembleDQNLoss(network, bootstrap=False)
