@@ -200,11 +200,12 @@ class RewardGP(nn.Module):
     def _absorb(self, x: Tensor, y: Tensor) -> None:
         n = int(self.n_inducing)
         self.n_absorbed += len(x)
+        scaled = slice(self.input_dim - self.n_unscaled)
+        # Centred like the rewards, over all observations, which a kernel without an offset relies on.
+        self.input_mean[scaled] += (x - self.input_mean).sum(0)[scaled] / self.n_absorbed
         points, position = torch.cat([self.inducing[:n], x]).unique(dim=0, return_inverse=True)
         # Over distinct inputs: weighted by visits, an agent that repeats itself would shrink the scale until
         # everything else looked far away, and so unsafe.
-        scaled = slice(self.input_dim - self.n_unscaled)
-        self.input_mean[scaled] = points.mean(0)[scaled]
         self.input_variance[scaled] = points.var(0, correction=0)[scaled]
         old = self.summary[: n + 2, : n + 2]
         design = old.new_zeros(n + 2 + len(x), len(points))

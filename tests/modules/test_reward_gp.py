@@ -23,7 +23,7 @@ def truth(x):
     return (4 * x[:, 0]).sin() * (3 * x[:, 1]).cos()
 
 
-def exact_gp(gp, x, y, family=RBF):
+def exact_gp(gp, x, y, family=RBF, scale=None):
     """scikit-learn's GP with the same hyperparameters, and its mean and σ as a function of raw inputs."""
     kernel = ConstantKernel(gp.kernel.outputscale.item()) * family(
         gp.kernel.base_kernel.lengthscale[0].tolist()
@@ -31,7 +31,7 @@ def exact_gp(gp, x, y, family=RBF):
     exact = GaussianProcessRegressor(
         kernel, alpha=gp.likelihood.noise.item(), optimizer=None, normalize_y=True
     )
-    mean, std = x.mean(0), x.std(0, correction=0)
+    mean, std = x.mean(0), x.std(0, correction=0) if scale is None else scale
     exact.fit(((x - mean) / std).numpy(), y.numpy())
     return exact, lambda z: tuple(
         map(torch.from_numpy, exact.predict(((z - mean) / std).numpy(), return_std=True))
@@ -95,7 +95,9 @@ def test_beyond_capacity_it_follows_drifting_data_and_stays_near_the_exact_gp():
     for part in zip(x.split(50), y.split(50), strict=True):
         gp.observe(*part)
     queries = sample(200)[0]
-    (mean, std), (exact_mean, exact_std) = gp.predict(queries), exact_gp(gp, x, y)[1](queries)
+    # Length scales are in units of the inducing points' spread, which here is not the data's.
+    predict = exact_gp(gp, x, y, scale=gp.input_variance.sqrt())[1]
+    (mean, std), (exact_mean, exact_std) = gp.predict(queries), predict(queries)
     assert ((mean - exact_mean).abs() / exact_std).mean() < 0.5
     assert (std / exact_std).median().item() == pytest.approx(1, abs=0.1)
 
