@@ -3,8 +3,9 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
+import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from tensordict import TensorDictBase
@@ -23,6 +24,11 @@ class LearnerAlgorithm(BaseAlgorithm):
     rebuilt on load, so a saved model does not depend on how TorchRL lays out its state.
     """
 
+    _action_spaces: ClassVar[tuple[type[spaces.Space], ...]] = (spaces.Discrete,)
+    _action_space_advice: ClassVar[str] = (
+        "Discretize the actions, as with gymnasium.wrappers.DiscretizeAction, or use an algorithm such as "
+        "SAC or PPO."
+    )
     _learner: Learner | None = None
     gamma: float
     max_grad_norm: float
@@ -59,8 +65,11 @@ class LearnerAlgorithm(BaseAlgorithm):
             )
         if not hasattr(self, "action_space"):
             raise ValueError(f"{type(self).__name__} needs an environment.")
-        if not isinstance(self.action_space, spaces.Discrete) or self.action_space.start != 0:
-            raise self._action_space_error(self.action_space)
+        space = self.action_space
+        if not isinstance(space, self._action_spaces):
+            raise self._action_space_error(space)
+        if np.any(getattr(space, "start", 0)):
+            raise ValueError(f"{type(self).__name__} needs an action space that starts at 0, got {space}.")
 
     @staticmethod
     def _check_exploration(initial: float, final: float, fraction: float) -> None:
@@ -83,9 +92,9 @@ class LearnerAlgorithm(BaseAlgorithm):
 
     @classmethod
     def _action_space_error(cls, space: Any) -> ValueError:
+        kinds = " or ".join(kind.__name__ for kind in cls._action_spaces)
         return ValueError(
-            f"{cls.__name__} needs a Discrete action space that starts at 0, got {space}. Discretize the "
-            "actions, as with gymnasium.wrappers.DiscretizeAction, or use an algorithm such as SAC or PPO."
+            f"{cls.__name__} needs a {kinds} action space, got {space}. {cls._action_space_advice}"
         )
 
     @contextmanager
@@ -94,7 +103,7 @@ class LearnerAlgorithm(BaseAlgorithm):
         try:
             yield
         except AssertionError as error:
-            if hasattr(self, "action_space") and not isinstance(self.action_space, spaces.Discrete):
+            if hasattr(self, "action_space") and not isinstance(self.action_space, self._action_spaces):
                 raise self._action_space_error(self.action_space) from error
             raise
 
@@ -112,6 +121,9 @@ class LearnerAlgorithm(BaseAlgorithm):
         self._update_learning_rate(self.policy.optimizer)
         self.learner.compile = self.compile
         self.learner.set_clipping(self.max_grad_norm, self.max_grad_value)
+        self._update_loss_settings()
+
+    def _update_loss_settings(self) -> None:
         self.learner.loss.value_estimator.gamma.fill_(self.gamma)
 
     def _update(self, batch: TensorDictBase) -> UpdateResult:
