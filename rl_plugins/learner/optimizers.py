@@ -34,10 +34,10 @@ def optimized_parameters(optimizer: Optimizer) -> list[Tensor]:
 
 def optimizer_tensors(optimizer: Optimizer) -> list[Tensor]:
     """Parameters and their state, in an order that ``load_state_dict`` does not change."""
-    tensors = []
+    tensors, states = [], optimizer.state
     for parameter in optimized_parameters(optimizer):
         tensors.append(parameter)
-        state = optimizer.state.get(parameter, {})
+        state = states.get(parameter, {})
         for name in sorted(state):
             if isinstance(state[name], Tensor):
                 if not parameter.is_cpu:  # step counts start on the CPU

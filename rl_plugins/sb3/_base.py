@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from tensordict import TensorDictBase
+from torch.optim import Optimizer
 from torchrl.objectives import LossModule
 
 from rl_plugins.learner import Learner, TargetUpdate, UpdateResult
@@ -30,6 +31,7 @@ class LearnerAlgorithm(BaseAlgorithm):
         "SAC or PPO."
     )
     _learner: Learner | None = None
+    _last_batch: TensorDictBase | None = None
     gamma: float
     max_grad_norm: float
 
@@ -44,10 +46,13 @@ class LearnerAlgorithm(BaseAlgorithm):
     @property
     def learner(self) -> Learner:
         """The learner, built anew after the model was copied or the policy was given another optimizer."""
-        if self._learner is None or self._learner.optimizer is not self.policy.optimizer:
+        if self._learner is None or self._learner.optimizer is not self._optimizer():
             self._reset_learner()
         assert self._learner is not None
         return self._learner
+
+    def _optimizer(self) -> Optimizer:
+        return self.policy.optimizer
 
     def _build_loss(self) -> tuple[LossModule, TargetUpdate | None]:
         """The loss over the policy's networks, and the target updater that steps with each update."""
@@ -79,11 +84,17 @@ class LearnerAlgorithm(BaseAlgorithm):
                 f"exploration_fraction positive; got {initial}, {final} and {fraction}."
             )
 
+    def _target_updater(self, loss: LossModule, tau: float, interval: int) -> TargetUpdate:
+        """An updater whose ``interval`` counts the model's updates, those before a load included."""
+        updater = TargetUpdate(loss, tau=tau, interval=interval)
+        updater.counter = self._n_updates % interval
+        return updater
+
     def _reset_learner(self) -> None:
         loss, target_updater = self._build_loss()
         self._learner = Learner(
             loss,
-            self.policy.optimizer,
+            self._optimizer(),
             max_grad_norm=self.max_grad_norm,
             max_grad_value=self.max_grad_value,
             target_updater=target_updater,
@@ -118,7 +129,7 @@ class LearnerAlgorithm(BaseAlgorithm):
     def _prepare_updates(self) -> None:
         """Pass on the settings that callbacks commonly change on a live model."""
         self.policy.set_training_mode(True)
-        self._update_learning_rate(self.policy.optimizer)
+        self._update_learning_rate(self._optimizer())
         self.learner.compile = self.compile
         self.learner.set_clipping(self.max_grad_norm, self.max_grad_value)
         self._update_loss_settings()
@@ -128,6 +139,7 @@ class LearnerAlgorithm(BaseAlgorithm):
 
     def _update(self, batch: TensorDictBase) -> UpdateResult:
         result = self._last_update = self.learner.update(batch)
+        self._last_batch = batch
         previous = result.loss if self._running_loss is None else self._running_loss
         self._running_loss = previous + _LOSS_SMOOTHING * (result.loss - previous)
         self._n_updates += 1
@@ -138,7 +150,10 @@ class LearnerAlgorithm(BaseAlgorithm):
         for activity, seconds in self._seconds.items():
             self.logger.record(f"time/{activity}", seconds)
         if self._last_update is not None:
-            for name, value in self._last_update.diagnostics().items():
+            figures = self._last_update.diagnostics()
+            if hasattr(self.learner.loss, "statistics"):
+                figures.update(self.learner.loss.statistics(self._last_batch))
+            for name, value in figures.items():
                 self.logger.record(f"train/{name}", value)
             self.logger.record("train/loss_running_mean", self._running_loss)
             self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
@@ -148,4 +163,4 @@ class LearnerAlgorithm(BaseAlgorithm):
         super().dump_logs(*args, **kwargs)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_learner", "_last_update"]
+        return [*super()._excluded_save_params(), "_learner", "_last_update", "_last_batch"]

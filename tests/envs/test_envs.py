@@ -10,12 +10,13 @@ from gymnasium.utils.env_checker import check_env
 from rl_plugins import envs
 
 
-@pytest.mark.parametrize("name", envs.__all__)
+@pytest.mark.parametrize("name", sorted(set(envs.__all__) - {"EnvFamily", "TaskCycle"}))
+@pytest.mark.filterwarnings("ignore:.*(symmetric and normalized|infinity)")  # the papers' tasks are so
 @pytest.mark.filterwarnings("error")
 def test_passes_the_checker_and_refuses_bad_input(name):
     env = gym.make(f"rl_plugins/{name}-v0").unwrapped
-    check_env(env)
-    with pytest.raises(ValueError, match="action"):
+    check_env(env, skip_render_check="Cheetah" in name)  # MuJoCo needs a display
+    with pytest.raises(ValueError, match=r"[Aa]ction"):
         env.step(-1)
     with pytest.raises(ValueError, match="options"):
         env.reset(options={"nonsense": 1})

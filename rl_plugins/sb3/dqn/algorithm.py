@@ -16,9 +16,9 @@ from rl_plugins.learner import TargetUpdate
 from rl_plugins.modules import noise_scale
 from rl_plugins.objectives import DQNLoss
 from rl_plugins.sb3._bridge import Observation, as_tensordict_module, share_memory
-from rl_plugins.sb3.dqn.collection import StatefulCollection
+from rl_plugins.sb3._collection import OffPolicyCollection
+from rl_plugins.sb3._replay import ReplayTraining
 from rl_plugins.sb3.dqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
-from rl_plugins.sb3.dqn.replay import ReplayTraining
 
 
 class Default(float):
@@ -32,7 +32,7 @@ _ALGORITHM_ARGUMENTS = {
 }
 
 
-class DQN(ReplayTraining, StatefulCollection, stable_baselines3.DQN):
+class DQN(ReplayTraining, OffPolicyCollection, stable_baselines3.DQN):
     """SB3's ``DQN``: the same arguments, defaults and meanings, and these keyword additions.
 
     Args:
@@ -55,6 +55,7 @@ class DQN(ReplayTraining, StatefulCollection, stable_baselines3.DQN):
         "MultiInputPolicy": MultiInputPolicy,
     }
     policy: Any
+    _last_state: tuple[np.ndarray, ...] | None = None
 
     def __init__(
         self,
@@ -233,8 +234,23 @@ class DQN(ReplayTraining, StatefulCollection, stable_baselines3.DQN):
         exploring = np.random.rand(actions.size) < self.exploration_rate
         return self._explore(observation, actions, exploring), state
 
+    def _choose_action(self, learning_starts: int, *args: Any) -> tuple[np.ndarray, np.ndarray]:
+        """SB3's own loop passes ``predict`` neither ``state`` nor ``episode_start``."""
+        assert self._last_obs is not None
+        if self.num_timesteps < learning_starts:
+            actions = self._warm_up_action()
+        else:
+            actions, self._last_state = self.predict(
+                self._last_obs, self._last_state, self._last_episode_starts
+            )
+        return actions, actions
+
     def _warm_up_action(self) -> np.ndarray:
         return self._explore(self._last_obs, np.zeros(self.n_envs, np.int64), np.ones(self.n_envs, bool))
+
+    def _cut_trajectories(self) -> None:
+        self._last_state = None
+        super()._cut_trajectories()
 
     def _explore(self, observation: Any, actions: np.ndarray, chosen: np.ndarray) -> np.ndarray:
         """Draws from the action space as SB3 does, so that one seed gives the same run in both."""

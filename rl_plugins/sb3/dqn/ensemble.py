@@ -8,8 +8,8 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from tensordict.nn import TensorDictModule
 
 from rl_plugins.objectives import DQNLoss, EnsembleDQNLoss
+from rl_plugins.sb3._replay_buffers import Draw, IndexedReplayBuffer
 from rl_plugins.sb3.dqn.algorithm import DQN
-from rl_plugins.sb3.dqn.buffers import Draw, IndexedReplayBuffer
 from rl_plugins.sb3.dqn.ensemble_policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 
 Self = TypeVar("Self", bound="EnsembleDQN")

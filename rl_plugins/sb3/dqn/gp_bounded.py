@@ -17,7 +17,7 @@ from rl_plugins.functional.bounds import BOUNDS, require_beta
 from rl_plugins.modules import RewardModel
 from rl_plugins.modules.reward_model import RAW_IMAGE_ERROR, looks_like_image
 from rl_plugins.sb3._bridge import Features, Observation, count_observations, observation_tensors
-from rl_plugins.sb3.dqn.buffers import Draw, IndexedReplayBuffer
+from rl_plugins.sb3._replay_buffers import Draw, IndexedReplayBuffer
 from rl_plugins.sb3.dqn.ensemble import EnsembleDQN
 
 _FALLING_RATE = LinearSchedule(2e-3, 1e-5, 1.0)

@@ -1,4 +1,4 @@
-"""Off-policy collection through SB3's own loop, with per-episode state, masks and timings."""
+"""Off-policy collection through SB3's own loop, with timings and no false transitions."""
 
 import time
 import warnings
@@ -27,28 +27,22 @@ class _EnvClock(BaseCallback):
         return True
 
 
-class StatefulCollection(LearnerAlgorithm, OffPolicyAlgorithm):
-    """Passes ``state`` and ``episode_start`` to ``predict``, and never stores a false transition."""
+class OffPolicyCollection(LearnerAlgorithm, OffPolicyAlgorithm):
+    """Times acting and the environment, and never stores a false transition."""
 
-    _last_state: tuple[np.ndarray, ...] | None = None
     _clock: _EnvClock
 
-    def _warm_up_action(self) -> np.ndarray:
-        raise NotImplementedError
+    def _choose_action(self, learning_starts: int, *args: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The action for the environment, and that for the buffer."""
+        return super()._sample_action(learning_starts, *args)
 
     def _sample_action(
         self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        assert self._last_obs is not None
         with self._timed("acting"):
-            if self.num_timesteps < learning_starts:
-                actions = self._warm_up_action()
-            else:
-                actions, self._last_state = self.predict(
-                    self._last_obs, self._last_state, self._last_episode_starts, deterministic=False
-                )
+            actions = self._choose_action(learning_starts, action_noise, n_envs)
         self._clock.acted_at = time.perf_counter()
-        return actions, actions
+        return actions
 
     def _store_transition(
         self,
@@ -93,7 +87,6 @@ class StatefulCollection(LearnerAlgorithm, OffPolicyAlgorithm):
         *args: Any,
     ) -> tuple[int, BaseCallback]:
         if reset_num_timesteps or self._last_obs is None:
-            self._last_state = None
             self._cut_trajectories()
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args)
 

@@ -12,15 +12,15 @@ from tensordict import TensorDict
 from rl_plugins.functional import anneal
 from rl_plugins.sb3._base import LearnerAlgorithm
 from rl_plugins.sb3._bridge import observation_tensors
-from rl_plugins.sb3.dqn.buffers import Draw, IndexedDictReplayBuffer, IndexedReplayBuffer, as_indexed
+from rl_plugins.sb3._replay_buffers import Draw, IndexedDictReplayBuffer, IndexedReplayBuffer, as_indexed
 
 
 class ReplayTraining(LearnerAlgorithm, OffPolicyAlgorithm):
     """Owns the replay buffer, and trains on uniform or prioritized samples of it."""
 
-    prioritized: bool
+    prioritized = False
     prioritized_alpha: float
-    prioritized_beta: float
+    prioritized_beta = 1.0
     prioritized_eps: float
 
     def _make_buffer(self) -> ReplayBuffer:
@@ -112,9 +112,8 @@ class ReplayTraining(LearnerAlgorithm, OffPolicyAlgorithm):
             "terminated": terminated,
         }
         observation = observation_tensors(samples.observations, space, shape, self.device)
-        batch = TensorDict(
-            {"observation": observation, "action": samples.actions.long(), "next": following}, shape
-        )
+        action = samples.actions.long() if isinstance(self.action_space, spaces.Discrete) else samples.actions
+        batch = TensorDict({"observation": observation, "action": action, "next": following}, shape)
         if getattr(samples, "discounts", None) is not None:
             batch.set("n_step_discount", samples.discounts)
         for key, value in extra.items():

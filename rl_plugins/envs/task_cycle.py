@@ -1,0 +1,61 @@
+"""A wrapper that changes the task by itself, for collectors that pass no reset options."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class TaskCycle(gymnasium.Wrapper):
+    """Goes round ``tasks`` from index ``start``, and stays on each for a trial of ``n_episodes``.
+
+    The observation becomes a Dict. ``observation``, or the parts of one that was a Dict, are joined by
+    ``task`` (the index in ``tasks``) and ``trial_episode`` (from 0). Keep those two out of the networks.
+    A reset that follows no step does not count as an episode, and a seeded one starts a trial afresh.
+    """
+
+    def __init__(self, env: gymnasium.Env, tasks: Sequence[Any], n_episodes: int = 3, start: int = 0) -> None:
+        super().__init__(env)
+        self.tasks = list(tasks)
+        if not self.tasks:
+            raise ValueError("There are no tasks: pass at least one.")
+        if n_episodes < 1:
+            raise ValueError(f"n_episodes must be at least 1, got {n_episodes}.")
+        self.n_episodes = n_episodes
+        self._index, self._episode, self._stepped = start % len(self.tasks), 0, False
+        space = env.observation_space
+        self._is_dict = isinstance(space, spaces.Dict)
+        parts = dict(space.spaces) if isinstance(space, spaces.Dict) else {"observation": space}
+        # Boxes, since TorchRL would one-hot encode a Discrete.
+        counts = {"task": len(self.tasks), "trial_episode": n_episodes}
+        if taken := sorted(set(parts) & set(counts)):
+            raise ValueError(f"The observation already has {taken}; rename that part.")
+        added = {name: spaces.Box(0, count, (1,), np.int64) for name, count in counts.items()}
+        self.observation_space = spaces.Dict({**parts, **added})
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        if "task" in (options or {}):
+            raise ValueError("TaskCycle chooses the task itself; pass the tasks to its constructor.")
+        self._episode = 0 if seed is not None else self._episode + self._stepped
+        if self._episode == self.n_episodes:
+            self._index, self._episode = (self._index + 1) % len(self.tasks), 0
+        self._stepped = False
+        options = {**(options or {}), "task": self.tasks[self._index]}
+        observation, info = self.env.reset(seed=seed, options=options)
+        return self._labelled(observation), info
+
+    def step(self, action: Any) -> Any:
+        self._stepped = True
+        observation, *outcome = self.env.step(action)
+        return self._labelled(observation), *outcome
+
+    def _labelled(self, observation: Any) -> dict[str, Any]:
+        return {
+            **(observation if self._is_dict else {"observation": observation}),
+            "task": np.array([self._index], np.int64),
+            "trial_episode": np.array([self._episode], np.int64),
+        }

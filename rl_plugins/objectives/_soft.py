@@ -1,0 +1,142 @@
+"""What continuous and discrete SAC share."""
+
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.nn import dispatch
+from torch import Tensor
+from torchrl.objectives import distance_loss
+
+from rl_plugins.functional.tensors import masked_reduce
+from rl_plugins.objectives._contract import TemporalDifferenceLoss, frozen, run
+
+
+class PolicyValue(NamedTuple):
+    """log π and min Q at the policy's own action, both ``[*]``, and the policy's outputs by name."""
+
+    log_prob: Tensor
+    value: Tensor
+    outputs: dict[str, Tensor]
+
+
+class SoftActorCritic(TemporalDifferenceLoss):
+    """The three terms of SAC. Only the critics' passes gradients to the batch, a task latent included."""
+
+    out_keys = ["loss_actor", "loss_qvalue", "loss_alpha", "alpha", "entropy"]  # noqa: RUF012
+    _schedulable_buffers = frozenset({"reward_scale", "qvalue_coeff"})
+
+    def _set_up(self, **coefficients: float) -> None:
+        if self.loss_function not in ("l2", "smooth_l1", "l1"):
+            raise ValueError(f"loss_function must be 'l2', 'smooth_l1' or 'l1', got {self.loss_function!r}.")
+        like = next(self.actor_network.parameters())
+        for name, value in coefficients.items():
+            if not value >= 0:
+                raise ValueError(f"{name} cannot be negative, got {value}.")
+            self.register_coeff_buffer(name, float(value), device=like.device, dtype=like.dtype)
+        self.log_alpha.data = self.log_alpha.data.to(like.dtype)
+        self._critic_action_key = self.actor_network.dist_sample_keys[0]
+        inputs = dict.fromkeys([*self.actor_network.in_keys, *self.qvalue_network.in_keys])
+        self._state_keys = [key for key in inputs if key != self._critic_action_key]
+        self.make_value_estimator()
+        self.target_entropy  # noqa: B018  (TorchRL creates it on first use, too late for a nested load)
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        return self._transition_keys(self._state_keys)
+
+    @dispatch
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        alpha = self._alpha.reshape(())
+        policy = self._policy_value(self._states(tensordict).detach(), self.qvalue_network_params.detach())
+        with frozen(self.actor_network), frozen(self.qvalue_network):
+            following = self._policy_value(
+                self._states(tensordict, "next"), self.target_qvalue_network_params
+            )
+        shape = policy.value.shape
+        valid, weight = self._read_valid(tensordict, shape), self._read_weight(tensordict, shape)
+
+        reward = self._read_scalar(tensordict, ("next", self.tensor_keys.reward), shape).detach().to(alpha)
+        soft_value = following.value - alpha * following.log_prob
+        target = self._returns(
+            tensordict, self.reward_scale * reward[..., None], soft_value[..., None], valid
+        )
+        values = self._stored_values(tensordict, policy)
+        loss_qvalue = distance_loss(values, target.expand_as(values), self.loss_function).sum(-1)
+
+        loss_actor = alpha * policy.log_prob - policy.value + self._penalty(policy.outputs)
+        shortfall = policy.log_prob.detach() + self.target_entropy
+        loss_alpha = 0 * shortfall if self.fixed_alpha else -self.log_alpha.reshape(()) * shortfall
+
+        self._write_priority(tensordict, (target - values).abs().amax(-1), valid)
+        return TensorDict(
+            loss_actor=self._reduce(loss_actor, valid, weight),
+            loss_qvalue=self._reduce(self.qvalue_coeff * loss_qvalue, valid, weight),
+            loss_alpha=self._reduce(loss_alpha, valid, weight),
+            alpha=alpha,
+            entropy=masked_reduce(-policy.log_prob.detach(), valid),
+        )
+
+    def statistics(self, tensordict: TensorDictBase) -> dict[str, float]:
+        """The mean, std, min and max of each critic's Q, of log π and of the policy's outputs on a batch.
+
+        They are apart from ``forward`` so that they cost nothing between logs. No random state changes.
+        """
+        devices = [self.log_alpha.device] if self.log_alpha.is_cuda else []
+        with torch.random.fork_rng(devices), frozen(self.actor_network), frozen(self.qvalue_network):
+            policy = self._policy_value(self._states(tensordict), self.qvalue_network_params)
+            values = self._stored_values(tensordict, policy)
+        valid = self._read_valid(tensordict, policy.value.shape)
+        named = {f"q{i}": q for i, q in enumerate(values.unbind(-1), 1)}
+        found = {}
+        for name, tensor in {**named, "log_prob": policy.log_prob, **policy.outputs}.items():
+            kept = tensor if valid is None else tensor[valid]
+            figures = {
+                "mean": kept.mean(),
+                "std": kept.std(correction=0),
+                "min": kept.min(),
+                "max": kept.max(),
+            }
+            found.update({f"{name}_{figure}": float(value) for figure, value in figures.items()})
+        return found
+
+    def _policy_value(self, states: TensorDictBase, critic_params: TensorDictBase) -> PolicyValue:
+        raise NotImplementedError
+
+    def _stored_values(self, data: TensorDictBase, policy: PolicyValue) -> Tensor:
+        """Each critic's value of the stored action, ``[*, critics]``."""
+        raise NotImplementedError
+
+    def _penalty(self, outputs: dict[str, Tensor]) -> Any:
+        return 0.0
+
+    def _states(self, data: TensorDictBase, group: str | None = None) -> TensorDictBase:
+        return (data if group is None else data.get(group)).select(*self._state_keys)
+
+    def _distribution_parameters(self, states: TensorDictBase) -> dict[str, Tensor]:
+        """The arguments of the actor's distribution, by name."""
+        with self.actor_network_params.to_module(self.actor_network, preserve_module_state=False):
+            output = self.actor_network.get_dist_params(states.clone(False))
+        head = self.actor_network[-1]
+        return {name: output.get(key) for name, key in zip(head.dist_keys, head.in_keys, strict=True)}
+
+    def _critics(
+        self, inputs: TensorDictBase, params: TensorDictBase, key: NestedKey, like: Tensor
+    ) -> Tensor:
+        """For outputs shaped ``like`` ``[*, N]``, those of all critics as ``[*, critics, N]``."""
+        if self.num_qvalue_nets is not None:
+            values = self._vmap_qnetworkN0(inputs.clone(False), params).get(key).movedim(0, -2)
+        else:
+            values = run(self.qvalue_network, params, inputs).get(key)
+        if values.ndim != like.ndim + 1 or values.shape[:-2] + values.shape[-1:] != like.shape:
+            raise ValueError(
+                f"The critics' {key!r} has shape {tuple(values.shape)}; expected {tuple(like.shape)} for "
+                "each, which with num_qvalue_nets=None means a second-to-last dimension over the critics."
+            )
+        return values
+
+
+def checked_alpha(alpha_init: float) -> float:
+    if not alpha_init > 0:
+        raise ValueError(f"alpha_init must be positive, got {alpha_init}.")
+    return alpha_init

@@ -1,0 +1,46 @@
+"""What ``SAC`` and ``PEARL`` share: SB3's networks and settings, as the SAC losses take them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule
+from torch import nn
+from torchrl.modules import ProbabilisticActor, TanhNormal
+
+PENALTIES = ("mean_penalty", "log_std_penalty", "pre_tanh_penalty")
+
+
+class PlainInputs(nn.Module):
+    """Gives ``network`` a dict where a Dict observation arrives as a TensorDict."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, observation: Any, *others: Any) -> Any:
+        is_group = isinstance(observation, TensorDictBase)
+        return self.compute(dict(observation.items()) if is_group else observation, *others)
+
+    def compute(self, *inputs: Any) -> Any:
+        return self.network(*inputs)
+
+
+def tanh_gaussian_actor(network: nn.Module, in_keys: Sequence[str]) -> ProbabilisticActor:
+    """``network``, which returns μ and σ, as an actor in [-1, 1]."""
+    module = TensorDictModule(network, list(in_keys), ["loc", "scale"])
+    return ProbabilisticActor(module, ["loc", "scale"], distribution_class=TanhNormal)
+
+
+def parse_ent_coef(ent_coef: str | float) -> tuple[float, bool]:
+    """SB3's ``ent_coef`` as the first α, and whether it is learned."""
+    learned = isinstance(ent_coef, str) and ent_coef.startswith("auto")
+    try:
+        alpha = 1.0 if ent_coef == "auto" else float(str(ent_coef).removeprefix("auto_"))
+    except ValueError:
+        alpha = -1.0
+    if not (alpha > 0 or (alpha == 0 and not learned)):
+        raise ValueError(
+            f"ent_coef must be 'auto', like 'auto_0.1', or a number from 0 up; got {ent_coef!r}."
+        )
+    return alpha, learned

@@ -1,0 +1,168 @@
+"""PEARL's collection: trials on the training tasks, into a buffer by task."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.save_util import open_path
+from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq
+from stable_baselines3.common.utils import should_collect_more_steps
+from stable_baselines3.common.vec_env import VecEnv
+from tensordict import TensorDictBase
+
+from rl_plugins.data.task_replay import TaskReplayBuffer
+from rl_plugins.sb3._base import LearnerAlgorithm
+from rl_plugins.sb3.pearl.policies import MlpPolicy
+from rl_plugins.sb3.pearl.tasks import as_family, overlap, warn_if_tasks_change_nothing
+from rl_plugins.sb3.pearl.trial import Trial
+
+
+class TrialCollection(LearnerAlgorithm, OffPolicyAlgorithm):
+    """Goes through the training tasks in shuffled rounds, with a trial on each."""
+
+    policy: MlpPolicy
+    replay_buffer: TaskReplayBuffer  # type: ignore[assignment]
+    train_tasks: Any
+    prior_episodes: int
+    posterior_episodes: int
+    rl_episodes: int
+    critic_reward_key: str | None
+    _task_queue: list[int]
+    _trial: Trial | None = None
+    _trial_tasks: list[int]
+
+    @staticmethod
+    def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        return OffPolicyAlgorithm._wrap_env(as_family(env), verbose, monitor_wrapper)
+
+    def trial_env(self, env: Any) -> VecEnv:
+        """``env``, wrapped as for training. If it is the training environment, that one's trial ends."""
+        wrapped = self._wrap_env(env, monitor_wrapper=False)
+        if (wrapped.observation_space, wrapped.action_space) != (self.observation_space, self.action_space):
+            raise ValueError(
+                f"The model is for {self.observation_space} and {self.action_space}, but this environment "
+                f"has {wrapped.observation_space} and {wrapped.action_space}."
+            )
+        if self.env is not None and overlap(wrapped, self.env):
+            self._end_trial()
+        return wrapped
+
+    def _setup_learn(self, total_timesteps: int, callback: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if self.env is not None and not (self._n_updates or len(self.replay_buffer)):
+            warn_if_tasks_change_nothing(self.env, self.train_tasks)
+        before = self._last_obs
+        if self.env is not None and self._trial is None:  # an environment may refuse a reset without a task
+            self.env.set_options({"task": self.train_tasks[0]})
+        result = super()._setup_learn(total_timesteps, callback, *args, **kwargs)
+        if self._last_obs is not before:  # the environments were reset
+            self._end_trial()
+        return result
+
+    def _start_trial(self, env: VecEnv) -> Trial:
+        self._end_trial()
+        while len(self._task_queue) < env.num_envs:
+            self._task_queue += np.random.permutation(len(self.train_tasks)).tolist()
+        self._trial_tasks, self._task_queue = (
+            self._task_queue[: env.num_envs],
+            self._task_queue[env.num_envs :],
+        )
+        self._trial = Trial(
+            self.policy,
+            env,
+            [self.train_tasks[index] for index in self._trial_tasks],
+            prior_episodes=self.prior_episodes,
+            context_episodes=self.prior_episodes + self.posterior_episodes,
+            store=self._store_steps,
+            info_reward_key=self.critic_reward_key,
+        )
+        return self._trial
+
+    def _end_trial(self) -> None:
+        self._flush()
+        self._trial = None
+
+    def _flush(self) -> None:
+        if self._trial is not None:
+            self._trial.flush()
+
+    def _store_steps(self, env_index: int, steps: TensorDictBase, is_context: bool) -> None:
+        self.replay_buffer.extend(steps, self._trial_tasks[env_index], is_context)
+
+    def collect_rollouts(  # type: ignore[override]
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        train_freq: TrainFreq,
+        replay_buffer: TaskReplayBuffer,
+        action_noise: None = None,
+        learning_starts: int = 0,
+        log_interval: int | None = None,
+    ) -> RolloutReturn:
+        """SB3's loop, with a latent for each environment and a change of tasks after each trial."""
+        self.policy.set_training_mode(False)
+        trial_length = self.prior_episodes + self.posterior_episodes + self.rl_episodes
+        n_steps = n_episodes = 0
+        callback.on_rollout_start()
+        while should_collect_more_steps(train_freq, n_steps, n_episodes):
+            trial = self._trial
+            if trial is None or trial.env is not env or trial.n_episodes >= trial_length:
+                with self._timed("env"):
+                    trial = self._start_trial(env)
+            with self._timed("acting"):
+                warming_up = self.num_timesteps < learning_starts
+                actions = self._random_actions() if warming_up else trial.act(deterministic=False)
+            with self._timed("env"):
+                new_obs, rewards, dones, infos = trial.step(actions)
+            with self._timed("acting"):
+                trial.end_episodes(dones)
+            self._last_obs = new_obs
+            self.num_timesteps += env.num_envs
+            n_steps, n_episodes = n_steps + 1, n_episodes + int(dones.sum())
+            self._update_info_buffer(infos, dones)
+            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+            episodes_before, self._episode_num = self._episode_num, self._episode_num + int(dones.sum())
+            callback.update_locals(locals())
+            if not callback.on_step():
+                return RolloutReturn(n_steps * env.num_envs, n_episodes, continue_training=False)
+            if (
+                log_interval is not None
+                and self._episode_num // log_interval > episodes_before // log_interval
+            ):
+                self.dump_logs()
+        callback.on_rollout_end()
+        return RolloutReturn(n_steps * env.num_envs, n_episodes, continue_training=True)
+
+    def _random_actions(self) -> np.ndarray:
+        actions = np.array([self.action_space.sample() for _ in range(self.n_envs)])
+        if self.policy.is_discrete:
+            return actions.astype(np.int64)
+        return self.policy.scale_action(actions).reshape(self.n_envs, -1).astype(np.float32)
+
+    def save_replay_buffer(self, path: Any) -> None:
+        """Save every task's transitions and context, as tensors."""
+        self._flush()
+        file = open_path(path, "w", self.verbose, "pkl")
+        try:
+            torch.save(self.replay_buffer.state_dict(), file)
+        finally:
+            if file is not path:
+                file.close()
+
+    def load_replay_buffer(self, path: Any) -> None:  # type: ignore[override]
+        """Load a buffer that was saved with the same ``train_tasks``. If it does not fit, nothing changes."""
+        file = open_path(path, "r", self.verbose, "pkl")
+        try:
+            state = torch.load(file, weights_only=True)
+        finally:
+            if file is not path:
+                file.close()
+        self._flush()
+        self.replay_buffer.load_state_dict(state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_trial": None}
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_trial", "_trial_tasks"]

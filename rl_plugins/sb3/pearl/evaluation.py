@@ -1,0 +1,167 @@
+"""How well a PEARL model adapts to given tasks."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.callbacks import BaseCallback, EventCallback
+from stable_baselines3.common.vec_env import sync_envs_normalization
+
+from rl_plugins.sb3.pearl.collection import TrialCollection
+from rl_plugins.sb3.pearl.tasks import listed_tasks
+from rl_plugins.sb3.pearl.trial import Trial
+
+
+def run_trials(
+    model: TrialCollection,
+    env: Any,
+    tasks: Sequence[Any],
+    n_episodes: int,
+    deterministic: bool,
+    sample_latent: bool,
+    seed: int | None,
+) -> Iterator[tuple[Trial, int]]:
+    """For each task, a finished trial and the task's place in it. Training's random state is left alone."""
+    if n_episodes < 1:
+        raise ValueError(f"n_episodes must be at least 1, got {n_episodes}.")
+    env, policy = model.trial_env(env), model.policy
+    seeds = np.random.default_rng(seed)
+    if seed is not None:
+        env.seed(seed)
+    policy.set_training_mode(False)
+    for start in range(0, len(tasks), env.num_envs):
+        chunk = list(tasks[start : start + env.num_envs])
+        with torch.random.fork_rng(range(torch.cuda.device_count()) if policy.device.type == "cuda" else []):
+            draw = int(seeds.integers(2**62))
+            torch.default_generator.manual_seed(draw)
+            if policy.device.type == "cuda":
+                torch.cuda.manual_seed_all(draw)
+            padded = chunk + chunk[-1:] * (env.num_envs - len(chunk))
+            trial = Trial(policy, env, padded, context_episodes=n_episodes, sample_latent=sample_latent)
+            while min(map(len, trial.returns[: len(chunk)])) < n_episodes:
+                trial.end_episodes(trial.step(trial.act(deterministic))[2])
+        yield from ((trial, i) for i in range(len(chunk)))
+
+
+def evaluate_adaptation(
+    model: TrialCollection,
+    env: Any,
+    tasks: Sequence[Any] | None = None,
+    n_episodes: int = 3,
+    *,
+    deterministic: bool = True,
+    sample_latent: bool = True,
+    seed: int | None = None,
+) -> np.ndarray:
+    """Returns, ``[task, episode]``. Each task starts from the prior and sees only its own episodes.
+
+    Args:
+        model: a ``PEARL`` model.
+        env: an environment, a ``VecEnv`` (which runs several tasks at once) or a list of factories.
+        tasks: what ``reset`` is given; for a list of factories, indices, by default all.
+        deterministic: whether actions are the policy's mode.
+        sample_latent: whether each episode's z is drawn, as in the paper, or is the posterior's mean.
+        seed: seeds the environment and the draws.
+    """
+    trials = run_trials(model, env, listed_tasks(env, tasks), n_episodes, deterministic, sample_latent, seed)
+    return np.array([trial.returns[i][:n_episodes] for trial, i in trials])
+
+
+class AdaptationCallback(EventCallback):
+    """Runs ``evaluate_adaptation`` on test tasks, and keeps the model with the best last episode.
+
+    Args:
+        eval_freq: steps of the training ``VecEnv`` between evaluations, as in SB3's ``EvalCallback``.
+        best_model_save_path: a folder for ``best_model.zip`` and, if there is one, ``vecnormalize.pkl``.
+        log_path: a folder for ``evaluations.npz``, whose ``results`` are ``[evaluation, task, episode]``.
+        callback_on_new_best: such as SB3's ``StopTrainingOnRewardThreshold``.
+        seed: the same at every evaluation, so that scores differ by the model alone.
+
+    The other arguments are those of ``evaluate_adaptation``.
+    """
+
+    model: TrialCollection
+
+    def __init__(
+        self,
+        eval_env: Any,
+        tasks: Sequence[Any] | None = None,
+        n_episodes: int = 3,
+        *,
+        eval_freq: int = 10_000,
+        best_model_save_path: str | Path | None = None,
+        log_path: str | Path | None = None,
+        callback_on_new_best: BaseCallback | None = None,
+        deterministic: bool = True,
+        sample_latent: bool = True,
+        seed: int | None = 0,
+        verbose: int = 1,
+    ) -> None:
+        if eval_freq < 1 or n_episodes < 1:
+            raise ValueError(
+                f"eval_freq and n_episodes must be at least 1, got {eval_freq} and {n_episodes}."
+            )
+        super().__init__(callback_on_new_best, verbose)
+        self.eval_env, self.tasks, self.n_episodes = eval_env, listed_tasks(eval_env, tasks), n_episodes
+        self.eval_freq, self.best_model_save_path, self.log_path = eval_freq, best_model_save_path, log_path
+        self.deterministic, self.sample_latent, self.seed = deterministic, sample_latent, seed
+        self.best_mean_reward = self.last_mean_reward = -np.inf
+        self.evaluations_timesteps: list[int] = []
+        self.evaluations_results: list[np.ndarray] = []
+
+    def _init_callback(self) -> None:
+        if not isinstance(self.model, TrialCollection):
+            raise TypeError(f"{type(self.model).__name__} does not adapt to tasks; use SB3's EvalCallback.")
+        self.eval_env = self.model.trial_env(self.eval_env)
+        self._sync_normalization()
+        for folder in (self.best_model_save_path, self.log_path):
+            if folder is not None:
+                Path(folder).mkdir(parents=True, exist_ok=True)
+
+    def _sync_normalization(self) -> None:
+        if self.model.get_vec_normalize_env() is not None:
+            try:
+                sync_envs_normalization(self.training_env, self.eval_env)
+            except (AttributeError, AssertionError) as error:
+                raise ValueError("Training uses VecNormalize: wrap eval_env in the same way.") from error
+
+    def _on_step(self) -> bool:
+        if self.n_calls % self.eval_freq:
+            return True
+        self._sync_normalization()
+        returns = evaluate_adaptation(
+            self.model,
+            self.eval_env,
+            self.tasks,
+            self.n_episodes,
+            deterministic=self.deterministic,
+            sample_latent=self.sample_latent,
+            seed=self.seed,
+        )
+        self._record(returns)
+        if not self.last_mean_reward > self.best_mean_reward:
+            return True
+        self.best_mean_reward = self.last_mean_reward
+        if self.best_model_save_path is not None:
+            self.model.save(Path(self.best_model_save_path) / "best_model")
+            if (normalizer := self.model.get_vec_normalize_env()) is not None:
+                normalizer.save(str(Path(self.best_model_save_path) / "vecnormalize.pkl"))
+        return self._on_event()
+
+    def _record(self, returns: np.ndarray) -> None:
+        means = returns.mean(0)
+        self.last_mean_reward = float(means[-1])
+        self.evaluations_timesteps.append(self.num_timesteps)
+        self.evaluations_results.append(returns)
+        if self.log_path is not None:
+            path = Path(self.log_path) / "evaluations"
+            np.savez(path, timesteps=self.evaluations_timesteps, results=self.evaluations_results)
+        if self.verbose:
+            print(f"At {self.num_timesteps} steps, mean return by episode: {means.round(2)}", flush=True)
+        for episode, mean in enumerate(means, 1):
+            self.logger.record(f"eval/return_episode_{episode}", float(mean))
+        self.logger.record("eval/mean_reward", self.last_mean_reward)
+        self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
+        self.logger.dump(self.num_timesteps)

@@ -1,0 +1,261 @@
+"""PEARL policies."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.torch_layers import (
+    BaseFeaturesExtractor,
+    CombinedExtractor,
+    FlattenExtractor,
+    NatureCNN,
+)
+from stable_baselines3.common.type_aliases import Schedule
+from torch import Tensor, nn
+from torchrl.modules import MLP
+
+from rl_plugins.functional import epsilon_greedy
+from rl_plugins.modules.context_encoders import (
+    ContextEncoder,
+    ContextFeatures,
+    DeterministicContextEncoder,
+    GaussianContextEncoder,
+    RecurrentContextEncoder,
+)
+from rl_plugins.modules.critics import StackedCritics
+from rl_plugins.sb3._bridge import Features, Observation, count_observations, fast_adam
+
+_ENCODERS: dict[str | None, type[ContextEncoder]] = {
+    "gaussian": GaussianContextEncoder,
+    "deterministic": DeterministicContextEncoder,
+    "recurrent": RecurrentContextEncoder,
+    None: DeterministicContextEncoder,
+}
+_LOG_STD_RANGE = (-20, 2)
+State = tuple[np.ndarray, ...]
+
+
+class _Head(nn.Module):
+    """``layers`` on an observation's features, joined to z and any other input."""
+
+    def __init__(self, features: Features, layers: nn.Module) -> None:
+        super().__init__()
+        self.features, self.layers = features, layers
+
+    def forward(self, observation: Any, *others: Tensor) -> Any:
+        return self.layers(torch.cat([self.features(observation), *others], -1))
+
+
+class _GaussianHead(_Head):
+    def forward(self, observation: Any, *others: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = super().forward(observation, *others).chunk(2, -1)
+        return mean, log_std.clamp(*_LOG_STD_RANGE).exp()
+
+
+class MlpPolicy(BasePolicy):
+    """A context ``encoder``, a ``critic`` and, for SAC, an ``actor``, each with its own features extractor.
+
+    ``net_arch`` is one list of layer sizes, or a dict of those for ``pi``, ``qf`` and ``encoder``.
+    The state of ``predict`` is the belief about the task, and the episode's z.
+    """
+
+    default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
+    epsilon: Tensor
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Box | spaces.Discrete,
+        lr_schedule: Schedule,
+        net_arch: Sequence[int] | dict[str, Sequence[int]] | None = None,
+        activation_fn: type[nn.Module] = nn.ReLU,
+        n_critics: int = 2,
+        features_extractor_class: type[BaseFeaturesExtractor] | None = None,
+        features_extractor_kwargs: dict[str, Any] | None = None,
+        normalize_images: bool = True,
+        optimizer_class: type[torch.optim.Optimizer] = torch.optim.Adam,
+        optimizer_kwargs: dict[str, Any] | None = None,
+        *,
+        base: str = "sac",
+        encoder: str | None = "gaussian",
+        latent_dim: int = 5,
+        context_next_observation: bool = True,
+    ) -> None:
+        self.is_discrete = isinstance(action_space, spaces.Discrete)
+        super().__init__(
+            observation_space,
+            action_space,
+            features_extractor_class or self.default_extractor,
+            features_extractor_kwargs,
+            normalize_images=normalize_images,
+            optimizer_class=optimizer_class,
+            optimizer_kwargs=fast_adam(optimizer_class, optimizer_kwargs),
+            squash_output=not self.is_discrete,
+        )
+        if encoder not in _ENCODERS:
+            raise ValueError(f"encoder must be one of {list(_ENCODERS)}, got {encoder!r}.")
+        self._settings = {
+            "net_arch": net_arch,
+            "activation_fn": activation_fn,
+            "n_critics": n_critics,
+            "base": base,
+            "encoder": encoder,
+            "latent_dim": latent_dim,
+            "context_next_observation": context_next_observation,
+        }
+        hidden, n_actions = _layer_sizes(net_arch), spaces.flatdim(action_space)
+
+        features = self._make_features()
+        rows = ContextFeatures(
+            context_next_observation,
+            n_actions=n_actions if self.is_discrete else None,
+            observation_encoder=features,
+        )
+        width = features.size * (1 + context_next_observation) + n_actions + 1
+        sizes = hidden["encoder"] if encoder else []
+        self.encoder = _ENCODERS[encoder](width, latent_dim, sizes, activation_fn, rows)
+        if encoder is None:
+            for parameter in self.encoder.requires_grad_(False).network.parameters():
+                parameter.zero_()
+
+        def mlp(part: str, n_outputs: int) -> nn.Module:
+            return MLP(width, n_outputs, num_cells=list(hidden[part]), activation_class=activation_fn)
+
+        width = features.size + latent_dim
+        self.actor: _Head | None = None
+        if base == "dqn":
+            critic = mlp("qf", n_actions)
+        else:
+            shape = (width, n_actions) if self.is_discrete else (width + n_actions, 1)
+            critic = StackedCritics(*shape, n_critics, hidden=hidden["qf"], activation=activation_fn)
+            head, n_outputs = (_Head, n_actions) if self.is_discrete else (_GaussianHead, 2 * n_actions)
+            self.actor = head(self._make_features(), mlp("pi", n_outputs))
+        self.critic = _Head(self._make_features(), critic)
+        self.critic_target = deepcopy(self.critic).requires_grad_(False).eval()
+        self.log_alpha = nn.Parameter(torch.zeros(()))
+        self.register_buffer("epsilon", torch.tensor(0.0))
+
+        parts = {"critic": self.critic, "encoder": self.encoder, "actor": self.actor}
+        groups = [{"params": part.parameters(), "name": name} for name, part in parts.items() if part]
+        groups.append({"params": [self.log_alpha], "name": "ent_coef"})  # type: ignore[dict-item]
+        self.optimizer = optimizer_class(groups, **{"lr": lr_schedule(1), **self.optimizer_kwargs})
+
+    def _make_features(self) -> Features:
+        return Features(self.observation_space, self.make_features_extractor(), self.normalize_images)
+
+    def act(self, observation: Any, latent: Tensor, deterministic: bool) -> Tensor:
+        """Actions as the buffer holds them: indices, or flat vectors in [-1, 1]."""
+        if self.actor is None:
+            values = self.critic(observation, latent)
+            return values.argmax(-1) if deterministic else epsilon_greedy(values, self.epsilon)
+        output = self.actor(observation, latent)
+        if self.is_discrete:
+            return output.argmax(-1) if deterministic else output.softmax(-1).multinomial(1).squeeze(-1)
+        return (output[0] if deterministic else torch.normal(*output)).tanh()
+
+    def env_actions(self, actions: np.ndarray) -> np.ndarray:
+        """The result of ``act``, as the environment takes it."""
+        space = self.action_space
+        if not isinstance(space, spaces.Box):
+            return actions
+        return self.unscale_action(actions.reshape(-1, *space.shape)).clip(space.low, space.high)
+
+    def draw_latent(self, belief: Tensor, deterministic: bool) -> Tensor:
+        """z for a new episode: a draw from the posterior, or its mean."""
+        mean, variance = self.encoder.posterior(belief)
+        return mean if deterministic else self.encoder.sample(mean, variance)
+
+    @torch.no_grad()
+    def predict(
+        self,
+        observation: Observation,
+        state: State | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, State]:
+        """The action, and the ``state`` to pass in next. That starts from ``adapt``, or None for the prior.
+
+        z is drawn again at each ``episode_start``. If ``deterministic``, it is the posterior's mean.
+        """
+        self.set_training_mode(False)
+        tensors, vectorized = self.obs_to_tensor(observation)
+        n = count_observations(tensors)
+        if state is None:
+            belief = self.encoder.prior_belief(n)
+            latent = self.draw_latent(belief, deterministic)
+        else:
+            belief, latent = self._read_state(state, n)
+        if episode_start is not None and np.any(episode_start):
+            if np.size(episode_start) != n:
+                raise ValueError(
+                    f"There are {n} observations and {np.size(episode_start)} episode_start flags."
+                )
+            starts = torch.as_tensor(np.array(episode_start, bool), device=self.device).reshape(n, 1)
+            latent = torch.where(starts, self.draw_latent(belief, deterministic), latent)
+        actions = self.env_actions(self.act(tensors, latent, deterministic).cpu().numpy())
+        return actions if vectorized else actions.squeeze(0), (belief.cpu().numpy(), latent.cpu().numpy())
+
+    def _read_state(self, state: State, n: int) -> list[Tensor]:
+        widths = (self.encoder.belief_size, self.encoder.latent_dim)
+        shapes = [np.shape(part) for part in state]
+        if shapes not in ([(rows, width) for width in widths] for rows in (1, n)):
+            raise ValueError(
+                f"For {n} observations, the state must be two arrays of 1 or {n} rows, {widths} wide, as "
+                f"adapt() and predict() return it; got shapes {shapes}."
+            )
+        return [
+            torch.tensor(part, dtype=torch.float32, device=self.device).repeat(n // len(part), 1)
+            for part in state
+        ]
+
+    def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
+        """The action under the prior."""
+        belief = self.encoder.prior_belief(count_observations(observation))
+        return self.act(observation, self.draw_latent(belief, deterministic), deterministic)
+
+    def forward(self, observation: Any, deterministic: bool = False) -> Tensor:
+        return self._predict(observation, deterministic)
+
+    def set_training_mode(self, mode: bool) -> None:
+        if self.training != mode:
+            self.train(mode)
+            self.critic_target.eval()
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        names = (
+            "features_extractor_class",
+            "features_extractor_kwargs",
+            "optimizer_class",
+            "optimizer_kwargs",
+        )
+        return {
+            **super()._get_constructor_parameters(),
+            **{name: getattr(self, name) for name in names},
+            **self._settings,
+            "lr_schedule": self._dummy_schedule,
+        }
+
+
+def _layer_sizes(net_arch: Sequence[int] | dict[str, Sequence[int]] | None) -> dict[str, Sequence[int]]:
+    parts = ("pi", "qf", "encoder")
+    if not isinstance(net_arch, dict):
+        return dict.fromkeys(parts, (128, 128) if net_arch is None else net_arch)
+    if unknown := sorted(set(net_arch) - set(parts)):
+        raise ValueError(f"net_arch takes {parts}, not {unknown}.")
+    return {**_layer_sizes(None), **net_arch}
+
+
+class CnnPolicy(MlpPolicy):
+    """For images."""
+
+    default_extractor = NatureCNN
+
+
+class MultiInputPolicy(MlpPolicy):
+    """For Dict observations."""
+
+    default_extractor = CombinedExtractor

@@ -1,0 +1,161 @@
+"""Several episodes on one task, in every environment of a ``VecEnv``: how PEARL collects and adapts."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+from tensordict import TensorDict, TensorDictBase
+
+from rl_plugins.sb3.pearl.policies import MlpPolicy
+
+
+class Trial:
+    """Resets each environment to its task, and draws z at each episode's start from that one's own data.
+
+    A ``VecEnv`` can only reset all its environments through its wrappers, so they change tasks together.
+    One that has finished its episodes goes on until the others have.
+
+    Args:
+        prior_episodes: how many episodes draw z from the prior.
+        context_episodes: how many episodes are context.
+        sample_latent: whether z is drawn, or is the posterior's mean.
+        store: is given an environment's index, a run of its transitions, and whether they are context.
+        info_reward_key: an entry of ``info`` to keep as ``critic_reward``.
+    """
+
+    def __init__(
+        self,
+        policy: MlpPolicy,
+        env: VecEnv,
+        tasks: Sequence[Any],
+        *,
+        prior_episodes: int = 1,
+        context_episodes: float = math.inf,
+        sample_latent: bool = True,
+        store: Callable[[int, TensorDictBase, bool], None] | None = None,
+        info_reward_key: str | None = None,
+    ) -> None:
+        self.policy, self.env, self.normalizer = policy, env, unwrap_vec_normalize(env)
+        self.prior_episodes, self.context_episodes = prior_episodes, context_episodes
+        self.sample_latent, self.store, self.info_reward_key = sample_latent, store, info_reward_key
+        env.set_options([{"task": task} for task in tasks])
+        self.observation: Any = env.reset()
+        self.returns: list[list[float]] = [[] for _ in tasks]
+        self.latent = self._draw(policy.encoder.prior_belief(len(tasks)))
+        self._running_return = np.zeros(len(tasks))
+        self._pending: list[list[tuple[Any, ...]]] = [[] for _ in tasks]
+        self._context: list[list[TensorDictBase]] = [[] for _ in tasks]
+
+    @property
+    def n_episodes(self) -> int:
+        """How many episodes every environment has finished."""
+        return min(map(len, self.returns))
+
+    @torch.no_grad()
+    def act(self, deterministic: bool) -> np.ndarray:
+        """The policy's actions, in the buffer's form."""
+        observation = obs_as_tensor(self.observation, self.policy.device)
+        return self.policy.act(observation, self.latent, deterministic).cpu().numpy()
+
+    def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
+        """Take ``actions``, and return what ``VecEnv.step`` does. Call ``end_episodes`` next."""
+        normalizer = self.normalizer
+        before = self.observation if normalizer is None else normalizer.get_original_obs()
+        self.observation, rewards, dones, infos = outcome = self.env.step(self.policy.env_actions(actions))
+        after = self.observation if normalizer is None else normalizer.get_original_obs()
+        rewards = rewards if normalizer is None else normalizer.get_original_reward()
+        self._running_return += rewards
+        for i, info in enumerate(infos):
+            following = info["terminal_observation"] if dones[i] else _row(after, i)
+            if dones[i] and normalizer is not None:
+                following = normalizer.unnormalize_obs(following)
+            terminated = dones[i] and not info.get("TimeLimit.truncated", False)
+            paid = (rewards[i], self._critic_reward(info, rewards[i]))
+            self._pending[i].append((_row(before, i), actions[i], following, paid, (dones[i], terminated)))
+        return outcome
+
+    def end_episodes(self, dones: np.ndarray) -> None:
+        """Hand over the episodes that ended, and draw z for the next."""
+        for i in np.flatnonzero(dones).tolist():
+            self._hand_over(i)
+            self.returns[i].append(float(self._running_return[i]))
+            self._running_return[i] = 0
+            informed = len(self.returns[i]) >= self.prior_episodes
+            self.latent[i] = self._draw(self.belief(i) if informed else self.policy.encoder.prior_belief())
+
+    def flush(self) -> None:
+        """Hand over the steps of unfinished episodes too."""
+        for i in range(len(self._pending)):
+            self._hand_over(i)
+
+    @torch.no_grad()
+    def belief(self, i: int) -> torch.Tensor:
+        """From environment ``i``'s whole context, since the encoder may have trained in the meantime."""
+        if not self._context[i]:
+            return self.policy.encoder.prior_belief()
+        context = normalize_observations(torch.cat(self._context[i]), self.normalizer)  # type: ignore[arg-type]
+        return self.policy.encoder.update(None, context.to(self.policy.device))
+
+    @torch.no_grad()
+    def _draw(self, belief: torch.Tensor) -> torch.Tensor:
+        return self.policy.draw_latent(belief, not self.sample_latent)
+
+    def _critic_reward(self, info: dict[str, Any], reward: float) -> float:
+        if self.info_reward_key is not None and self.info_reward_key not in info:
+            raise KeyError(
+                f"critic_reward_key is {self.info_reward_key!r}, but info has only {sorted(info)}."
+            )
+        return reward if self.info_reward_key is None else float(info[self.info_reward_key])
+
+    def _hand_over(self, i: int) -> None:
+        if not self._pending[i]:
+            return
+        before, actions, after, rewards, ends = map(_stacked, zip(*self._pending[i], strict=True))
+        self._pending[i] = []
+        following = {
+            "observation": after,
+            "reward": rewards[:, :1],
+            "critic_reward": rewards[:, 1:],
+            "done": ends[:, :1],
+            "terminated": ends[:, 1:],
+        }
+        steps = TensorDict({"observation": before, "action": actions, "next": following}, [len(actions)])
+        # A final observation comes straight from the environment, in whichever dtype that gave it.
+        steps["next", "observation"] = _like(steps["next", "observation"], steps["observation"])
+        is_context = len(self.returns[i]) < self.context_episodes
+        if is_context:
+            self._context[i].append(steps)
+        if self.store is not None:
+            self.store(i, steps, is_context)
+
+
+def normalize_observations(steps: TensorDictBase, normalizer: VecNormalize | None) -> TensorDictBase:
+    """``steps``, with observations as ``normalizer`` gives them now. Rewards stay as they were paid."""
+    if normalizer is not None:
+        steps = steps.clone(False)
+        for key in ("observation", ("next", "observation")):
+            steps[key] = normalizer.normalize_obs(steps[key].numpy())
+    return steps
+
+
+def _row(observation: Any, i: int) -> Any:
+    return (
+        {key: part[i] for key, part in observation.items()}
+        if isinstance(observation, dict)
+        else observation[i]
+    )
+
+
+def _stacked(items: Sequence[Any]) -> Any:
+    if isinstance(items[0], dict):
+        return {key: _stacked([item[key] for item in items]) for key in items[0]}
+    array = np.array(items)
+    return torch.from_numpy(array.astype(np.float32) if array.dtype == np.float64 else array)
+
+
+def _like(value: Any, model: Any) -> Any:
+    return value.to(model) if isinstance(value, torch.Tensor) else value.apply(torch.Tensor.to, model)
