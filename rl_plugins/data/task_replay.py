@@ -63,9 +63,11 @@ class TaskReplayBuffer:
         """Store transitions, in time order along the last dimension.
 
         ``task`` and ``is_context`` default to the entries of those names, one for each transition. Without
-        either, every transition is context as well.
+        either, every transition is context as well. A collector's padding is left out.
         """
         data = data.reshape(-1)
+        if (unpadded := data.get(("collector", "mask"), None)) is not None:
+            data = data[unpadded.reshape(-1)]
         if task is None and "task" not in data:
             raise KeyError("The transitions have no 'task' entry: pass task=, or wrap the env in TaskCycle.")
         tasks = self._checked(_per_transition(data, "task", task))
@@ -88,7 +90,10 @@ class TaskReplayBuffer:
         _require_positive(n_tasks=n_tasks)
         ready = self.ready_tasks
         if not len(ready):
-            raise ValueError("No task has any context yet. Extend the buffer before sampling.")
+            raise ValueError(
+                "No task has any context yet: extend the buffer first, with some is_context true. A "
+                "collector's init_random_frames bypasses TaskLatent, and so gives none."
+            )
         tasks = np.resize(ready[torch.randperm(len(ready)).numpy()], n_tasks)
         return self.sample_from(tasks, batch_size, context_size)
 

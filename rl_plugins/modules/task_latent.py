@@ -73,14 +73,16 @@ class _BeliefPrimer(TensorDictPrimer):
         sizes = {"task_belief": encoder.belief_size, latent_key: encoder.latent_dim}
         dtype = encoder.prior_belief().dtype
         super().__init__({key: Unbounded((n,), dtype=dtype) for key, n in sizes.items()}, expand_specs=True)
-        self.encoder = encoder
+        self.__dict__["encoder"] = encoder  # not a submodule, or the env would set its device and mode
         # TorchRL hides the last step from a reset, so this environment's transform hands the belief across.
         self._latest: torch.Tensor | None = None
 
     @torch.no_grad()
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        row = self.encoder.features(tensordict.copy().set("next", next_tensordict)).unsqueeze(-2)
-        belief = self.encoder.update(tensordict["task_belief"], row, tensordict.get("is_context", None))
+        step = tensordict.copy().set("next", next_tensordict).to(self.encoder.prior_belief().device)
+        row = self.encoder.features(step).unsqueeze(-2)
+        belief = self.encoder.update(step["task_belief"], row, step.get("is_context", None))
+        belief = belief.to(tensordict["task_belief"].device)
         self._latest = belief.clone()
         return super()._step(tensordict, next_tensordict.set("task_belief", belief))
 

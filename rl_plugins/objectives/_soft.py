@@ -100,6 +100,9 @@ class SoftActorCritic(TemporalDifferenceLoss):
             found.update({f"{name}_{figure}": float(value) for figure, value in figures.items()})
         return found
 
+    def _make_vmap(self) -> None:
+        """TorchRL stores a closure here, which keeps its loss from being pickled."""
+
     def _policy_value(self, states: TensorDictBase, critic_params: TensorDictBase) -> PolicyValue:
         raise NotImplementedError
 
@@ -124,10 +127,16 @@ class SoftActorCritic(TemporalDifferenceLoss):
         self, inputs: TensorDictBase, params: TensorDictBase, key: NestedKey, like: Tensor
     ) -> Tensor:
         """For outputs shaped ``like`` ``[*, N]``, those of all critics as ``[*, critics, N]``."""
-        if self.num_qvalue_nets is not None:
-            values = self._vmap_qnetworkN0(inputs.clone(False), params).get(key).movedim(0, -2)
+
+        def output(params: TensorDictBase) -> Tensor:
+            return run(self.qvalue_network, params, inputs).get(key)
+
+        if self.num_qvalue_nets is None:
+            values = output(params)
+        elif self.deactivate_vmap:
+            values = torch.stack([output(each) for each in params.unbind(0)], -2)
         else:
-            values = run(self.qvalue_network, params, inputs).get(key)
+            values = torch.vmap(output, randomness=self.vmap_randomness)(params).movedim(0, -2)
         if values.ndim != like.ndim + 1 or values.shape[:-2] + values.shape[-1:] != like.shape:
             raise ValueError(
                 f"The critics' {key!r} has shape {tuple(values.shape)}; expected {tuple(like.shape)} for "

@@ -90,6 +90,11 @@ class LearnerAlgorithm(BaseAlgorithm):
         updater.counter = self._n_updates % interval
         return updater
 
+    def _set_target_timetable(self, tau: float, interval: int) -> None:
+        updater = self.learner.target_updater
+        assert updater is not None
+        updater.tau, updater.interval = tau, interval
+
     def _reset_learner(self) -> None:
         loss, target_updater = self._build_loss()
         self._learner = Learner(

@@ -52,7 +52,7 @@ class ReplayTraining(LearnerAlgorithm, OffPolicyAlgorithm):
         elif self._needs_own_buffer() or self.n_steps not in (1, getattr(buffer, "n_steps", 1)):
             raise TypeError(
                 f"A {type(buffer).__name__} cannot give {type(self).__name__} priorities, n-step returns or "
-                "bootstrap masks. Leave replay_buffer_class unset."
+                "bootstrap masks. Do without those (n_steps=1), or leave replay_buffer_class unset."
             )
         self.replay_buffer = buffer
         self._adopted = (buffer, self.n_steps, self.gamma, self.prioritized)

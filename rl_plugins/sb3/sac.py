@@ -133,9 +133,9 @@ class SAC(ReplayTraining, OffPolicyCollection, stable_baselines3.SAC):
     def _setup_model(self) -> None:
         self._check_setup()
         # Our buffer takes over SB3's arrays and gives the n-step returns, for Dict observations too.
-        n_steps, self.n_steps = self.n_steps, 1
+        given, self.n_steps = (self.n_steps, self.replay_buffer_class), 1
         super()._setup_model()
-        self.n_steps = n_steps
+        self.n_steps, self.replay_buffer_class = given
         assert self.replay_buffer is not None
         self._adopt_buffer(self.replay_buffer)
         if self.ent_coef_optimizer is not None and self.log_ent_coef is not None:  # a loss needs a Parameter
@@ -172,14 +172,13 @@ class SAC(ReplayTraining, OffPolicyCollection, stable_baselines3.SAC):
 
     def _update_loss_settings(self) -> None:
         super()._update_loss_settings()
-        loss, updater = self.learner.loss, self.learner.target_updater
+        loss = self.learner.loss
         for name, value in self._loss_coefficients().items():
             setattr(loss, name, value)
         loss.target_entropy.fill_(self.target_entropy)
         if self.ent_coef_optimizer is None:
             loss.log_alpha.copy_(self.ent_coef_tensor.log())
-        assert updater is not None
-        updater.tau, updater.interval = self.tau, self.target_update_interval
+        self._set_target_timetable(self.tau, self.target_update_interval)
 
     def _update_learning_rate(self, optimizers: Any) -> None:
         super()._update_learning_rate(optimizers)
@@ -190,14 +189,13 @@ class SAC(ReplayTraining, OffPolicyCollection, stable_baselines3.SAC):
             if optimizer is not None and rate is not None:
                 update_learning_rate(optimizer, FloatSchedule(rate)(self._current_progress_remaining))
 
-    def _record_diagnostics(self) -> None:
-        super()._record_diagnostics()
+    def train(self, gradient_steps: int, batch_size: int = 64) -> None:
+        """Take ``gradient_steps`` updates, and record what SB3 does, since callbacks read that."""
+        super().train(gradient_steps, batch_size)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if self._last_update is not None:
             for ours, theirs in _SB3_LOG_NAMES.items():
                 self.logger.record(f"train/{theirs}", float(self._last_update.outputs[ours]))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_group": None}
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_group"]

@@ -64,6 +64,12 @@ def test_tasks_repeat_only_when_too_few_are_ready_and_a_seed_fixes_the_sample():
     assert set(samples[0].keys()) == {"task", "context", "context_mask"}
 
 
+def test_a_collectors_padding_is_left_out():
+    buffer = TaskReplayBuffer(1)
+    buffer.extend(numbered(0, 6).set(("collector", "mask"), torch.arange(6) % 3 < 2).reshape(2, 3), 0)
+    assert buffer.sample(1, 1, 4)["context", "number"].tolist() == [[0, 1, 3, 4]]
+
+
 def test_memory_follows_the_data_however_it_is_spread():
     buffer = TaskReplayBuffer(1000, capacity=10**9)
     for start in range(0, 5000, 100):

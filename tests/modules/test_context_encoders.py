@@ -127,6 +127,7 @@ def test_a_collector_adapts_within_a_trial_and_forgets_between_trials(batched):
         env, policy, frames_per_batch=size, total_frames=5 * size, auto_register_policy_transforms=True
     )
     frames = torch.cat(list(collector), -1)
+    assert list(policy[0].make_tensordict_primer().parameters()) == []
     for steps in frames.reshape(-1, 50):
         assert set(steps["task"].flatten().tolist()) == {0, 1, 2}
         context = []

@@ -1,4 +1,5 @@
 import math
+import pickle
 
 import pytest
 import torch
@@ -216,6 +217,12 @@ def test_a_reloaded_learner_has_its_targets_alpha_and_optimizer(tmp_path):
     for each in (first, second):
         seeded_call(each.update, batch)
     assert_close(snapshot(second.loss), snapshot(first.loss), atol=0, rtol=0)
+
+
+def test_it_pickles_and_runs_without_vmap():
+    loss, batch = sac(num_qvalue_nets=2), continuous_transitions()
+    for other in (pickle.loads(pickle.dumps(loss)), sac(num_qvalue_nets=2, deactivate_vmap=True)):
+        assert_close(dict(seeded_call(other, batch)), dict(seeded_call(loss, batch)))
 
 
 def test_bad_input_is_named():

@@ -81,6 +81,7 @@ def test_stopping_resuming_and_adapting_on_the_training_env_store_nothing_false(
     model = make()
     model.learn(100, lambda *_: model.num_timesteps < 14)
     assert model.num_timesteps == len(model.replay_buffer) == 14
+    model.get_env().env_method("reset", options={"task": 9})
     model.learn(8, reset_num_timesteps=False)
     model.adapt(model.get_env(), 9, 1)
     model.learn(8, reset_num_timesteps=False).learn(32)
@@ -226,7 +227,7 @@ def test_it_warns_if_and_only_if_tasks_change_nothing(name):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         make(env, env.unwrapped.sample_tasks(3, 0) if name else [0, 1]).learn(4)
-    assert any("change nothing" in str(warning.message) for warning in caught) == (name is None)
+    assert sum("appear" in str(warning.message) for warning in caught) == (name is None)
 
 
 @pytest.mark.parametrize("moving", ["actor", "critic", "encoder", "ent_coef"])
@@ -273,3 +274,66 @@ def test_bad_use_is_named():
         make(critic_reward_key="missing").learn(4)
     with pytest.raises(ValueError, match="VecNormalize"):
         make(VecNormalize(make_vec_env(Echo))).learn(4, AdaptationCallback(Echo(), [1]))
+    with pytest.raises(ValueError, match="its own environments"):
+        make(env := Echo()).learn(4, AdaptationCallback(env, [1]))
+    with pytest.warns(UserWarning, match="TimeLimit"):
+        make(Echo(length=lambda task: -1)).learn(24)
+
+
+class Forgetful(Sign):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed, options=options or {"task": 1})
+
+
+class Deaf(Sign):
+    def step(self, action):
+        return np.random.rand(1).astype(np.float32), 0.0, False, True, {"task": self.task}
+
+
+@pytest.mark.parametrize(("env", "message"), [(Forgetful, "forget its task"), (Deaf, "change nothing")])
+def test_slips_in_the_task_protocol_are_named(env, message):
+    with pytest.warns(UserWarning, match=message):
+        make(env(), [1, -1]).learn(8)
+
+
+def test_an_environment_may_reuse_its_observation_array():
+    class Reusing(Echo):
+        array = np.zeros(3, np.float32)
+
+        def observe(self):
+            self.array[:] = super().observe()
+            return self.array
+
+    assert_true_transitions(make(Reusing(length=lambda task: 2 + task)).learn(40))
+
+
+def test_vec_normalize_is_required_and_left_alone_by_adapting(tmp_path):
+    env = VecNormalize(make_vec_env(Echo, 2))
+    model = make(env, critic_reward_key="dense").learn(40)
+    assert (model._last_batch["next", "critic_reward"] == -1).all()
+    count = env.obs_rms.count
+    model.adapt(env, 50)
+    assert env.obs_rms.count == count and env.training
+    model.save(tmp_path / "model")
+    with pytest.raises(ValueError, match="VecNormalize"):
+        PEARL.load(tmp_path / "model").adapt(Echo(), 1)
+
+
+def test_arguments_given_to_load_take_effect(tmp_path):
+    make().learn(32).save(tmp_path / "sac")
+    changes = {"ent_coef": 0.25, "gradient_steps": -1, "tau": 0.5, "mean_penalty": 2.0}
+    learner = (
+        PEARL.load(tmp_path / "sac", make_vec_env(Echo), **changes)
+        .learn(8, reset_num_timesteps=False)
+        .learner
+    )
+    inner = learner.loss.loss
+    found = (
+        inner.log_alpha.exp().item(),
+        learner.n_updates,
+        learner.target_updater.tau,
+        inner.mean_penalty.item(),
+    )
+    assert found == pytest.approx((0.25, 8, 0.5, 2))
+    make(Sign(discrete=True), [1, -1], base="dqn").save(tmp_path / "dqn")
+    assert PEARL.load(tmp_path / "dqn", exploration_eps=0.5).policy.epsilon == 0.5

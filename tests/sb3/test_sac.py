@@ -63,7 +63,6 @@ def test_each_term_and_its_gradient_agree_with_sb3s(settings, monkeypatch):
                 monkeypatch.setattr(optimizer, "step", record)
         model.set_random_seed(1)
         model.train(gradient_steps=1, batch_size=64)
-    models[0]._record_diagnostics()
     ours, theirs = (model.logger.name_to_value for model in models)
     for name in {"train/actor_loss", "train/critic_loss", "train/ent_coef", "train/ent_coef_loss"} & set(
         theirs
@@ -157,12 +156,17 @@ def test_the_target_interval_counts_updates_across_calls():
 @pytest.mark.parametrize("classes", [(SAC, SAC), (stable_baselines3.SAC, SAC), (SAC, stable_baselines3.SAC)])
 def test_files_pass_between_this_class_and_sb3s(classes, ent_coef, tmp_path):
     noise = NormalActionNoise(np.zeros(1), np.ones(1))
-    settings = {"policy_kwargs": {"share_features_extractor": True, "n_critics": 3}, "action_noise": noise}
+    settings = {
+        "policy_kwargs": {"share_features_extractor": True, "n_critics": 3},
+        "action_noise": noise,
+        "n_steps": 2,
+    }
     saved = make(classes[0], ent_coef=ent_coef, **settings).learn(30)
     saved.save(tmp_path / "model")
     loaded = classes[1].load(tmp_path / "model", gym.make("Pendulum-v1"), "cpu")
     states = [{k: x.get("state", x) for k, x in model.get_parameters().items()} for model in (saved, loaded)]
     assert_close(*states, atol=0, rtol=0)
+    assert loaded.replay_buffer.n_steps == 2
     if ent_coef == "auto":
         assert loaded.log_ent_coef == saved.log_ent_coef != 0
     loaded.learn(4, reset_num_timesteps=False)

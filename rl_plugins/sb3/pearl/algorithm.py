@@ -1,11 +1,13 @@
 """PEARL as an SB3 off-policy algorithm."""
 
 import math
+import warnings
 from collections import UserList
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import gymnasium
+import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
@@ -29,11 +31,13 @@ from rl_plugins.sb3.pearl.collection import TrialCollection
 from rl_plugins.sb3.pearl.evaluation import run_trials
 from rl_plugins.sb3.pearl.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, State
 from rl_plugins.sb3.pearl.tasks import listed_tasks
-from rl_plugins.sb3.pearl.trial import normalize_observations
+from rl_plugins.sb3.pearl.trial import ENDLESS, normalize_observations
 
 _FALLING_RATE = LinearSchedule(2e-3, 1e-4, 1.0)
 _TRANSITIONS_PER_UPDATE = 4
 _DISCRETE_ENTROPY_SHARE = 0.3
+_EPSILON = 0.1
+_KL_COEF = 1e-3
 _POLICY_ARGUMENTS = ("base", "encoder", "latent_dim", "context_next_observation")
 _COUNTS = (
     *("batch_size", "tasks_per_update", "context_size", "context_buffer_size", "prior_episodes"),
@@ -86,7 +90,7 @@ class PEARL(TrialCollection):
         base: str = "sac",
         encoder: str | None = "gaussian",
         latent_dim: int = 5,
-        kl_coef: float = 0.001,
+        kl_coef: float = _KL_COEF,
         context_size: int = 40,
         context_buffer_size: int = 400,
         context_next_observation: bool = True,
@@ -139,7 +143,7 @@ class PEARL(TrialCollection):
             tau=tau,
             gamma=gamma,
             train_freq=train_freq,
-            gradient_steps=-1 if gradient_steps is None else gradient_steps,
+            gradient_steps=gradient_steps,  # type: ignore[arg-type]
             policy_kwargs=policy_kwargs,
             stats_window_size=stats_window_size,
             tensorboard_log=tensorboard_log,
@@ -165,8 +169,7 @@ class PEARL(TrialCollection):
         self.pre_tanh_penalty, self.exploration_eps = pre_tanh_penalty, exploration_eps
         self.critic_learning_rate, self.encoder_learning_rate = critic_learning_rate, encoder_learning_rate
         self.ent_coef_learning_rate = ent_coef_learning_rate
-        self._transitions_per_update = _TRANSITIONS_PER_UPDATE if gradient_steps is None else 1
-        self._updates_owed = 0
+        self.evaluation_seeds = np.random.default_rng(seed)
         self._task_queue = []
         if _init_setup_model:
             self._setup_model()
@@ -192,8 +195,8 @@ class PEARL(TrialCollection):
         )
         self.policy = policy.to(self.device)
         self.policy.log_alpha.data = torch.tensor(parse_ent_coef(self.ent_coef)[0], device=self.device).log()
-        self.policy.epsilon.fill_(0.1 if self.exploration_eps is None else self.exploration_eps)
         self._reset_learner()
+        self._update_loss_settings()
 
     def _check_settings(self) -> None:
         is_discrete = isinstance(self.action_space, spaces.Discrete)
@@ -216,10 +219,12 @@ class PEARL(TrialCollection):
         if self.base == "dqn" or not parse_ent_coef(self.ent_coef)[1]:
             unused.update(target_entropy="auto", ent_coef_learning_rate=None)
         unused.update({"ent_coef": "auto"} if self.base == "dqn" else {"exploration_eps": None})
+        if self.encoder in ("deterministic", None):
+            unused["kl_coef"] = _KL_COEF
         if given := [name for name, default in unused.items() if getattr(self, name) != default]:
             raise ValueError(
-                f"{given} would do nothing with base={self.base!r}, ent_coef={self.ent_coef!r} and "
-                f"{self.action_space}."
+                f"{given} would do nothing with base={self.base!r}, encoder={self.encoder!r}, "
+                f"ent_coef={self.ent_coef!r} and {self.action_space}."
             )
 
     def _build_loss(self) -> tuple[PEARLLoss, TargetUpdate]:
@@ -233,15 +238,14 @@ class PEARL(TrialCollection):
 
     def _build_base_loss(self) -> LossModule:
         policy, state = self.policy, ["observation", "task_latent"]
-        critic, n_actions = PlainInputs(policy.critic), spaces.flatdim(self.action_space)
+        critic = PlainInputs(policy.critic)
         if policy.actor is None:
             return DQNLoss(TensorDictModule(critic, state, ["action_value"]), double_dqn=True)
-        automatic = _DISCRETE_ENTROPY_SHARE * math.log(n_actions) if policy.is_discrete else -n_actions
         learned = parse_ent_coef(self.ent_coef)[1]
         settings: dict[str, Any] = {
             "num_qvalue_nets": None,
             "fixed_alpha": not learned,
-            "target_entropy": float(automatic if self.target_entropy == "auto" else self.target_entropy),
+            "target_entropy": self._target_entropy(),
         }
         if policy.is_discrete:
             logits = TensorDictModule(PlainInputs(policy.actor), state, ["logits"])
@@ -262,6 +266,21 @@ class PEARL(TrialCollection):
     def _update_loss_settings(self) -> None:
         super()._update_loss_settings()
         self.learner.loss.kl_coeff = self.kl_coef
+        self._set_target_timetable(self.tau, self.target_update_interval)
+        inner, (alpha, learned) = self.learner.loss.loss, parse_ent_coef(self.ent_coef)
+        if self.base == "dqn":
+            self.policy.epsilon = _EPSILON if self.exploration_eps is None else self.exploration_eps
+            return
+        inner.target_entropy.fill_(self._target_entropy())
+        if not learned:
+            inner.log_alpha.data.fill_(math.log(alpha) if alpha else -math.inf)
+        for name in PENALTIES * (not self.policy.is_discrete):
+            setattr(inner, name, getattr(self, name))
+
+    def _target_entropy(self) -> float:
+        n_actions = spaces.flatdim(self.action_space)
+        automatic = _DISCRETE_ENTROPY_SHARE * math.log(n_actions) if self.policy.is_discrete else -n_actions
+        return float(automatic if self.target_entropy == "auto" else self.target_entropy)
 
     def _update_learning_rate(self, optimizers: Any) -> None:
         super()._update_learning_rate(optimizers)
@@ -278,13 +297,10 @@ class PEARL(TrialCollection):
             for _ in range(gradient_steps):
                 self._update(self._sample(batch_size))
 
-    def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        result = super().collect_rollouts(*args, **kwargs)
-        # With gradient_steps=-1, SB3 takes one update for each step that this reports.
-        due, self._updates_owed = divmod(
-            self._updates_owed + result.episode_timesteps, self._transitions_per_update
-        )
-        return result._replace(episode_timesteps=due)
+    def _updates_due(self, steps_before: int) -> int:
+        if self.gradient_steps is None:
+            return self.num_timesteps // _TRANSITIONS_PER_UPDATE - steps_before // _TRANSITIONS_PER_UPDATE
+        return self.num_timesteps - steps_before if self.gradient_steps < 0 else self.gradient_steps
 
     def _sample(self, batch_size: int) -> TensorDictBase:
         batch = self.replay_buffer.sample(self.tasks_per_update, batch_size, self.context_size)
@@ -292,7 +308,8 @@ class PEARL(TrialCollection):
         if (normalizer := self._vec_normalize_env) is not None:
             batch = normalize_observations(batch, normalizer)
             batch["context"] = normalize_observations(batch["context"], normalizer)
-            reward = torch.as_tensor(normalizer.normalize_reward(reward.numpy()))
+            if self.critic_reward_key is None:  # the statistics are those of the environment's reward
+                reward = torch.as_tensor(normalizer.normalize_reward(reward.numpy()))
         batch.set(("next", "critic_reward"), self.reward_scale * reward)
         return batch if self.device.type == "cpu" else batch.to(self.device)
 
@@ -310,8 +327,7 @@ class PEARL(TrialCollection):
 
         The model does not change, and ``env`` keeps the task. The keywords are ``evaluate_adaptation``'s.
         """
-        trial, i = next(run_trials(self, env, [task], n_episodes, deterministic, sample_latent, seed))
-        belief = trial.belief(i).unsqueeze(0)
+        belief = run_trials(self, env, [task], n_episodes, deterministic, sample_latent, seed)[0][1][None]
         with torch.no_grad():
             return belief.cpu().numpy(), self.policy.draw_latent(belief, deterministic=True).cpu().numpy()
 
@@ -324,8 +340,20 @@ class PEARL(TrialCollection):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> "PEARL":
-        super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        total_timesteps, callback = self._setup_learn(
+            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
+        )
+        callback.on_training_start(locals(), globals())
+        while self.num_timesteps < total_timesteps:
+            before = self.num_timesteps
+            if not self._collect(callback, log_interval):
+                break
+            if self.num_timesteps > self.learning_starts:
+                self.train(self._updates_due(before), self.batch_size)
         self._flush()
+        if not self._episode_num and self.num_timesteps > self.learning_starts:
+            warnings.warn(f"No episode ended in {self.num_timesteps} steps. {ENDLESS}", stacklevel=2)
+        callback.on_training_end()
         return self
 
     def _record_diagnostics(self) -> None:

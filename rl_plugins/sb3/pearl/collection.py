@@ -7,15 +7,15 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import open_path
-from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq
+from stable_baselines3.common.type_aliases import TrainFreq
 from stable_baselines3.common.utils import should_collect_more_steps
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from tensordict import TensorDictBase
 
 from rl_plugins.data.task_replay import TaskReplayBuffer
 from rl_plugins.sb3._base import LearnerAlgorithm
 from rl_plugins.sb3.pearl.policies import MlpPolicy
-from rl_plugins.sb3.pearl.tasks import as_family, overlap, warn_if_tasks_change_nothing
+from rl_plugins.sb3.pearl.tasks import as_task_env, check_task_protocol, overlap
 from rl_plugins.sb3.pearl.trial import Trial
 
 
@@ -32,10 +32,12 @@ class TrialCollection(LearnerAlgorithm, OffPolicyAlgorithm):
     _task_queue: list[int]
     _trial: Trial | None = None
     _trial_tasks: list[int]
+    _normalizes_observations = False
+    evaluation_seeds: np.random.Generator
 
     @staticmethod
     def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        return OffPolicyAlgorithm._wrap_env(as_family(env), verbose, monitor_wrapper)
+        return OffPolicyAlgorithm._wrap_env(as_task_env(env), verbose, monitor_wrapper)
 
     def trial_env(self, env: Any) -> VecEnv:
         """``env``, wrapped as for training. If it is the training environment, that one's trial ends."""
@@ -45,20 +47,31 @@ class TrialCollection(LearnerAlgorithm, OffPolicyAlgorithm):
                 f"The model is for {self.observation_space} and {self.action_space}, but this environment "
                 f"has {wrapped.observation_space} and {wrapped.action_space}."
             )
-        if self.env is not None and overlap(wrapped, self.env):
+        if self._normalizes_observations and unwrap_vec_normalize(wrapped) is None:
+            raise ValueError("The model was trained under VecNormalize: wrap this environment in it too.")
+        if self.trains_on(wrapped):
             self._end_trial()
         return wrapped
 
-    def _setup_learn(self, total_timesteps: int, callback: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if self.env is not None and not (self._n_updates or len(self.replay_buffer)):
-            warn_if_tasks_change_nothing(self.env, self.train_tasks)
-        before = self._last_obs
-        if self.env is not None and self._trial is None:  # an environment may refuse a reset without a task
-            self.env.set_options({"task": self.train_tasks[0]})
-        result = super()._setup_learn(total_timesteps, callback, *args, **kwargs)
-        if self._last_obs is not before:  # the environments were reset
+    def trains_on(self, env: VecEnv) -> bool:
+        """Whether stepping ``env`` would move a training environment."""
+        return self.env is not None and overlap(env, self.env)
+
+    def _setup_learn(
+        self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any
+    ) -> Any:
+        if self.env is None:
+            raise ValueError("PEARL needs an environment to learn: pass one to load() or set_env().")
+        if not (self._n_updates or len(self.replay_buffer)):
+            check_task_protocol(self.env, self.train_tasks)
+        self._normalizes_observations = bool(self._vec_normalize_env and self._vec_normalize_env.norm_obs)
+        if self._trial is not None and not reset_num_timesteps and self._last_obs is not None:
+            self._trial.resume()
+        else:
             self._end_trial()
-        return result
+            self._last_obs = None
+            self.env.set_options({"task": self.train_tasks[0]})  # for SB3's reset, in case one is required
+        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args)
 
     def _start_trial(self, env: VecEnv) -> Trial:
         self._end_trial()
@@ -90,17 +103,10 @@ class TrialCollection(LearnerAlgorithm, OffPolicyAlgorithm):
     def _store_steps(self, env_index: int, steps: TensorDictBase, is_context: bool) -> None:
         self.replay_buffer.extend(steps, self._trial_tasks[env_index], is_context)
 
-    def collect_rollouts(  # type: ignore[override]
-        self,
-        env: VecEnv,
-        callback: BaseCallback,
-        train_freq: TrainFreq,
-        replay_buffer: TaskReplayBuffer,
-        action_noise: None = None,
-        learning_starts: int = 0,
-        log_interval: int | None = None,
-    ) -> RolloutReturn:
-        """SB3's loop, with a latent for each environment and a change of tasks after each trial."""
+    def _collect(self, callback: BaseCallback, log_interval: int | None) -> bool:
+        """Take ``train_freq`` steps, changing tasks after each trial. False if a callback stopped it."""
+        env, train_freq = self.env, self.train_freq
+        assert env is not None and isinstance(train_freq, TrainFreq)
         self.policy.set_training_mode(False)
         trial_length = self.prior_episodes + self.posterior_episodes + self.rl_episodes
         n_steps = n_episodes = 0
@@ -111,7 +117,7 @@ class TrialCollection(LearnerAlgorithm, OffPolicyAlgorithm):
                 with self._timed("env"):
                     trial = self._start_trial(env)
             with self._timed("acting"):
-                warming_up = self.num_timesteps < learning_starts
+                warming_up = self.num_timesteps < self.learning_starts
                 actions = self._random_actions() if warming_up else trial.act(deterministic=False)
             with self._timed("env"):
                 new_obs, rewards, dones, infos = trial.step(actions)
@@ -125,14 +131,14 @@ class TrialCollection(LearnerAlgorithm, OffPolicyAlgorithm):
             episodes_before, self._episode_num = self._episode_num, self._episode_num + int(dones.sum())
             callback.update_locals(locals())
             if not callback.on_step():
-                return RolloutReturn(n_steps * env.num_envs, n_episodes, continue_training=False)
+                return False
             if (
                 log_interval is not None
                 and self._episode_num // log_interval > episodes_before // log_interval
             ):
                 self.dump_logs()
         callback.on_rollout_end()
-        return RolloutReturn(n_steps * env.num_envs, n_episodes, continue_training=True)
+        return True
 
     def _random_actions(self) -> np.ndarray:
         actions = np.array([self.action_space.sample() for _ in range(self.n_envs)])

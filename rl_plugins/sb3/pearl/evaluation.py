@@ -1,13 +1,14 @@
 """How well a PEARL model adapts to given tasks."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback, EventCallback
-from stable_baselines3.common.vec_env import sync_envs_normalization
+from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization, unwrap_vec_normalize
 
 from rl_plugins.sb3.pearl.collection import TrialCollection
 from rl_plugins.sb3.pearl.tasks import listed_tasks
@@ -22,27 +23,45 @@ def run_trials(
     deterministic: bool,
     sample_latent: bool,
     seed: int | None,
-) -> Iterator[tuple[Trial, int]]:
-    """For each task, a finished trial and the task's place in it. Training's random state is left alone."""
+) -> list[tuple[list[float], torch.Tensor]]:
+    """For each task, the episodes' returns and the belief after them."""
     if n_episodes < 1:
         raise ValueError(f"n_episodes must be at least 1, got {n_episodes}.")
     env, policy = model.trial_env(env), model.policy
-    seeds = np.random.default_rng(seed)
+    seeds = model.evaluation_seeds if seed is None else np.random.default_rng(seed)
     if seed is not None:
         env.seed(seed)
     policy.set_training_mode(False)
-    for start in range(0, len(tasks), env.num_envs):
-        chunk = list(tasks[start : start + env.num_envs])
-        with torch.random.fork_rng(range(torch.cuda.device_count()) if policy.device.type == "cuda" else []):
-            draw = int(seeds.integers(2**62))
-            torch.default_generator.manual_seed(draw)
-            if policy.device.type == "cuda":
-                torch.cuda.manual_seed_all(draw)
+    finished = []
+    with _leaving_no_trace(model, env, int(seeds.integers(2**62))):
+        for start in range(0, len(tasks), env.num_envs):
+            chunk = list(tasks[start : start + env.num_envs])
             padded = chunk + chunk[-1:] * (env.num_envs - len(chunk))
             trial = Trial(policy, env, padded, context_episodes=n_episodes, sample_latent=sample_latent)
             while min(map(len, trial.returns[: len(chunk)])) < n_episodes:
                 trial.end_episodes(trial.step(trial.act(deterministic))[2])
-        yield from ((trial, i) for i in range(len(chunk)))
+            finished += [(trial.returns[i][:n_episodes], trial.belief(i)) for i in range(len(chunk))]
+    return finished
+
+
+@contextmanager
+def _leaving_no_trace(model: TrialCollection, env: VecEnv, seed: int) -> Iterator[None]:
+    """Draw from a generator of our own, and keep running statistics as they are."""
+    normalizer, on_gpu = unwrap_vec_normalize(env), model.device.type == "cuda"
+    was_training = normalizer is not None and normalizer.training
+    with torch.random.fork_rng(range(torch.cuda.device_count() * on_gpu)):
+        torch.default_generator.manual_seed(seed)
+        if on_gpu:
+            torch.cuda.manual_seed_all(seed)
+        try:
+            if normalizer is not None:
+                normalizer.training = False
+            yield
+        finally:
+            if normalizer is not None:
+                normalizer.training = was_training
+            if model.trains_on(env):  # or training would replay the evaluation's episodes
+                env.seed()
 
 
 def evaluate_adaptation(
@@ -66,7 +85,7 @@ def evaluate_adaptation(
         seed: seeds the environment and the draws.
     """
     trials = run_trials(model, env, listed_tasks(env, tasks), n_episodes, deterministic, sample_latent, seed)
-    return np.array([trial.returns[i][:n_episodes] for trial, i in trials])
+    return np.array([returns for returns, _ in trials])
 
 
 class AdaptationCallback(EventCallback):
@@ -115,6 +134,10 @@ class AdaptationCallback(EventCallback):
         if not isinstance(self.model, TrialCollection):
             raise TypeError(f"{type(self.model).__name__} does not adapt to tasks; use SB3's EvalCallback.")
         self.eval_env = self.model.trial_env(self.eval_env)
+        if self.model.trains_on(self.eval_env):
+            raise ValueError(
+                "Evaluating would cut the training trials short: give eval_env its own environments."
+            )
         self._sync_normalization()
         for folder in (self.best_model_save_path, self.log_path):
             if folder is not None:

@@ -64,7 +64,7 @@ class MlpPolicy(BasePolicy):
     """
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
-    epsilon: Tensor
+    epsilon = 0.0
 
     def __init__(
         self,
@@ -98,6 +98,10 @@ class MlpPolicy(BasePolicy):
         )
         if encoder not in _ENCODERS:
             raise ValueError(f"encoder must be one of {list(_ENCODERS)}, got {encoder!r}.")
+        if base == "dqn" and (n_critics != 2 or "pi" in (net_arch or ())):
+            raise ValueError(
+                "DQN has one critic and no actor, so n_critics and net_arch['pi'] would do nothing."
+            )
         self._settings = {
             "net_arch": net_arch,
             "activation_fn": activation_fn,
@@ -137,7 +141,6 @@ class MlpPolicy(BasePolicy):
         self.critic = _Head(self._make_features(), critic)
         self.critic_target = deepcopy(self.critic).requires_grad_(False).eval()
         self.log_alpha = nn.Parameter(torch.zeros(()))
-        self.register_buffer("epsilon", torch.tensor(0.0))
 
         parts = {"critic": self.critic, "encoder": self.encoder, "actor": self.actor}
         groups = [{"params": part.parameters(), "name": name} for name, part in parts.items() if part]

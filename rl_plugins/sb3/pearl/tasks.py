@@ -1,11 +1,16 @@
 """How tasks reach environments, and a check that they have any effect."""
 
+import random
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import numpy as np
+from gymnasium import Env
+from gymnasium.wrappers import TransformObservation
+from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from rl_plugins.envs.env_family import EnvFamily
@@ -15,9 +20,11 @@ _PROBED_STEPS = 100
 _BOOKKEEPING = ("episode", "terminal_observation")
 
 
-def as_family(env: Any) -> Any:
-    """A list of environment factories as one environment. Anything else stays as it is."""
-    return EnvFamily(env) if isinstance(env, list | tuple) else env
+def as_task_env(env: Any) -> Any:
+    """One environment for an id or a list of factories. A ``VecEnv`` stays as it is."""
+    env = EnvFamily(env) if isinstance(env, list | tuple) else maybe_make_env(env, verbose=0)
+    # If the environment reuses its array, DummyVecEnv's reset overwrites the final observation.
+    return TransformObservation(env, deepcopy, None) if isinstance(env, Env) else env
 
 
 def listed_tasks(env: Any, tasks: Any) -> list[Any]:
@@ -43,36 +50,51 @@ def _members(env: VecEnv) -> set[int]:
     return {id(each.unwrapped) for each in base.envs} if isinstance(base, DummyVecEnv) else {id(base)}
 
 
-def warn_if_tasks_change_nothing(env: VecEnv, tasks: Sequence[Any]) -> None:
-    """Play the same random actions from the same seed in a few tasks, and compare all that comes back."""
+def check_task_protocol(env: VecEnv, tasks: Sequence[Any]) -> None:
+    """Play the same random actions from the same seed, and warn if tasks change nothing or are not kept."""
     if len(tasks) < 2:
         return
+    base = env.unwrapped  # past any wrapper's running statistics
     probed, seed = list(tasks[:_PROBED_TASKS]), int(np.random.randint(2**30))
-    runs = (_probe(env.unwrapped, probed, i, seed) for i in range(len(probed)))  # past any running statistics
-    first = list(next(runs))
-    if all(all(map(_same, run, first)) for run in runs):
+    play = partial(_play, base, seed, probed)
+    first = play({"task": probed[0]})
+    if all(_same(play({"task": task}), first) for task in probed[1:]):
         warnings.warn(
             "The tasks appear to change nothing: the same random actions gave the same observations, rewards "
-            f"and infos in the first {len(probed)}. Check that reset() reads options['task'] and keeps it. "
+            f"and infos in the first {len(probed)}. Check that reset() reads options['task']. "
             "If tasks differ only in a reward that random actions seldom reach, ignore this.",
             stacklevel=2,
         )
+    for task in probed[:2]:
+        given, again, kept = (play(options) for options in ({"task": task}, {"task": task}, {}))
+        if _same(given, again) and not _same(given, kept):
+            warnings.warn(
+                "The environment appears to forget its task: reset() without options must keep the last.",
+                stacklevel=2,
+            )
+            return
 
 
-def _probe(env: VecEnv, tasks: list[Any], index: int, seed: int) -> Iterator[Any]:
+def _play(env: VecEnv, seed: int, tasks: list[Any], options: dict[str, Any]) -> list[Any]:
     def shows_effect(key: str, value: Any) -> bool:  # an info that merely repeats the task shows none
         return key not in _BOOKKEEPING and not any(_same(value, task) for task in tasks)
 
-    space = deepcopy(env.action_space)
-    space.seed(seed)
-    env.seed(seed)
-    env.set_options({"task": tasks[index]})
-    yield env.reset()
-    for _ in range(_PROBED_STEPS):
-        *outcome, dones, infos = env.step(np.array([space.sample() for _ in range(env.num_envs)]))
-        yield [*outcome, dones, [[x for key, x in info.items() if shows_effect(key, x)] for info in infos]]
-        if dones.any():
-            return
+    space, generators = deepcopy(env.action_space), (np.random.get_state(), random.getstate())
+    for seeding in (space.seed, env.seed, np.random.seed, random.seed):
+        seeding(seed)
+    try:
+        env.set_options(options)
+        seen = [env.reset()]
+        for _ in range(_PROBED_STEPS):
+            *outcome, dones, infos = env.step(np.array([space.sample() for _ in range(env.num_envs)]))
+            effects = [[x for key, x in info.items() if shows_effect(key, x)] for info in infos]
+            seen.append([*outcome, dones, effects])  # type: ignore[arg-type]
+            if dones.any():
+                break
+        return seen
+    finally:
+        np.random.set_state(generators[0])
+        random.setstate(generators[1])
 
 
 def _same(first: Any, second: Any) -> bool:

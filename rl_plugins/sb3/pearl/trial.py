@@ -1,6 +1,7 @@
 """Several episodes on one task, in every environment of a ``VecEnv``: how PEARL collects and adapts."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,9 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_no
 from tensordict import TensorDict, TensorDictBase
 
 from rl_plugins.sb3.pearl.policies import MlpPolicy
+
+ENDLESS = "PEARL adapts between episodes, so they must end: add gymnasium.wrappers.TimeLimit."
+_LONGEST_EPISODE = 20_000
 
 
 class Trial:
@@ -42,13 +46,23 @@ class Trial:
         self.policy, self.env, self.normalizer = policy, env, unwrap_vec_normalize(env)
         self.prior_episodes, self.context_episodes = prior_episodes, context_episodes
         self.sample_latent, self.store, self.info_reward_key = sample_latent, store, info_reward_key
-        env.set_options([{"task": task} for task in tasks])
-        self.observation: Any = env.reset()
+        self.tasks = tasks
+        self.observation = self._reset()
         self.returns: list[list[float]] = [[] for _ in tasks]
         self.latent = self._draw(policy.encoder.prior_belief(len(tasks)))
         self._running_return = np.zeros(len(tasks))
         self._pending: list[list[tuple[Any, ...]]] = [[] for _ in tasks]
         self._context: list[list[TensorDictBase]] = [[] for _ in tasks]
+
+    def _reset(self) -> Any:
+        self.env.set_options([{"task": task} for task in self.tasks])
+        self._episode_steps = np.zeros(len(self.tasks), int)
+        return self.env.reset()
+
+    def resume(self) -> None:
+        """Go on after others may have used the environments. Unfinished episodes count as ended."""
+        self.end_episodes(self._episode_steps > 0)
+        self.observation = self._reset()
 
     @property
     def n_episodes(self) -> int:
@@ -69,6 +83,9 @@ class Trial:
         after = self.observation if normalizer is None else normalizer.get_original_obs()
         rewards = rewards if normalizer is None else normalizer.get_original_reward()
         self._running_return += rewards
+        self._episode_steps += 1
+        if _LONGEST_EPISODE in self._episode_steps:
+            warnings.warn(f"An episode has lasted {_LONGEST_EPISODE} steps. {ENDLESS}", stacklevel=2)
         for i, info in enumerate(infos):
             following = info["terminal_observation"] if dones[i] else _row(after, i)
             if dones[i] and normalizer is not None:
@@ -83,7 +100,7 @@ class Trial:
         for i in np.flatnonzero(dones).tolist():
             self._hand_over(i)
             self.returns[i].append(float(self._running_return[i]))
-            self._running_return[i] = 0
+            self._running_return[i] = self._episode_steps[i] = 0
             informed = len(self.returns[i]) >= self.prior_episodes
             self.latent[i] = self._draw(self.belief(i) if informed else self.policy.encoder.prior_belief())
 
