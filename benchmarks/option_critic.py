@@ -7,7 +7,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks.common import EVALUATION_SEED, parser, report
 from examples import option_critic_torchrl
-from rl_plugins.sb3 import OptionCritic
+from rl_plugins.sb3 import OptionCritic, ProximalOptionCritic
 
 FOUR_ROOMS = "rl_plugins/FourRooms-v0"
 STEPS = 300_000
@@ -24,13 +24,15 @@ VARIANTS = {
 }
 
 
-def evaluate(model: OptionCritic, env_id: str, episodes: int) -> dict[str, Any]:
+def evaluate(model: OptionCritic | ProximalOptionCritic, env_id: str, episodes: int) -> dict[str, Any]:
     """Deterministic episodes. An option's run ends when β fires, even if it is chosen again."""
     env = make_vec_env(env_id, 50, EVALUATION_SEED)
     observations, state, starts = env.reset(), None, np.ones(50, bool)
     remaining = np.full(50, episodes // 50)
     results, options, runs = [], [], 0
     while (counted := remaining > 0).any():
+        if normalizer := model.get_vec_normalize_env():
+            observations = normalizer.normalize_obs(observations)
         runs += (starts | _option_ends(model, observations, state))[counted].sum()
         actions, state = model.predict(observations, state, starts, deterministic=True)
         options += state[0][counted].tolist()
@@ -45,7 +47,9 @@ def evaluate(model: OptionCritic, env_id: str, episodes: int) -> dict[str, Any]:
     }
 
 
-def _option_ends(model: OptionCritic, observations: np.ndarray, state: Any) -> np.ndarray:
+def _option_ends(
+    model: OptionCritic | ProximalOptionCritic, observations: np.ndarray, state: Any
+) -> np.ndarray:
     if state is None:
         return np.zeros(len(observations), bool)
     termination = model.policy.network(model.policy.obs_to_tensor(observations)[0])[1]

@@ -21,6 +21,12 @@ from rl_plugins.functional.option_critic import (
     log_prob_and_entropy,
     termination_advantage,
 )
+from rl_plugins.functional.policy_gradient import (
+    approximate_kl,
+    clipped_objective,
+    clipped_value,
+    standardize,
+)
 from rl_plugins.functional.q_learning import (
     bootstrap_mask,
     dueling_values,
@@ -33,9 +39,12 @@ from rl_plugins.functional.tensors import masked_reduce, pick
 __all__ = [
     "action_probability_bounds",
     "anneal",
+    "approximate_kl",
     "arrival_value",
     "bootstrap_mask",
     "bounded_rewards",
+    "clipped_objective",
+    "clipped_value",
     "continue_or_switch",
     "dueling_values",
     "epsilon_greedy",
@@ -52,6 +61,7 @@ __all__ = [
     "random_choice",
     "safe_action",
     "scaled_noise",
+    "standardize",
     "termination_advantage",
     "vote_scores",
 ]

@@ -1,7 +1,12 @@
-"""Option-Critic (Bacon, Harb and Precup 2017). Values and terminations are ``[*, options]``."""
+"""Option-Critic (Bacon, Harb and Precup 2017). Values and terminations are ``[*, options]``.
+
+The options' policies are categorical, with ``logits`` ``[*, options, actions]``. Given a ``scale`` of the
+same shape they are Gaussian, and ``logits`` holds their means.
+"""
 
 import torch
 from torch import Tensor
+from torch.distributions import Categorical, Distribution, Normal
 
 from rl_plugins.functional.acting import epsilon_greedy
 from rl_plugins.functional.tensors import pick, pick_row, require_shape
@@ -22,8 +27,22 @@ def termination_advantage(
     return pick(values, option) - state_value + margin
 
 
-def log_prob_and_entropy(logits: Tensor, option: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-    """log π(a | s, ω) and the entropy of π(· | s, ω), from ``logits`` ``[*, options, actions]``."""
+def option_policy(logits: Tensor, option: Tensor, scale: Tensor | None = None) -> Distribution:
+    """π(· | s, ω). A Gaussian's dimensions are left separate."""
+    if scale is None:
+        return Categorical(logits=pick_row(logits, option), validate_args=False)
+    require_shape("scale", scale, logits.shape)
+    return Normal(pick_row(logits, option), pick_row(scale, option), validate_args=False)
+
+
+def log_prob_and_entropy(
+    logits: Tensor, option: Tensor, action: Tensor, scale: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """log π(a | s, ω) of the whole action, and the entropy of π(· | s, ω)."""
+    if scale is not None:
+        policy = option_policy(logits, option, scale)
+        require_shape("action", action, policy.batch_shape)
+        return policy.log_prob(action).sum(-1), policy.entropy().sum(-1)
     log_probs = pick_row(logits, option).log_softmax(-1)
     # An impossible action has log π = -inf, and 0 · -inf must count as 0.
     finite = log_probs.clamp_min(torch.finfo(log_probs.dtype).min)
@@ -38,6 +57,7 @@ def continue_or_switch(
     is_first: Tensor,
     epsilon: float | Tensor,
     deterministic: bool = False,
+    scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One step of call-and-return acting: ``(action, option, switched)``.
 
@@ -49,7 +69,9 @@ def continue_or_switch(
     ended = beta > 0.5 if deterministic else torch.rand_like(beta) < beta
     successor = values.argmax(-1) if deterministic else epsilon_greedy(values, epsilon)
     option = torch.where(ended | is_first, successor, previous_option)
-    scores = pick_row(logits, option)
-    if not deterministic:
-        scores = scores - torch.empty_like(scores).exponential_().log()  # Gumbel-max sampling
-    return scores.argmax(-1), option, ended & ~is_first
+    row = pick_row(logits, option)
+    if scale is not None:
+        action = row if deterministic else row + pick_row(scale, option) * torch.randn_like(row)
+    else:  # Gumbel-max sampling
+        action = (row if deterministic else row - torch.empty_like(row).exponential_().log()).argmax(-1)
+    return action, option, ended & ~is_first

@@ -10,16 +10,17 @@ from torchrl.data import TensorSpec
 from torchrl.envs import TensorDictPrimer
 from torchrl.modules import MLP
 
-from rl_plugins.functional import anneal, continue_or_switch
-from rl_plugins.modules._acting import DiscreteActor, index_primer, is_exploring, sibling
+from rl_plugins.functional import anneal, continue_or_switch, log_prob_and_entropy
+from rl_plugins.modules._acting import Actor, index_primer, is_exploring, sibling, unclipped_key
 
 HEAD_KEYS = ("option_value", "termination", "action_logits")
+GAUSSIAN_HEAD_KEYS = ("option_value", "termination", "loc", "scale")
 # Adam moves every parameter at about the same pace; this lets the gain cover decades in a few hundred steps.
 _GAIN_SPEED = 10.0
 
 
 class OptionCriticHeads(nn.Module):
-    """Maps features to Q(s, ·), β(s, ·) and each option's action logits.
+    """Maps features to Q(s, ·), β(s, ·) and each option's action logits, or its Gaussian's mean and σ.
 
     Q has its own hidden layers, so that the size of the returns cannot swamp the policies' gradient.
     It also has a learned gain. Without one, returns near 100 saturate those layers, Q goes flat, and the
@@ -33,7 +34,12 @@ class OptionCriticHeads(nn.Module):
         n_options: int = 4,
         hidden: Sequence[int] = (64, 64),
         activation: type[nn.Module] = nn.Tanh,
+        continuous: bool = False,
+        log_std_init: float = 0.0,
+        state_dependent_std: bool = False,
     ) -> None:
+        if not continuous and (log_std_init or state_dependent_std):
+            raise ValueError("log_std_init and state_dependent_std need continuous actions.")
         if n_options < 1:
             raise ValueError(f"n_options must be at least 1, got {n_options}.")
         super().__init__()
@@ -41,13 +47,25 @@ class OptionCriticHeads(nn.Module):
         self.n_actions = n_actions
         self.critic = _orthogonal_mlp(in_features, n_options, hidden, activation, last_gain=0.1)
         self.log_gain = nn.Parameter(torch.zeros(()))
-        self.actor = _orthogonal_mlp(in_features, n_options * (1 + n_actions), hidden, activation, 0.01)
+        per_option = 1 + n_actions * (2 if state_dependent_std else 1)
+        self.actor = _orthogonal_mlp(in_features, n_options * per_option, hidden, activation, 0.01)
+        self.state_dependent_std = state_dependent_std
+        self.log_std = (
+            nn.Parameter(torch.full((n_options, n_actions), float(log_std_init))) if continuous else None
+        )
+        self.out_keys = GAUSSIAN_HEAD_KEYS if continuous else HEAD_KEYS
 
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, features: Tensor) -> tuple[Tensor, ...]:
         features = features.to(self.log_gain.dtype)
-        actor = self.actor(features).unflatten(-1, (self.n_options, 1 + self.n_actions))
+        actor = self.actor(features).unflatten(-1, (self.n_options, -1))
         values = self.critic(features) * (_GAIN_SPEED * self.log_gain).exp()
-        return values, actor[..., 0].sigmoid(), actor[..., 1:]
+        termination, policy = actor[..., 0].sigmoid(), actor[..., 1 : 1 + self.n_actions]
+        if self.log_std is None:
+            return values, termination, policy
+        log_std = (
+            self.log_std + actor[..., 1 + self.n_actions :] if self.state_dependent_std else self.log_std
+        )
+        return values, termination, policy, log_std.exp().expand_as(policy)
 
 
 def _orthogonal_mlp(
@@ -66,6 +84,10 @@ class OptionCriticNetwork(TensorDictModule):
 
     The outputs go into the same group as ``in_key``. ``encoder``, if given, maps the observation to
     ``in_features`` features that all heads share.
+
+    With ``continuous=True`` the action has ``n_actions`` dimensions, and ``loc`` and ``scale`` replace the
+    logits. Each option's log σ starts at ``log_std_init``, and ignores the state unless
+    ``state_dependent_std`` is set.
     """
 
     def __init__(
@@ -78,21 +100,35 @@ class OptionCriticNetwork(TensorDictModule):
         activation: type[nn.Module] = nn.Tanh,
         encoder: nn.Module | None = None,
         in_key: NestedKey = "observation",
+        continuous: bool = False,
+        log_std_init: float = 0.0,
+        state_dependent_std: bool = False,
     ) -> None:
-        heads = OptionCriticHeads(in_features, n_actions, n_options, hidden, activation)
+        heads = OptionCriticHeads(
+            in_features,
+            n_actions,
+            n_options,
+            hidden,
+            activation,
+            continuous,
+            log_std_init,
+            state_dependent_std,
+        )
         module = heads if encoder is None else nn.Sequential(encoder, heads)
-        super().__init__(module, [in_key], [sibling(in_key, name) for name in HEAD_KEYS])
+        super().__init__(module, [in_key], [sibling(in_key, name) for name in heads.out_keys])
 
 
-class OptionCriticActor(DiscreteActor):
+class OptionCriticActor(Actor):
     """Follows an option until it ends, then picks the next ε-greedily (call-and-return).
 
     The option travels in the TensorDict: the environment needs an ``InitTracker`` and this module's
     ``make_tensordict_primer()``, which a ``Collector`` adds given ``auto_register_policy_transforms=True``.
-    It writes the action, ``option``, ``option_switched`` and ``option_epsilon``.
+    It writes the action, ``option``, ``option_switched``, ``option_epsilon`` and ``action_log_prob``.
+    A continuous action is clipped to the spec's bounds, and the draw is kept as ``unclipped_action``.
 
     Args:
-        network: its last three outputs are Q, β and the action logits, as in ``OptionCriticNetwork``.
+        network: its last outputs are Q, β and the action logits, as in ``OptionCriticNetwork``; for a
+            continuous spec, Q, β, the mean and σ.
         spec: the environment's action spec.
         eps_init: ε at the start. ``step`` moves it to ``eps_end`` over ``annealing_num_steps`` frames.
         action_key: where to write the action. The option's keys go into the same group.
@@ -116,7 +152,13 @@ class OptionCriticActor(DiscreteActor):
     ) -> None:
         if not (0 <= eps_init <= 1 and 0 <= eps_end <= 1 and annealing_num_steps > 0):
             raise ValueError("eps_init and eps_end must be in [0, 1], and annealing_num_steps positive.")
-        super().__init__(spec, action_key, None)
+        super().__init__(spec, action_key)
+        names = [key if isinstance(key, str) else key[-1] for key in network.out_keys]
+        if (len(names) < 4 or names[-1] == "action_logits") if self.continuous else names[-1] == "scale":
+            raise TypeError(
+                f"The network writes {names}, which does not fit a {type(spec).__name__} action spec. "
+                f"Build it with continuous={self.continuous}."
+            )
         self.network = network
         self.eps_init, self.eps_end, self.annealing_num_steps = eps_init, eps_end, annealing_num_steps
         self.is_init_key = is_init_key
@@ -126,8 +168,9 @@ class OptionCriticActor(DiscreteActor):
         self.register_buffer("frames", torch.tensor(0, device=device))
         self._previous_key = sibling(action_key, "previous_option")
         self._written = [sibling(action_key, key) for key in ("option", "option_switched", "option_epsilon")]
+        self._written += [unravel_key(("next", self._previous_key)), sibling(action_key, "action_log_prob")]
         self.in_keys = [*network.in_keys, self._previous_key, is_init_key]
-        self.out_keys = [action_key, *self._written, unravel_key(("next", self._previous_key))]
+        self.out_keys = [action_key, *self._written, *[unclipped_key(action_key)] * self.continuous]
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
         """The transform that makes an environment carry ``previous_option``."""
@@ -141,15 +184,19 @@ class OptionCriticActor(DiscreteActor):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         with torch.no_grad():
             heads = self.network(tensordict.select(*self.network.in_keys).clone(False))
-        values, termination, logits = (heads.get(key) for key in self.network.out_keys[-3:])
+        outputs = [heads.get(key) for key in self.network.out_keys]
+        values, termination, logits, scale = outputs[-4:] if self.continuous else (*outputs[-3:], None)
         self._require_actions(logits.shape[-1])
         previous = tensordict[self._previous_key]
         is_first = self._read_is_init(tensordict, self.is_init_key, previous)
         exploring = is_exploring()
         action, option, switched = continue_or_switch(
-            values, termination, logits, previous, is_first, self.epsilon, deterministic=not exploring
+            values, termination, logits, previous, is_first, self.epsilon, not exploring, scale
         )
         epsilon = (self.epsilon * exploring).expand_as(option).clone()
-        for key, value in zip(self.out_keys[1:], (option, switched, epsilon, option.clone()), strict=True):
+        log_prob = log_prob_and_entropy(logits, option, action, scale)[0]
+        for key, value in zip(
+            self._written, (option, switched, epsilon, option.clone(), log_prob), strict=True
+        ):
             tensordict.set(key, value)
         return self._write_action(tensordict, action)

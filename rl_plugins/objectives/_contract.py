@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from tensordict import NestedKey, TensorDictBase, unravel_key
@@ -11,18 +11,12 @@ from torch import Tensor, nn
 from torchrl.modules import NoisyLinear
 from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.common import AUTO_LOSS_MASK_KEYS
-from torchrl.objectives.value import TD0Estimator, TD1Estimator, TDLambdaEstimator, ValueEstimatorBase
+from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, ValueEstimatorBase
 from torchrl.objectives.value.functional import td0_return_estimate
 
 from rl_plugins.functional import lambda_returns
 from rl_plugins.functional.tensors import masked_reduce, require_shape
 from rl_plugins.modules import resample_noise
-
-_ESTIMATORS = {
-    ValueEstimators.TD0: TD0Estimator,
-    ValueEstimators.TD1: TD1Estimator,
-    ValueEstimators.TDLambda: TDLambdaEstimator,
-}
 
 
 class TemporalDifferenceLoss(LossModule):
@@ -33,29 +27,47 @@ class TemporalDifferenceLoss(LossModule):
     """
 
     reduction: str
+    _estimators: ClassVar[dict[ValueEstimators, type]] = {
+        ValueEstimators.TD0: TD0Estimator,
+        ValueEstimators.TD1: TD1Estimator,
+        ValueEstimators.TDLambda: TDLambdaEstimator,
+    }
 
     def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> "TemporalDifferenceLoss":
-        """Choose ``TD0``, ``TD1`` or ``TDLambda`` returns, with ``gamma`` and, for the last, ``lmbda``."""
+        """Choose ``TD0``, ``TD1`` or ``TDLambda`` returns, with ``gamma`` and, for the last, ``lmbda``.
+
+        The losses that use advantages also take ``GAE``, whose value targets are those of ``TDLambda``.
+        """
         value_type = self.default_value_estimator if value_type is None else value_type
-        estimator = _ESTIMATORS.get(value_type, value_type)
+        estimator = self._estimators.get(value_type, value_type)
         kind = estimator if isinstance(estimator, type) else type(estimator)
-        if kind not in _ESTIMATORS.values():
-            raise NotImplementedError(f"{type(self).__name__} has TD0, TD1 and TDLambda, not {value_type}.")
+        if kind not in self._estimators.values():
+            names = ", ".join(known.name for known in self._estimators)
+            raise NotImplementedError(f"{type(self).__name__} has {names}; not {value_type}.")
         if isinstance(estimator, type):
-            defaults = {"gamma": 0.99, **({"lmbda": 0.95} if kind is TDLambdaEstimator else {})}
+            defaults = {"gamma": 0.99, **({"lmbda": 0.95} if kind in (TDLambdaEstimator, GAE) else {})}
             rates = {name: float(hyperparams.pop(name, default)) for name, default in defaults.items()}
             if not all(0 <= rate <= 1 for rate in rates.values()):
                 raise ValueError(f"gamma and lmbda must be in [0, 1], got {rates}.")
             device = hyperparams.pop("device", next(self.parameters()).device)
-            estimator = kind(value_network=None, device=device, **rates)
-        if hyperparams or estimator.average_rewards:
-            raise TypeError(
-                f"{type(self).__name__} does not support {sorted(hyperparams) or 'average_rewards'}."
-            )
+            estimator = kind(value_network=getattr(self, "critic_network", None), device=device, **rates)
+        averages = [name for name in ("average_rewards", "average_gae") if getattr(estimator, name, False)]
+        if hyperparams or averages:
+            raise TypeError(f"{type(self).__name__} does not support {sorted(hyperparams) or averages}.")
         LossModule.make_value_estimator(self, estimator)
-        self.value_type = next(name for name, known in _ESTIMATORS.items() if known is kind)
+        self.value_type = next(name for name, known in self._estimators.items() if known is kind)
         self.set_keys()
         return self
+
+    def _register_coefficients(self, **coefficients: float | None) -> None:
+        """As buffers, so that assigning to one takes effect in a compiled update too."""
+        device = next(self.parameters()).device
+        for name, value in coefficients.items():
+            if value is not None and not value >= 0:
+                raise ValueError(f"{name} cannot be negative, got {value}.")
+            if hasattr(self, name):  # a TorchRL base class has set its default
+                delattr(self, name)
+            self.register_coeff_buffer(name, None if value is None else float(value), device=device)
 
     def _transition_keys(self, network_keys: Sequence[NestedKey], *others: NestedKey) -> list[NestedKey]:
         keys = self.tensor_keys

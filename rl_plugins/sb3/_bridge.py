@@ -129,7 +129,7 @@ class StatefulPolicy(BasePolicy):
                 torch.as_tensor(starts | (state is None), device=self.device),
                 deterministic,
             )
-        actions = action.cpu().numpy()
+        actions = clip_actions(action.cpu().numpy(), self.action_space)
         return actions if vectorized else actions.squeeze(0), (following.cpu().numpy(),)
 
     def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
@@ -139,6 +139,13 @@ class StatefulPolicy(BasePolicy):
 
     def forward(self, observation: Any, deterministic: bool = False) -> Tensor:
         return self._predict(observation, deterministic)
+
+
+def clip_actions(actions: np.ndarray, space: spaces.Space) -> np.ndarray:
+    """A batch of actions as the environment takes them: for a Box, in its shape and within its bounds."""
+    if isinstance(space, spaces.Box):
+        return np.clip(actions.reshape(-1, *space.shape), space.low, space.high)
+    return actions
 
 
 def count_observations(observation: Any) -> int:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from tensordict import TensorDict
 
@@ -53,7 +54,7 @@ class OptionRolloutBuffer(RolloutBuffer):
         space = self.observation_space
         rollout = {
             "observation": observation_tensors(self.observations, space, shape, self.device),
-            "action": self.actions[..., 0],
+            "action": self.actions if isinstance(self.action_space, spaces.Box) else self.actions[..., 0],
             "option": self.options,
             "previous_option": self.previous_options,
             "option_switched": self.switched,
@@ -67,6 +68,13 @@ class OptionRolloutBuffer(RolloutBuffer):
             },
         }
         return TensorDict(rollout, shape, self.device, names=["time", None])
+
+    def keep_estimates(self, rollout: TensorDict) -> None:
+        """Fill SB3's usual arrays from a rollout to which the loss has added advantages."""
+        self.values, self.returns, self.advantages, self.log_probs = (
+            rollout[key].reshape(rollout.shape).cpu().numpy()
+            for key in ("state_value", "value_target", "advantage", "action_log_prob")
+        )
 
 
 class DictOptionRolloutBuffer(OptionRolloutBuffer, DictRolloutBuffer):

@@ -23,7 +23,8 @@ from rl_plugins.sb3._bridge import Features, StatefulPolicy, fast_adam
 class MlpPolicy(StatefulPolicy):
     """Q over options, terminations and intra-option policies, on one features extractor.
 
-    ``network(observation)`` returns Q, β and the action logits. The state of ``predict`` is the option.
+    ``network(observation)`` returns Q, β and the action logits or, for a Box, the Gaussians' means and σ.
+    The state of ``predict`` is the option.
     """
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
@@ -32,7 +33,7 @@ class MlpPolicy(StatefulPolicy):
     def __init__(
         self,
         observation_space: spaces.Space,
-        action_space: spaces.Discrete,
+        action_space: spaces.Discrete | spaces.Box,
         lr_schedule: Schedule,
         n_options: int = 4,
         net_arch: Sequence[int] | None = None,
@@ -42,6 +43,9 @@ class MlpPolicy(StatefulPolicy):
         normalize_images: bool = True,
         optimizer_class: type[torch.optim.Optimizer] = torch.optim.Adam,
         optimizer_kwargs: dict[str, Any] | None = None,
+        log_std_init: float = 0.0,
+        state_dependent_std: bool = False,
+        has_target: bool = True,
     ) -> None:
         super().__init__(
             observation_space,
@@ -59,32 +63,46 @@ class MlpPolicy(StatefulPolicy):
         self.n_states = self.n_options = n_options
         self.net_arch = net_arch
         self.activation_fn = activation_fn
+        self.log_std_init, self.state_dependent_std = log_std_init, state_dependent_std
+        self.has_target = has_target
         extractor = self.make_features_extractor()
-        self.network = nn.Sequential(
-            Features(observation_space, extractor, normalize_images),
-            OptionCriticHeads(
-                extractor.features_dim, int(action_space.n), n_options, net_arch, activation_fn
-            ),
+        heads = OptionCriticHeads(
+            extractor.features_dim,
+            spaces.flatdim(action_space),
+            n_options,
+            net_arch,
+            activation_fn,
+            isinstance(action_space, spaces.Box),
+            log_std_init,
+            state_dependent_std,
         )
-        self.network_target = deepcopy(self.network).requires_grad_(False).eval()
+        self.head_keys = heads.out_keys
+        self.network = nn.Sequential(Features(observation_space, extractor, normalize_images), heads)
+        if has_target:
+            self.network_target = deepcopy(self.network).requires_grad_(False).eval()
         self.register_buffer("epsilon", torch.tensor(0.0))
         settings = {"lr": lr_schedule(1), **self.optimizer_kwargs}
         self.optimizer = optimizer_class(self.network.parameters(), **settings)
 
     def act(self, observation: Any, state: Tensor, is_first: Tensor, deterministic: bool) -> Sequence[Tensor]:
         """The action, the option, and whether the previous option ended."""
-        values, termination, logits = self.network(observation)
-        return continue_or_switch(values, termination, logits, state, is_first, self.epsilon, deterministic)
+        values, termination, logits, *scale = self.network(observation)
+        return continue_or_switch(
+            values, termination, logits, state, is_first, self.epsilon, deterministic, *scale
+        )
 
     def set_training_mode(self, mode: bool) -> None:
         self.network.train(mode)
         self.training = mode
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        names = "n_options net_arch activation_fn features_extractor_class features_extractor_kwargs"
+        names = (
+            "n_options net_arch activation_fn features_extractor_class features_extractor_kwargs "
+            "optimizer_class optimizer_kwargs log_std_init state_dependent_std has_target"
+        )
         return {
             **super()._get_constructor_parameters(),
-            **{name: getattr(self, name) for name in (*names.split(), "optimizer_class", "optimizer_kwargs")},
+            **{name: getattr(self, name) for name in names.split()},
             "lr_schedule": self._dummy_schedule,
         }
 

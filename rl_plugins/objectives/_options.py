@@ -1,0 +1,140 @@
+"""What both forms of Option-Critic share: the heads, the returns and the termination gradient."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensordict import NestedKey, TensorDictBase, TensorDictParams
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+
+from rl_plugins.functional import (
+    arrival_value,
+    log_prob_and_entropy,
+    masked_reduce,
+    pick,
+    termination_advantage,
+)
+from rl_plugins.modules._acting import unclipped_key
+from rl_plugins.objectives._contract import TemporalDifferenceLoss, frozen, run
+
+
+class Heads(NamedTuple):
+    """The network's outputs. With a ``scale``, ``policy`` holds Gaussian means; without, logits."""
+
+    values: Tensor
+    termination: Tensor
+    policy: Tensor
+    scale: Tensor | None
+
+
+class OptionLoss(TemporalDifferenceLoss):
+    """The parts of a loss over options that do not depend on how the policies and the critic are fitted."""
+
+    @dataclass
+    class _AcceptedKeys:
+        option_value: NestedKey = "option_value"
+        termination: NestedKey = "termination"
+        action_logits: NestedKey = "action_logits"
+        loc: NestedKey = "loc"
+        scale: NestedKey = "scale"
+        action: NestedKey = "action"
+        option: NestedKey = "option"
+        previous_option: NestedKey = "previous_option"
+        switched: NestedKey = "option_switched"
+        epsilon: NestedKey = "option_epsilon"
+        is_init: NestedKey = "is_init"
+        reward: NestedKey = "reward"
+        done: NestedKey = "done"
+        terminated: NestedKey = "terminated"
+        discount: NestedKey = "n_step_discount"
+        priority: NestedKey = "td_error"
+        priority_weight: NestedKey = "priority_weight"
+
+    default_keys = _AcceptedKeys
+    _schedulable_buffers = frozenset({"termination_margin", "deliberation_cost"})
+
+    network: TensorDictModuleBase
+    network_params: TensorDictParams
+    target_network_params: TensorDictParams
+
+    def _init_options(
+        self, network: TensorDictModuleBase, delay_value: bool, state_value: str, **coefficients: float
+    ) -> None:
+        if state_value not in ("max", "epsilon_greedy"):
+            raise ValueError(f"state_value must be 'max' or 'epsilon_greedy', got {state_value!r}.")
+        self.convert_to_functional(network, "network", create_target_params=delay_value)
+        self.state_value = state_value
+        self._register_coefficients(**coefficients)
+
+    def _option_keys(self, *others: NestedKey) -> list[NestedKey]:
+        keys = self.tensor_keys
+        acted = [keys.option, keys.previous_option, keys.switched, keys.is_init]
+        if self.state_value == "epsilon_greedy":
+            acted.append(keys.epsilon)
+        return self._transition_keys(self.network.in_keys, *acted, *others)
+
+    def _heads(self, params: TensorDictBase, data: TensorDictBase) -> Heads:
+        keys = self.tensor_keys
+        output = run(self.network, params, data)
+        values = output[keys.option_value]
+        return Heads(
+            values,
+            self._read(output, keys.termination, values.shape),
+            *self._read_policies(output, values.shape),
+        )
+
+    def _read_policies(self, data: TensorDictBase, shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
+        keys = self.tensor_keys
+        gaussian = data.get(keys.action_logits, None) is None and data.get(keys.loc, None) is not None
+        key = keys.loc if gaussian else keys.action_logits
+        policy = self._read(data, key, (*shape, data[key].shape[-1]))
+        return policy, self._read(data, keys.scale, policy.shape) if gaussian else None
+
+    def _score(self, data: TensorDictBase, heads: Heads) -> tuple[Tensor, Tensor, Tensor]:
+        """Q(s, ω), log π(a | s, ω) and the entropy of π(· | s, ω), for the option that acted."""
+        keys, shape, size = self.tensor_keys, heads.values.shape[:-1], heads.policy.shape[-1]
+        if heads.scale is None:
+            action = self._read_action(data, shape, size)
+        else:
+            drawn = unclipped_key(keys.action)
+            key = keys.action if data.get(drawn, None) is None else drawn
+            action = self._read(data, key, (*shape, size)).detach().to(heads.policy.dtype)
+        option = self._read_scalar(data, keys.option, shape)
+        return pick(heads.values, option), *log_prob_and_entropy(heads.policy, option, action, heads.scale)
+
+    def _value_targets(self, data: TensorDictBase) -> Tensor:
+        """Returns that pay the deliberation cost, and bootstrap from the arrival value."""
+        keys, following = self.tensor_keys, data.get("next")
+        with frozen(self.network):
+            values, termination, *_ = self._heads(self.target_network_params, following)
+            if "target_network_params" in dict(self.named_children()):  # β is that of the network that acts
+                termination = self._heads(self.network_params, following).termination
+        shape = values.shape[:-1]
+        option, switched, is_first, reward = (
+            self._read_scalar(data, key, shape)
+            for key in (keys.option, keys.switched, keys.is_init, ("next", keys.reward))
+        )
+        reward = reward.detach().to(values.dtype) - self.deliberation_cost * (
+            switched.bool() & ~is_first.bool()
+        )
+        arrival, valid = arrival_value(values, termination, option), self._read_valid(data, shape)
+        return self._returns(data, reward.unsqueeze(-1), arrival.unsqueeze(-1), valid).squeeze(-1)
+
+    def _termination_terms(
+        self, data: TensorDictBase, heads: Heads, valid: Tensor | None, weight: Tensor | None
+    ) -> dict[str, Tensor]:
+        """β(s, ω_prev) · sg(Q(s, ω_prev) - V(s) + ξ + η), and the mean of that β."""
+        keys, shape = self.tensor_keys, heads.values.shape[:-1]
+        continuing = ~self._read_scalar(data, keys.is_init, shape).bool()
+        # There is no previous option on a first step, whatever the entry holds.
+        previous = self._read_scalar(data, keys.previous_option, shape) * continuing
+        epsilon = 0.0 if self.state_value == "max" else self._read_scalar(data, keys.epsilon, shape)
+        margin = self.termination_margin + self.deliberation_cost
+        advantage = termination_advantage(heads.values.detach(), previous, margin, epsilon)
+        beta = pick(heads.termination, previous)
+        return {
+            "loss_termination": self._reduce(beta * advantage * continuing, valid, weight),
+            "termination_probability": masked_reduce(
+                beta.detach(), continuing if valid is None else continuing & valid
+            ),
+        }

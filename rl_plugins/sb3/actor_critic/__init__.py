@@ -1,0 +1,7 @@
+"""PPO and A2C for Stable-Baselines3."""
+
+from rl_plugins.sb3.actor_critic.a2c import A2C
+from rl_plugins.sb3.actor_critic.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+from rl_plugins.sb3.actor_critic.ppo import PPO
+
+__all__ = ["A2C", "PPO", "CnnPolicy", "MlpPolicy", "MultiInputPolicy"]

@@ -1,0 +1,110 @@
+"""SB3's A2C, trained by ``A2CLoss``."""
+
+from typing import Any
+
+import stable_baselines3
+import torch
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+
+from rl_plugins.objectives import A2CLoss
+from rl_plugins.sb3.actor_critic.policies import PolicyView
+from rl_plugins.sb3.actor_critic.rollouts import ActorCriticRollouts
+
+
+class A2C(ActorCriticRollouts, stable_baselines3.A2C):
+    """SB3's ``A2C``: the same arguments, defaults and meanings, and these keyword additions.
+
+    ``n_steps=1`` gives the online one-step actor-critic.
+
+    Args:
+        loss_function: the critic's, ``"l2"``, ``"l1"`` or ``"smooth_l1"`` (Huber).
+        max_grad_value: the largest gradient entry, or None.
+        compile: run each update as one compiled graph.
+
+    ``policy_kwargs={"state_dependent_std": True}`` makes a Gaussian policy's σ depend on the state.
+    """
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 7e-4,
+        n_steps: int = 5,
+        gamma: float = 0.99,
+        gae_lambda: float = 1.0,
+        ent_coef: float = 0.0,
+        vf_coef: float = 0.5,
+        max_grad_norm: float = 0.5,
+        rms_prop_eps: float = 1e-5,
+        use_rms_prop: bool = True,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        rollout_buffer_class: type[RolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        normalize_advantage: bool = False,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: torch.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        loss_function: str = "l2",
+        max_grad_value: float | None = None,
+        compile: bool = False,
+    ) -> None:
+        with self._explaining_action_space():
+            super().__init__(
+                policy,
+                env,
+                learning_rate=learning_rate,
+                n_steps=n_steps,
+                gamma=gamma,
+                gae_lambda=gae_lambda,
+                ent_coef=ent_coef,
+                vf_coef=vf_coef,
+                max_grad_norm=max_grad_norm,
+                rms_prop_eps=rms_prop_eps,
+                use_rms_prop=use_rms_prop,
+                use_sde=use_sde,
+                sde_sample_freq=sde_sample_freq,
+                rollout_buffer_class=rollout_buffer_class,
+                rollout_buffer_kwargs=rollout_buffer_kwargs,
+                normalize_advantage=normalize_advantage,
+                stats_window_size=stats_window_size,
+                tensorboard_log=tensorboard_log,
+                policy_kwargs=policy_kwargs and dict(policy_kwargs),  # SB3 writes its optimizer into this
+                verbose=verbose,
+                seed=seed,
+                device=device,
+                _init_setup_model=False,
+            )
+        self._init_learning(compile, max_grad_value)
+        self.loss_function = loss_function
+        if _init_setup_model:
+            self._setup_model()
+
+    def _build_loss(self) -> tuple[A2CLoss, None]:
+        if self.loss_function not in ("l2", "l1", "smooth_l1"):
+            raise ValueError(f"loss_function must be 'l2', 'l1' or 'smooth_l1', got {self.loss_function!r}.")
+        view = PolicyView(self.policy)
+        loss = A2CLoss(view, view, loss_critic_type=self.loss_function)
+        loss.make_value_estimator(gamma=self.gamma, lmbda=self.gae_lambda)
+        return loss, None
+
+    def train(self) -> None:
+        """One update on the whole rollout."""
+        with self._timed("optimizing"):
+            self._prepare_updates()
+            for batch in self._batches(None):
+                outputs = self._update(batch).outputs
+            self._summarize(
+                policy_loss=outputs["loss_objective"].item(),
+                value_loss=outputs["value_error"].item(),
+                entropy_loss=-outputs["entropy"].item(),
+                epochs=1,
+                samples=len(batch),
+            )

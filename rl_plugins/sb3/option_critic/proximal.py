@@ -1,0 +1,142 @@
+"""Proximal Option-Critic as an SB3 on-policy algorithm."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.utils import LinearSchedule
+from torch.distributions import Distribution
+
+from rl_plugins.functional.option_critic import option_policy
+from rl_plugins.objectives import ProximalOptionCriticLoss
+from rl_plugins.sb3._bridge import as_tensordict_module
+from rl_plugins.sb3._policy_gradient import ProximalTraining
+from rl_plugins.sb3.option_critic.buffers import OptionRolloutBuffer
+from rl_plugins.sb3.option_critic.collection import OptionCollection
+from rl_plugins.sb3.option_critic.policies import MlpPolicy
+
+_FALLING_RATE = LinearSchedule(1e-3, 1e-5, 1.0)
+
+
+class ProximalOptionCritic(ProximalTraining, OptionCollection):
+    """Proximal Option-Critic (Klissarov et al. 2017): PPO within each option, with a deliberation cost.
+
+    Actions are ``Discrete`` or a ``Box``.
+    ``predict`` returns the active option as its state: pass that back in, with ``episode_start``.
+
+    Args:
+        learning_rate: a number or a schedule. The default falls linearly, which steadies the final policy.
+        n_steps: steps per environment per rollout. By default, enough for 2,048 transitions, and at least 5.
+
+    ``n_options``, ``termination_margin``, ``deliberation_cost``, ``state_value``, ``ent_coef`` and the
+    ``exploration_*`` arguments are those of ``OptionCritic``. The others are those of ``PPO``.
+    """
+
+    _rollout_size = 2048
+    rollout_buffer: OptionRolloutBuffer
+
+    def __init__(
+        self,
+        policy: str | type[MlpPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = _FALLING_RATE,
+        *,
+        n_options: int = 2,
+        n_steps: int | None = None,
+        batch_size: int = 256,
+        n_epochs: int = 10,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        clip_range: float | Schedule = 0.2,
+        clip_range_vf: float | Schedule | None = None,
+        normalize_advantage: bool = True,
+        target_kl: float | None = None,
+        ent_coef: float | Schedule = 0.0,
+        vf_coef: float = 0.5,
+        termination_margin: float = 0.0,
+        deliberation_cost: float | Schedule = 0.0,
+        state_value: str = "max",
+        exploration_initial_eps: float = 1.0,
+        exploration_final_eps: float = 0.1,
+        exploration_fraction: float = 0.5,
+        max_grad_norm: float | None = 0.5,
+        max_grad_value: float | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: torch.device | str = "auto",
+        compile: bool = False,
+        _init_setup_model: bool = True,
+    ) -> None:
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            n_options=n_options,
+            n_steps=n_steps,
+            gamma=gamma,
+            gae_lambda=gae_lambda,
+            ent_coef=ent_coef,
+            vf_coef=vf_coef,
+            termination_margin=termination_margin,
+            deliberation_cost=deliberation_cost,
+            state_value=state_value,
+            exploration=(exploration_initial_eps, exploration_final_eps, exploration_fraction),
+            max_grad_norm=max_grad_norm,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+        )
+        self._init_learning(compile, max_grad_value)
+        self.batch_size, self.n_epochs = batch_size, n_epochs
+        self.clip_range, self.clip_range_vf = clip_range, clip_range_vf
+        self.normalize_advantage, self.target_kl = normalize_advantage, target_kl
+        if _init_setup_model:
+            self._setup_model()
+
+    def _policy_arguments(self) -> dict[str, Any]:
+        return {**self.policy_kwargs, "has_target": False}
+
+    def _build_loss(self) -> tuple[ProximalOptionCriticLoss, None]:
+        loss = ProximalOptionCriticLoss(
+            as_tensordict_module(self.policy.network, self.policy.head_keys),
+            state_value=self.state_value,
+            **self._clipping_arguments(),
+            **self._loss_coefficients(),
+        )
+        loss.make_value_estimator(gamma=self.gamma, lmbda=self.gae_lambda)
+        return loss, None
+
+    def train(self) -> None:
+        """``n_epochs`` passes over the rollout, or fewer if ``target_kl`` stops them."""
+        with self._timed("optimizing"):
+            self._prepare_updates()
+            buffer = self.rollout_buffer
+            rollout = self.learner.loss.add_advantages(buffer.as_tensordict(float(self.policy.epsilon)))
+            buffer.keep_estimates(rollout)
+            flat = rollout.exclude("next", *self.policy.head_keys).reshape(-1)
+            self._train_epochs(lambda: flat[torch.randperm(len(flat)).to(self.device)].split(self.batch_size))
+
+    def _policy_parts(self, observations: Any, rows: slice) -> Sequence[Distribution]:
+        _, _, policies, *scale = self.policy.network(observations)
+        options = self.rollout_buffer.to_torch(self.rollout_buffer.options.reshape(-1)[rows])
+        return [option_policy(policies, options, *scale)]
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 1,
+        tb_log_name: str = "ProximalOptionCritic",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> "ProximalOptionCritic":
+        return super().learn(
+            total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+        )
