@@ -1,5 +1,7 @@
 """Batches, networks and environments that several test modules use."""
 
+from unittest.mock import patch
+
 import gymnasium as gym
 import numpy as np
 import torch
@@ -34,6 +36,15 @@ def option_transitions(shape=(6,)):
             "is_init": torch.rand(*shape, 1) < 0.2,
         }
     )
+
+
+def scored(batch):
+    """``batch`` as an actor and a critic left it, some updates ago."""
+    old = {
+        "action_log_prob": -0.4 - 0.6 * torch.rand(batch.shape),
+        "state_value": torch.randn(*batch.shape, 1),
+    }
+    return batch.update(old)
 
 
 def ensemble_transitions(shape=(6,), n_heads=3):
@@ -80,6 +91,13 @@ def snapshot(module):
     return {name: x.clone() for name, x in module.state_dict().items() if isinstance(x, torch.Tensor)}
 
 
+def logged(model):
+    """What an SB3 model would write to its logs now."""
+    with patch.object(model.logger, "dump"):
+        model.dump_logs()
+    return dict(model.logger.name_to_value)
+
+
 class Toy(gym.Env):
     """Random observations. Action 1 pays 1. Episodes end by timeout and by termination, in turn."""
 
@@ -101,7 +119,7 @@ class Toy(gym.Env):
     def step(self, action):
         self.t += 1
         ended, odd = self.t == self.length, self.episode % 2 == 1
-        return self.observe(), float(action == 1), ended and not odd, ended and odd, {}
+        return self.observe(), float(np.all(np.asarray(action) >= 1)), ended and not odd, ended and odd, {}
 
 
 class Clock(Toy):

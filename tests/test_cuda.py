@@ -23,13 +23,12 @@ from tests.support import Toy, snapshot
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.loss_class.func.__name__)
+@pytest.mark.parametrize("case", CASES, ids=str)
 def test_compiled_on_the_gpu_agrees_with_eager_on_the_cpu(case):
     def learner(device):
-        torch.manual_seed(1)
-        loss = case.loss_class(case.network(()).to(device))
+        loss = case.loss(to=device)
         optimizer = torch.optim.Adam(loss.parameters(), 1e-2, eps=1e-4)
-        updater = TargetUpdate(loss, tau=0.5, interval=2)
+        updater = case.updater(loss)
         return Learner(loss, optimizer, max_grad_norm=0.5, target_updater=updater, compile=device == "cuda")
 
     cpu, gpu = learner("cpu"), learner("cuda")

@@ -12,6 +12,13 @@ from rl_plugins.sb3 import OptionCritic
 EXPECTED = {
     "option_critic_sb3": ({"steps": 512}, "Options in use"),
     "option_critic_torchrl": ({"steps": 512, "episodes": 1}, "optimum 15.0"),
+    "proximal_option_critic_sb3": ({"steps": 256, "n_envs": 2}, "Mean return"),
+    "proximal_option_critic_torchrl": ({"steps": 64, "frames_per_batch": 64}, "each option"),
+    "ppo_sb3": ({"steps": 64, "n_steps": 16}, "Mean return"),
+    "ppo_torchrl": ({"steps": 64, "frames_per_batch": 64}, "policy_variance"),
+    "a2c_sb3": ({"steps": 80}, "Mean return"),
+    "a2c_torchrl": ({"steps": 10}, "Mean return"),
+    "multi_agent_torchrl": ({}, "[2.0, 5.0, 6.0]"),
     "dqn_sb3": ({"steps": 200}, "Mean return"),
     "dqn_torchrl": ({"steps": 200}, "Mean return"),
     "bootstrapped_dqn_sb3": ({"steps": 120}, "Treasure found"),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import stable_baselines3
 import torch
+from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 from torchrl.data import PrioritizedSampler
 from torchrl.envs import Transform
@@ -25,6 +26,7 @@ SUBCLASS_NAMES = {
     "_n_updates _on_step _sample_action _setup_learn _setup_lr_schedule _setup_model _store_transition "
     "_total_timesteps _update_info_buffer _update_learning_rate _vec_normalize_env",
     "policy": "_build _dummy_schedule _get_constructor_parameters _predict",
+    "actor_critic_policy": "_get_action_dist_from_latent",
     "buffer": "_normalize_obs _normalize_reward",
     "loss": "_AcceptedKeys _schedulable_buffers",
     "sampler": "_empty _rng",
@@ -47,6 +49,7 @@ def test_the_subclass_names_exist():
     hosts = {
         "algorithm": model,
         "policy": model.policy,
+        "actor_critic_policy": ActorCriticPolicy,
         "buffer": model.replay_buffer,
         "loss": DQNLoss,
         "sampler": PrioritizedSampler,
@@ -64,6 +67,9 @@ def test_no_other_private_name_of_a_host_is_used():
     listed = {name for names in SUBCLASS_NAMES.values() for name in names.split()}
     own = {node.name for node in nodes(ast.FunctionDef)}
     own |= {node.attr for node in nodes(ast.Attribute) if isinstance(node.ctx, ast.Store)}
+    for statement in (statement for node in nodes(ast.ClassDef) for statement in node.body):
+        if isinstance(statement, ast.AnnAssign):
+            own.add(statement.target.id)
     assert {node.attr for node in nodes(ast.Attribute) if is_private(node.attr)} <= own | listed
     for node in nodes(ast.ImportFrom):
         if not node.module.startswith("rl_plugins"):

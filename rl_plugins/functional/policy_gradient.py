@@ -12,13 +12,14 @@ from rl_plugins.functional.tensors import masked_reduce, require_shape
 def clipped_objective(ratio: Tensor, advantage: Tensor, epsilon: float | Tensor) -> Tensor:
     """min(ρ A, clip(ρ, 1 - ε, 1 + ε) A), to be maximized."""
     require_shape("advantage", advantage, ratio.shape)
-    return torch.minimum(advantage * ratio, advantage * ratio.clamp(1 - epsilon, 1 + epsilon))
+    clipped = ratio.clamp(1 - epsilon, 1 + epsilon)  # type: ignore[arg-type]
+    return torch.minimum(advantage * ratio, advantage * clipped)
 
 
 def clipped_value(value: Tensor, old_value: Tensor, limit: float | Tensor) -> Tensor:
     """``value``, kept within ``limit`` of ``old_value``."""
     require_shape("old_value", old_value, value.shape)
-    return old_value + (value - old_value).clamp(-limit, limit)
+    return old_value + (value - old_value).clamp(-limit, limit)  # type: ignore[arg-type]
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:

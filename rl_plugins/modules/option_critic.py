@@ -185,7 +185,8 @@ class OptionCriticActor(Actor):
         with torch.no_grad():
             heads = self.network(tensordict.select(*self.network.in_keys).clone(False))
         outputs = [heads.get(key) for key in self.network.out_keys]
-        values, termination, logits, scale = outputs[-4:] if self.continuous else (*outputs[-3:], None)
+        scale = outputs.pop() if self.continuous else None
+        values, termination, logits = outputs[-3:]
         self._require_actions(logits.shape[-1])
         previous = tensordict[self._previous_key]
         is_first = self._read_is_init(tensordict, self.is_init_key, previous)

@@ -57,6 +57,11 @@ class ActorCriticLoss(AdvantageLoss):
                 "tensor, or use TorchRL's own loss for a CompositeDistribution."
             )
 
+    def _adopt_value_key(self) -> None:
+        """The estimator insists on a key that the critic writes."""
+        if self.tensor_keys.value not in self.critic_network.out_keys:
+            self.set_keys(value=self.critic_network.out_keys[-1])
+
     def _network_keys(self) -> list[NestedKey]:
         """What the networks read from the batch."""
         from_batch = [key for key in self.critic_network.in_keys if key not in self.actor_network.out_keys]
@@ -110,7 +115,7 @@ class ActorCriticLoss(AdvantageLoss):
                 f"{type(self).__name__} does not take a CompositeDistribution; TorchRL's own does."
             )
         shape = policy.batch_shape
-        if type(policy) in (Categorical, OneHotCategorical):
+        if isinstance(policy, Categorical) and type(policy) in (Categorical, OneHotCategorical):
             return pick(policy.logits, self._read_action(data, shape, policy.logits.shape[-1]))
         # TorchRL's masked one-hot distribution declares no event shape.
         expected = policy.mode.shape if isinstance(policy, Categorical) else shape + policy.event_shape

@@ -64,6 +64,7 @@ class A2CLoss(ActorCriticLoss, objectives.A2CLoss):
     ) -> None:
         self._check_actor(actor_network)
         super().__init__(actor_network, critic_network, functional=False)
+        self._adopt_value_key()
         self._init_terms(
             loss_critic_type,
             normalize_advantage,

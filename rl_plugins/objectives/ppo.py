@@ -75,6 +75,7 @@ class ClipPPOLoss(ActorCriticLoss, ClippedLoss, objectives.ClipPPOLoss):
     ) -> None:
         self._check_actor(actor_network)
         super().__init__(actor_network, critic_network, functional=False)
+        self._adopt_value_key()
         self.pessimistic_value = pessimistic_value
         self._init_terms(
             loss_critic_type,

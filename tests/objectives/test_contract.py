@@ -11,14 +11,22 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch.testing import assert_close
+from torchrl.modules import MLP, ProbabilisticActor, ValueOperator
 from torchrl.objectives import HardUpdate, SoftUpdate, ValueEstimators
 from torchrl.objectives.value import TD0Estimator
 
 from rl_plugins import objectives
 from rl_plugins.learner import Learner, TargetUpdate
 from rl_plugins.modules import EnsembleQNetwork, OptionCriticNetwork, q_network
-from rl_plugins.objectives import DQNLoss, EnsembleDQNLoss, OptionCriticLoss
-from tests.support import ensemble_transitions, option_transitions, snapshot, transitions
+from rl_plugins.objectives import (
+    A2CLoss,
+    ClipPPOLoss,
+    DQNLoss,
+    EnsembleDQNLoss,
+    OptionCriticLoss,
+    ProximalOptionCriticLoss,
+)
+from tests.support import ensemble_transitions, option_transitions, scored, snapshot, transitions
 
 pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")
 
@@ -27,15 +35,40 @@ def q_module(network, group=()):
     return TensorDictModule(network, [(*group, "observation")], [(*group, "action_value")])
 
 
+def actor_and_critic(group):
+    observation, logits = [(*group, "observation")], (*group, "logits")
+    actor = ProbabilisticActor(
+        TensorDictModule(MLP(3, 2, num_cells=[8]), observation, [logits]),
+        {"logits": logits},
+        distribution_class=torch.distributions.Categorical,
+        return_log_prob=True,
+    )
+    return actor, ValueOperator(MLP(3, 1, num_cells=[8]), observation, [(*group, "state_value")])
+
+
 @dataclass
 class Case:
+    """``network(group)`` builds the loss's network, or a tuple of them."""
+
     loss_class: Callable
     network: Callable
     batch: Callable
+    has_targets: bool = True
+    discrete: bool = True
+    inductor: bool = True  # whether a test pays for a real build, rather than only tracing
 
-    def loss(self, group=(), **kwargs):
+    def __str__(self):
+        return self.loss_class.func.__name__
+
+    def loss(self, group=(), to="cpu", **kwargs):
+        """``to`` is the networks' device or dtype."""
         torch.manual_seed(1)
-        return self.loss_class(self.network(group), **kwargs)
+        networks = self.network(group)
+        networks = networks if isinstance(networks, tuple) else (networks,)
+        return self.loss_class(*(network.to(to) for network in networks), **kwargs)
+
+    def updater(self, loss):
+        return TargetUpdate(loss, tau=0.5, interval=2) if self.has_targets else None
 
 
 CASES = [
@@ -50,10 +83,37 @@ CASES = [
         lambda group: q_module(EnsembleQNetwork(3, 2, 3, hidden=[8], dueling=True), group),
         ensemble_transitions,
     ),
+    Case(
+        partial(A2CLoss, loss_critic_type="l1"),
+        actor_and_critic,
+        transitions,
+        has_targets=False,
+        inductor=False,
+    ),
+    Case(
+        partial(ClipPPOLoss, normalize_advantage=True, clip_value=0.5),
+        actor_and_critic,
+        lambda shape=(6,): scored(transitions(shape)),
+        has_targets=False,
+    ),
+    Case(
+        partial(ProximalOptionCriticLoss, deliberation_cost=0.1, normalize_advantage=True),
+        lambda group: OptionCriticNetwork(
+            3, 2, 2, hidden=[8], in_key=(*group, "observation"), continuous=True
+        ),
+        lambda shape=(6,): scored(option_transitions(shape)).set("action", 0.1 * torch.randn(*shape, 2)),
+        has_targets=False,
+        discrete=False,
+        inductor=False,
+    ),
 ]
 
 
-@pytest.fixture(params=CASES, ids=lambda case: case.loss_class.func.__name__)
+def cases_with(feature):
+    return pytest.mark.parametrize("case", [case for case in CASES if getattr(case, feature)], ids=str)
+
+
+@pytest.fixture(params=CASES, ids=str)
 def case(request):
     return request.param
 
@@ -69,7 +129,8 @@ def one_step(loss):
 def nest(loss, group):
     """Points every key of the loss into ``group``."""
     keys = {field.name: getattr(loss.tensor_keys, field.name) for field in fields(loss.tensor_keys)}
-    loss.set_keys(**{name: (group, key) for name, key in keys.items() if key and name != "priority_weight"})
+    keys = {name: key for name, key in keys.items() if key and key[0] != group and name != "priority_weight"}
+    loss.set_keys(**{name: (group, key) for name, key in keys.items()})
     return loss
 
 
@@ -178,6 +239,7 @@ def test_padding_changes_nothing(case, estimator):
     assert not padded["td_error"][5:].any()
 
 
+@cases_with("discrete")
 def test_one_hot_actions_equal_indices(case):
     loss, batch = case.loss(), case.batch()
     expected = terms(loss(batch))
@@ -188,12 +250,8 @@ def test_float64(case):
     batch = case.batch()
     expected = terms(case.loss()(batch))
     doubled = batch.apply(lambda x: x.double() if x.is_floating_point() else x)
-    found = terms(case.loss_class(case.loss().get_stateful_net(_network_name(case.loss())).double())(doubled))
+    found = terms(case.loss(to=torch.float64)(doubled))
     assert_close(found, {key: value.double() for key, value in expected.items()}, atol=1e-5, rtol=1e-5)
-
-
-def _network_name(loss):
-    return "network" if hasattr(loss, "network") else "value_network"
 
 
 def test_a_shape_that_would_broadcast_is_named(case):
@@ -223,6 +281,7 @@ def test_value_estimators(case):
         total(gamma=1.5)
 
 
+@cases_with("has_targets")
 @pytest.mark.parametrize(
     "make_updater", [partial(SoftUpdate, tau=0.5), partial(HardUpdate, value_network_update_interval=1)]
 )
@@ -252,11 +311,14 @@ def test_dynamo_traces_one_graph(case):
     assert_close(terms(torch.compile(loss, fullgraph=True, backend="eager")(batch)), terms(loss(batch)))
 
 
-def test_compiled_learner_agrees_with_eager(case):
+def test_compiled_learner_agrees_with_eager(case, request):
+    if not case.inductor:
+        request.getfixturevalue("trace_only")
+
     def learner(compile):
         loss = case.loss()
         optimizer = torch.optim.Adam(loss.parameters(), 1e-2, eps=1e-4)
-        updater = TargetUpdate(loss, tau=0.5, interval=2)
+        updater = case.updater(loss)
         return Learner(loss, optimizer, max_grad_norm=0.5, target_updater=updater, compile=compile)
 
     eager, compiled = learner(False), learner(True)

@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import inspect
 from functools import partial
 
 import cloudpickle
@@ -30,6 +31,9 @@ OFF_POLICY = {
 }
 SETTINGS = {
     sb3.OptionCritic: {"n_steps": 4},
+    sb3.ProximalOptionCritic: {"n_steps": 4, "batch_size": 4, "n_epochs": 2},
+    sb3.PPO: {"n_steps": 4, "batch_size": 4, "n_epochs": 2},
+    sb3.A2C: {"n_steps": 4},
     sb3.DQN: {
         **OFF_POLICY,
         "double": True,
@@ -42,6 +46,14 @@ SETTINGS = {
     sb3.GPBoundedDQN: {**OFF_POLICY, "gp_kwargs": {"capacity": 16, "update_interval": 5}},
 }
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
+
+
+def takes(algorithm, argument):
+    return any(argument in inspect.signature(x.__init__).parameters for x in algorithm.__mro__[:-1])
+
+
+def classes_with(argument):
+    return pytest.mark.parametrize("algorithm", [x for x in SETTINGS if takes(x, argument)])
 
 
 def make(algorithm, env=None, policy="MlpPolicy", n_envs=2, **kwargs):
@@ -149,6 +161,7 @@ def test_a_newer_format_is_refused(algorithm, tmp_path):
         algorithm.load(tmp_path / "model")
 
 
+@classes_with("tau")
 def test_the_policys_target_network_is_the_one_that_the_loss_uses(algorithm):
     model = make(algorithm)
     before = snapshot(model.policy)
@@ -168,8 +181,11 @@ def test_vec_normalize_reaches_the_loss(algorithm, monkeypatch):
     monkeypatch.setattr(model.learner, "update", lambda batch: update(batches.append(batch) or batch))
     model.learn(64)
     seen = torch.cat(batches)
-    assert max(seen["observation"].abs().max(), seen["next", "observation"].abs().max()) <= 10
-    assert 0 < seen["next", "reward"].max() < 1
+    assert seen["observation"].abs().max() <= 10
+    if "advantage" in seen:  # the rewards have already gone into these
+        assert 0 < model.rollout_buffer.rewards.max() < 1
+    else:
+        assert seen["next", "observation"].abs().max() <= 10 and 0 < seen["next", "reward"].max() < 1
 
 
 def test_callbacks_can_stop_and_checkpoint(algorithm, tmp_path):
@@ -192,7 +208,8 @@ def test_logs(algorithm, tmp_path):
     positive = "train/grad_max train/grad_rms rollout/buffer_size time/acting time/env time/optimizing"
     assert all(float(last[name]) > 0 for name in positive.split())
     assert float(last["rollout/ep_len_mean"]) == 7
-    assert {"rollout/ep_rew_mean", "rollout/exploration_rate", "train/loss_running_mean"} <= set(last)
+    assert {"rollout/ep_rew_mean", "train/loss_running_mean"} <= set(last)
+    assert ("rollout/exploration_rate" in last) == takes(algorithm, "exploration_final_eps")
     assert {f"train/{key}" for key in model.learner.loss.out_keys} <= set(last)
 
 
@@ -217,16 +234,19 @@ def test_clipping_by_value(algorithm):
 
 
 def test_bad_input_is_named(algorithm):
-    with pytest.raises(ValueError, match="Discretize"):
-        make(algorithm, Toy(action_space=spaces.Box(-1, 1, (1,))))
+    with pytest.raises(ValueError, match=r"needs a .* action space, got Tuple"):
+        make(algorithm, Toy(action_space=spaces.Tuple([spaces.Discrete(2)] * 2)))
+    if issubclass(algorithm, sb3.DQN):
+        with pytest.raises(ValueError, match="Discretize"):
+            make(algorithm, Toy(action_space=spaces.Box(-1, 1, (1,))))
     with pytest.raises(ValueError, match="starts at 0"):
         make(algorithm, Toy(action_space=spaces.Discrete(2, start=1)))
     with pytest.raises(TypeError, match="nonsense"):
         make(algorithm, nonsense=1)
-    with pytest.raises(ValueError, match="exploration_final_eps"):
-        make(algorithm, exploration_final_eps=2)
-    with pytest.raises(ValueError, match=r"target.update.interval"):
-        make(algorithm, target_update_interval=0)
+    for name, value in {"exploration_final_eps": 2, "target_update_interval": 0, "n_epochs": 0}.items():
+        if takes(algorithm, name):
+            with pytest.raises(ValueError, match=name.replace("_", ".")):
+                make(algorithm, **{name: value})
 
 
 @pytest.mark.parametrize(
@@ -256,6 +276,7 @@ class AliasedExtractor(BaseFeaturesExtractor):
         return self.net(observation)
 
 
+@classes_with("tau")
 @pytest.mark.parametrize("frozen", [False, True])
 def test_targets_follow_a_layer_that_is_registered_twice_or_frozen(algorithm, frozen):
     model = make(algorithm, policy_kwargs={"features_extractor_class": AliasedExtractor})

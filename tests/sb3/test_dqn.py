@@ -1,5 +1,6 @@
 import inspect
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -51,6 +52,28 @@ def test_one_seed_gives_the_same_weights_as_sb3(settings):
         for algorithm in (stable_baselines3.DQN, DQN)
     )
     assert_close(snapshot(ours.policy), snapshot(theirs.policy), atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("n_steps", [1, 3])
+def test_loss_and_gradients_equal_sb3s_on_one_batch(n_steps):
+    settings = {**SMALL, "n_steps": n_steps, "max_grad_norm": np.inf, "learning_rate": 1e-2}
+    theirs = stable_baselines3.DQN("MlpPolicy", Toy(), **settings).learn(60)  # the target now lags
+    theirs.replay_buffer.rewards *= 3  # so that errors fall on both sides of the Huber loss's bend
+    ours, gradients = DQN("MlpPolicy", Toy(), **settings).learn(1), []
+    ours.policy.load_state_dict(theirs.policy.state_dict())
+    batch = theirs.replay_buffer.sample(64)
+    assert 0 < batch.dones.sum() < 64
+    fixed = SimpleNamespace(sample=lambda *_, **__: batch, n_steps=n_steps)
+    ours.replay_buffer = theirs.replay_buffer = fixed
+    for model in (theirs, ours):
+        model.policy.optimizer.register_step_pre_hook(
+            lambda optimizer, *_: gradients.append(
+                [x.grad.clone() for x in optimizer.param_groups[0]["params"]]
+            )
+        )
+        model.train(1, 64)
+    assert_close(*gradients)
+    assert ours._last_update.loss == pytest.approx(theirs.logger.name_to_value["train/loss"], rel=1e-5)
 
 
 def test_sb3s_models_and_buffers_open(tmp_path):

@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from stable_baselines3.common.policies import ActorCriticPolicy
 
 from rl_plugins import sb3
 from rl_plugins.sb3._base import FORMAT_VERSION
@@ -24,7 +25,13 @@ def test_it_opens_gives_the_same_outputs_and_trains_on(path):
     env = gym.make("rl_plugins/HazardGrid-v0")
     model, expected = getattr(sb3, path.stem).load(path, env, "cpu"), np.load(path.with_suffix(".npz"))
     observations = torch.from_numpy(env.unwrapped.observations)
-    for name, network in model.policy.named_children():
+    networks = dict(model.policy.named_children())
+    if isinstance(model.policy, ActorCriticPolicy):  # its children are layers, not whole networks
+        networks = {
+            "values": model.policy.predict_values,
+            "logits": lambda x: model.policy.get_distribution(x).distribution.logits,
+        }
+    for name, network in networks.items():
         output = network(observations)
         values = output[0] if isinstance(output, tuple) else output
         np.testing.assert_allclose(values.detach(), expected[name], atol=1e-5)

@@ -41,6 +41,10 @@ class ActorCriticRollouts(AdvantageTraining, OnPolicyAlgorithm):
         super()._setup_model()
         self._reset_learner()
 
+    def _reset_learner(self) -> None:
+        super()._reset_learner()
+        self._update_loss_settings()
+
     def _update_loss_settings(self) -> None:
         loss = self.learner.loss
         loss.entropy_coeff, loss.critic_coeff = float(self.ent_coef), float(self.vf_coef)
