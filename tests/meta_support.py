@@ -7,8 +7,11 @@ from gymnasium import spaces
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torchrl.modules import MLP, OneHotCategorical, ProbabilisticActor, TanhNormal
 
-from rl_plugins.modules.critics import StackedCritics
+from rl_plugins import sb3
+from rl_plugins.modules import StackedCritics
 from tests.support import transitions
+
+ALGORITHMS = sorted(set(sb3.__all__) - {"AdaptationCallback", "evaluate_adaptation"})
 
 
 def continuous_transitions(shape=(6,)):

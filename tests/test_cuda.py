@@ -1,7 +1,5 @@
 """The same promises on a GPU."""
 
-from functools import partial
-
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -16,15 +14,17 @@ from torchrl.envs import Compose, GymEnv
 from rl_plugins import data, modules, sb3
 from rl_plugins.learner import Learner, NonFiniteError, TargetUpdate
 from rl_plugins.objectives import EnsembleDQNLoss
-from tests.objectives.test_contract import CASES
-from tests.sb3.test_contract import IMAGE, SETTINGS, brightness, make
-from tests.support import Toy, snapshot
+from tests.objectives.test_contract import CASES, constant_noise
+from tests.sb3.test_contract import IMAGE, SETTINGS, brightness, make, toy
+from tests.support import snapshot
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_compiled_on_the_gpu_agrees_with_eager_on_the_cpu(case):
+def test_compiled_on_the_gpu_agrees_with_eager_on_the_cpu(case, monkeypatch):
+    monkeypatch.setattr(torch, "randn_like", constant_noise)
+
     def learner(device):
         loss = case.loss(to=device)
         optimizer = torch.optim.Adam(loss.parameters(), 1e-2, eps=1e-4)
@@ -45,7 +45,7 @@ def test_compiled_on_the_gpu_agrees_with_eager_on_the_cpu(case):
 @pytest.mark.parametrize("algorithm", SETTINGS)
 @pytest.mark.parametrize("policy", ["MlpPolicy", "CnnPolicy"])
 def test_sb3_trains_compiled_and_loads_on_either_device(algorithm, policy, tmp_path):
-    env = make_vec_env(partial(Toy, IMAGE if policy == "CnnPolicy" else None), 2)
+    env = make_vec_env(toy(algorithm, IMAGE if policy == "CnnPolicy" else None), 2)
     features = {"gp_features": brightness} if algorithm is sb3.GPBoundedDQN and policy == "CnnPolicy" else {}
     model = make(algorithm, env, policy, device="cuda", compile=True, **features).learn(64)
     assert model.learner.n_graphs == 1

@@ -7,14 +7,16 @@ from pathlib import Path
 
 import stable_baselines3
 import torch
+from stable_baselines3.common.callbacks import EventCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 from torchrl.data import PrioritizedSampler
 from torchrl.envs import Transform
-from torchrl.objectives import DQNLoss
+from torchrl.objectives import DQNLoss, SACLoss
 
 import rl_plugins
 from rl_plugins import _torch_internals
+from tests.meta_support import sac_networks
 from tests.support import Toy
 
 SOURCES = sorted(Path(rl_plugins.__file__).parent.rglob("*.py"))
@@ -24,13 +26,16 @@ SUBCLASS_NAMES = {
     "algorithm": "_convert_train_freq _create_aliases _current_progress_remaining _episode_num "
     "_excluded_save_params _get_torch_save_params _init_callback _last_episode_starts _last_obs _n_calls "
     "_n_updates _on_step _sample_action _setup_learn _setup_lr_schedule _setup_model _store_transition "
-    "_total_timesteps _update_info_buffer _update_learning_rate _vec_normalize_env",
+    "_total_timesteps _update_info_buffer _update_learning_rate _vec_normalize_env "
+    "_update_current_progress_remaining _wrap_env",
+    "callback": "_init_callback _on_event _on_step",
     "policy": "_build _dummy_schedule _get_constructor_parameters _predict",
     "actor_critic_policy": "_get_action_dist_from_latent",
     "buffer": "_normalize_obs _normalize_reward",
     "loss": "_AcceptedKeys _schedulable_buffers",
+    "sac_loss": "_alpha _has_update_associated _make_vmap",
     "sampler": "_empty _rng",
-    "transform": "_inv_call",
+    "transform": "_inv_call _reset _step",
 }
 
 
@@ -52,6 +57,8 @@ def test_the_subclass_names_exist():
         "actor_critic_policy": ActorCriticPolicy,
         "buffer": model.replay_buffer,
         "loss": DQNLoss,
+        "sac_loss": SACLoss(*sac_networks(stacked=False)),
+        "callback": EventCallback,
         "sampler": PrioritizedSampler,
         "transform": Transform,
     }

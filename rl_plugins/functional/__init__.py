@@ -34,6 +34,13 @@ from rl_plugins.functional.q_learning import (
     scaled_noise,
 )
 from rl_plugins.functional.returns import lambda_returns, n_step_window
+from rl_plugins.functional.soft_actor_critic import tanh_gaussian
+from rl_plugins.functional.task_inference import (
+    gated_recurrence,
+    gaussian_factor_sums,
+    gaussian_product,
+    kl_to_standard_normal,
+)
 from rl_plugins.functional.tensors import masked_reduce, pick
 
 __all__ = [
@@ -48,7 +55,11 @@ __all__ = [
     "continue_or_switch",
     "dueling_values",
     "epsilon_greedy",
+    "gated_recurrence",
+    "gaussian_factor_sums",
+    "gaussian_product",
     "greedy_value",
+    "kl_to_standard_normal",
     "lambda_returns",
     "log_prob_and_entropy",
     "masked_argmax",
@@ -62,6 +73,7 @@ __all__ = [
     "safe_action",
     "scaled_noise",
     "standardize",
+    "tanh_gaussian",
     "termination_advantage",
     "vote_scores",
 ]

@@ -8,27 +8,43 @@ from rl_plugins.modules.acting_rules import (
     MemberPerEpisode,
 )
 from rl_plugins.modules.bound_rules import SafeAction, SelectBound
+from rl_plugins.modules.context_encoders import (
+    ContextEncoder,
+    ContextFeatures,
+    DeterministicContextEncoder,
+    GaussianContextEncoder,
+    RecurrentContextEncoder,
+)
+from rl_plugins.modules.critics import StackedCritics
 from rl_plugins.modules.ensemble import EnsembleLinear, EnsembleQNetwork
 from rl_plugins.modules.option_critic import OptionCriticActor, OptionCriticNetwork
 from rl_plugins.modules.q_networks import CandidateScorer, noise_scale, q_network, resample_noise
 from rl_plugins.modules.reward_gp import RewardGP
 from rl_plugins.modules.reward_model import RewardModel
+from rl_plugins.modules.task_latent import TaskLatent
 
 __all__ = [
     "CandidateScorer",
+    "ContextEncoder",
+    "ContextFeatures",
+    "DeterministicContextEncoder",
     "EnsembleLinear",
     "EnsembleQNetwork",
     "ExponentialEGreedy",
     "FreshNoise",
+    "GaussianContextEncoder",
     "MajorityVote",
     "MeanPlusStd",
     "MemberPerEpisode",
     "OptionCriticActor",
     "OptionCriticNetwork",
+    "RecurrentContextEncoder",
     "RewardGP",
     "RewardModel",
     "SafeAction",
     "SelectBound",
+    "StackedCritics",
+    "TaskLatent",
     "noise_scale",
     "q_network",
     "resample_noise",

@@ -29,12 +29,8 @@ class SoftActorCritic(TemporalDifferenceLoss):
     def _set_up(self, **coefficients: float) -> None:
         if self.loss_function not in ("l2", "smooth_l1", "l1"):
             raise ValueError(f"loss_function must be 'l2', 'smooth_l1' or 'l1', got {self.loss_function!r}.")
-        like = next(self.actor_network.parameters())
-        for name, value in coefficients.items():
-            if not value >= 0:
-                raise ValueError(f"{name} cannot be negative, got {value}.")
-            self.register_coeff_buffer(name, float(value), device=like.device, dtype=like.dtype)
-        self.log_alpha.data = self.log_alpha.data.to(like.dtype)
+        self._register_coefficients(**coefficients)
+        self.log_alpha.data = self.log_alpha.data.to(next(self.actor_network.parameters()).dtype)
         self._critic_action_key = self.actor_network.dist_sample_keys[0]
         inputs = dict.fromkeys([*self.actor_network.in_keys, *self.qvalue_network.in_keys])
         self._state_keys = [key for key in inputs if key != self._critic_action_key]

@@ -3,5 +3,19 @@
 from rl_plugins.sb3.actor_critic import A2C, PPO
 from rl_plugins.sb3.dqn import DQN, BootstrappedDQN, GPBoundedDQN
 from rl_plugins.sb3.option_critic import OptionCritic, ProximalOptionCritic
+from rl_plugins.sb3.pearl import PEARL, AdaptationCallback, evaluate_adaptation
+from rl_plugins.sb3.sac import SAC
 
-__all__ = ["A2C", "DQN", "PPO", "BootstrappedDQN", "GPBoundedDQN", "OptionCritic", "ProximalOptionCritic"]
+__all__ = [
+    "A2C",
+    "DQN",
+    "PEARL",
+    "PPO",
+    "SAC",
+    "AdaptationCallback",
+    "BootstrappedDQN",
+    "GPBoundedDQN",
+    "OptionCritic",
+    "ProximalOptionCritic",
+    "evaluate_adaptation",
+]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from rl_plugins.learner import TargetUpdate
 from rl_plugins.learner.optimizer_group import OptimizerGroup
-from rl_plugins.objectives.sac import SACLoss
+from rl_plugins.objectives import SACLoss
 from rl_plugins.sb3._bridge import share_memory
 from rl_plugins.sb3._collection import OffPolicyCollection
 from rl_plugins.sb3._replay import ReplayTraining
@@ -45,7 +45,7 @@ class SAC(ReplayTraining, OffPolicyCollection, stable_baselines3.SAC):
     """
 
     _action_spaces: ClassVar[tuple[type[spaces.Space], ...]] = (spaces.Box,)
-    _action_space_advice = "For discrete actions, use an algorithm such as DQN or PPO."
+    _action_space_advice: ClassVar[str] = "For discrete actions, use an algorithm such as DQN or PPO."
     _group: OptimizerGroup | None = None
 
     def __init__(

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 from torch.testing import assert_close
 
-from rl_plugins.data.task_replay import TaskReplayBuffer
+from rl_plugins.data import TaskReplayBuffer
 
 
 def numbered(start, n):

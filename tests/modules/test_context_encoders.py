@@ -10,21 +10,21 @@ from torch.testing import assert_close
 from torchrl.collectors import Collector
 from torchrl.envs import GymWrapper, SerialEnv
 
-from rl_plugins.data.task_replay import TaskReplayBuffer
+from rl_plugins.data import TaskReplayBuffer
 from rl_plugins.envs import TaskCycle
-from rl_plugins.functional.task_inference import (
+from rl_plugins.functional import (
     gated_recurrence,
     gaussian_factor_sums,
     gaussian_product,
     kl_to_standard_normal,
 )
-from rl_plugins.modules.context_encoders import (
+from rl_plugins.modules import (
     ContextFeatures,
     DeterministicContextEncoder,
     GaussianContextEncoder,
     RecurrentContextEncoder,
+    TaskLatent,
 )
-from rl_plugins.modules.task_latent import TaskLatent
 from tests.meta_support import Echo
 
 KINDS = [GaussianContextEncoder, DeterministicContextEncoder, RecurrentContextEncoder]

@@ -21,11 +21,14 @@ from rl_plugins.modules import EnsembleQNetwork, OptionCriticNetwork, q_network
 from rl_plugins.objectives import (
     A2CLoss,
     ClipPPOLoss,
+    DiscreteSACLoss,
     DQNLoss,
     EnsembleDQNLoss,
     OptionCriticLoss,
     ProximalOptionCriticLoss,
+    SACLoss,
 )
+from tests.meta_support import continuous_transitions, discrete_sac_networks, sac_networks
 from tests.support import ensemble_transitions, option_transitions, scored, snapshot, transitions
 
 pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")
@@ -106,7 +109,29 @@ CASES = [
         discrete=False,
         inductor=False,
     ),
+    Case(
+        partial(SACLoss, target_entropy=-2.0, num_qvalue_nets=None, alpha_init=0.5, pre_tanh_penalty=0.1),
+        sac_networks,
+        continuous_transitions,
+        discrete=False,
+    ),
+    Case(
+        partial(DiscreteSACLoss, num_actions=2, num_qvalue_nets=None, alpha_init=0.5),
+        discrete_sac_networks,
+        transitions,
+        inductor=False,
+    ),
 ]
+
+
+def constant_noise(like):
+    return torch.full_like(like, 0.3)
+
+
+@pytest.fixture(autouse=True)
+def same_noise_for_every_transition(monkeypatch):
+    """So that SAC's terms can be compared between calls and between batch layouts."""
+    monkeypatch.setattr(torch, "randn_like", constant_noise)
 
 
 def cases_with(feature):
@@ -135,7 +160,8 @@ def nest(loss, group):
 
 
 def test_every_loss_has_a_case():
-    assert {case.loss_class.func.__name__ for case in CASES} == set(objectives.__all__)
+    """PEARLLoss takes batches by task, so test_pearl.py holds it to these promises."""
+    assert {*map(str, CASES), "PEARLLoss"} == set(objectives.__all__)
 
 
 def test_declared_keys_are_enough_and_all_needed(case):
@@ -292,7 +318,7 @@ def test_stock_updaters_move_the_targets(case, make_updater):
     assert all(torch.equal(x, before[name]) for name, x in snapshot(loss).items() if "target" in name)
     updater.step()
     after, tau = snapshot(loss), 1 - getattr(updater, "eps", 0)
-    targets = [name for name in after if name.startswith("target_")]
+    targets = [name for name in after if name.startswith("target_") and name != "target_entropy"]
     assert targets
     for name in targets:
         assert_close(after[name], before[name].lerp(after[name.removeprefix("target_")], tau))

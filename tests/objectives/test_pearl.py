@@ -9,16 +9,13 @@ from torchrl import objectives as stock
 from torchrl.modules import MLP, QValueActor
 
 from rl_plugins.learner import Learner, TargetUpdate
-from rl_plugins.modules.context_encoders import (
+from rl_plugins.modules import (
     ContextFeatures,
     DeterministicContextEncoder,
     GaussianContextEncoder,
     RecurrentContextEncoder,
 )
-from rl_plugins.objectives import DQNLoss
-from rl_plugins.objectives.discrete_sac import DiscreteSACLoss
-from rl_plugins.objectives.pearl import PEARLLoss
-from rl_plugins.objectives.sac import SACLoss
+from rl_plugins.objectives import DiscreteSACLoss, DQNLoss, PEARLLoss, SACLoss
 from tests.meta_support import continuous_transitions, discrete_sac_networks, sac_networks
 from tests.support import reached, snapshot, transitions
 

@@ -12,10 +12,9 @@ from torchrl import objectives as stock
 from torchrl.data import Bounded
 from torchrl.modules import ProbabilisticActor
 
-from rl_plugins.functional.soft_actor_critic import tanh_gaussian
+from rl_plugins.functional import tanh_gaussian
 from rl_plugins.learner import Learner, TargetUpdate
-from rl_plugins.objectives.discrete_sac import DiscreteSACLoss
-from rl_plugins.objectives.sac import SACLoss
+from rl_plugins.objectives import DiscreteSACLoss, SACLoss
 from tests.meta_support import continuous_transitions, discrete_sac_networks, sac_networks
 from tests.support import Table, reached, snapshot, tabular_steps, transitions
 

@@ -20,6 +20,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.testing import assert_close
 
 from rl_plugins import sb3
+from tests.meta_support import ALGORITHMS
 from tests.support import Toy, snapshot
 
 OFF_POLICY = {
@@ -44,6 +45,14 @@ SETTINGS = {
     },
     sb3.BootstrappedDQN: {**OFF_POLICY, "n_members": 3},
     sb3.GPBoundedDQN: {**OFF_POLICY, "gp_kwargs": {"capacity": 16, "update_interval": 5}},
+    sb3.SAC: {**OFF_POLICY, "n_steps": 2, "target_update_interval": 2},
+    sb3.PEARL: {
+        "train_tasks": [0],
+        "learning_starts": 8,
+        "tasks_per_update": 2,
+        "batch_size": 4,
+        "context_size": 4,
+    },
 }
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
 
@@ -56,8 +65,17 @@ def classes_with(argument):
     return pytest.mark.parametrize("algorithm", [x for x in SETTINGS if takes(x, argument)])
 
 
+class BoxToy(Toy):
+    def step(self, action):
+        return super().step(int(action[0] > 0))
+
+
+def toy(algorithm, space=None):
+    return partial(BoxToy, space, spaces.Box(-1, 1, (1,))) if algorithm is sb3.SAC else partial(Toy, space)
+
+
 def make(algorithm, env=None, policy="MlpPolicy", n_envs=2, **kwargs):
-    env = env or make_vec_env(Toy, n_envs)
+    env = env or make_vec_env(toy(algorithm), n_envs)
     return algorithm(policy, env, **{"seed": 0, "device": "cpu", **SETTINGS[algorithm], **kwargs})
 
 
@@ -73,16 +91,16 @@ def changed(before, model):
 def tensors(model):
     """Everything that the model saves as tensors."""
     state = model.get_parameters()
-    return {**state, "policy.optimizer": state["policy.optimizer"]["state"]}
+    return {name: part["state"] if name.endswith("optimizer") else part for name, part in state.items()}
 
 
 def test_every_class_has_settings():
-    assert {algorithm.__name__ for algorithm in SETTINGS} == set(sb3.__all__)
+    assert {algorithm.__name__ for algorithm in SETTINGS} == set(ALGORITHMS)
 
 
 def test_it_learns_which_action_pays(algorithm):
     model = make(algorithm, learning_rate=1e-2, gamma=0.5).learn(400)
-    assert evaluate_policy(model, make_vec_env(Toy, 3), 6)[0] >= 6.5
+    assert evaluate_policy(model, make_vec_env(toy(algorithm), 3), 6)[0] >= 6.5
 
 
 def brightness(observation):
@@ -105,17 +123,20 @@ def brightness(observation):
 def test_observation_spaces(algorithm, policy, space, trace_only):
     has_image = space is IMAGE or "image" in getattr(space, "spaces", ())
     features = {"gp_features": brightness} if has_image and algorithm is sb3.GPBoundedDQN else {}
-    model = make(algorithm, make_vec_env(partial(Toy, space), 2), policy, compile=True, **features)
+    model = make(algorithm, make_vec_env(toy(algorithm, space), 2), policy, compile=True, **features)
     before = snapshot(model.policy)
     model.learn(32)
     assert changed(before, model) and model.learner.n_graphs == 1
-    assert model.predict(space.sample())[0].shape == ()
-    assert model.predict(model.get_env().reset(), deterministic=True)[0].shape == (2,)
+    assert model.predict(space.sample())[0].shape == model.action_space.shape
+    assert model.predict(model.get_env().reset(), deterministic=True)[0].shape == (
+        2,
+        *model.action_space.shape,
+    )
 
 
 def test_a_seed_fixes_the_run_and_evaluation_does_not_disturb_it(algorithm):
     plain = make(algorithm).learn(64)
-    evaluation = EvalCallback(make_vec_env(Toy, 3), eval_freq=5, n_eval_episodes=3, verbose=0)
+    evaluation = EvalCallback(make_vec_env(toy(algorithm), 3), eval_freq=5, n_eval_episodes=3, verbose=0)
     evaluated = make(algorithm).learn(64, evaluation)
     assert evaluation.last_mean_reward >= 0
     assert_close(tensors(evaluated), tensors(plain), atol=0, rtol=0)
@@ -141,7 +162,7 @@ def test_save_and_load_keep_everything_and_training_goes_on(algorithm, tmp_path)
     observations = np.random.uniform(-1, 1, (50, 3))
     assert np.array_equal(*(x.predict(observations, deterministic=True)[0] for x in (model, loaded)))
 
-    resumed = algorithm.load(tmp_path / "model", make_vec_env(Toy, 3), device="cpu")
+    resumed = algorithm.load(tmp_path / "model", make_vec_env(toy(algorithm), 3), device="cpu")
     resumed.learn(48, reset_num_timesteps=False)
     assert resumed.num_timesteps == 104 and changed(snapshot(model.policy), resumed)
 
@@ -167,7 +188,7 @@ def test_the_policys_target_network_is_the_one_that_the_loss_uses(algorithm):
     before = snapshot(model.policy)
     model.learn(48)
     ours = [x for name, x in model.policy.named_parameters() if "target" in name]
-    theirs = [x for name, x in model.learner.loss.named_buffers() if name.startswith("target_")]
+    theirs = [x for name, x in model.learner.loss.named_buffers(remove_duplicate=False) if name.startswith("target_")]
     assert ours and {x.data_ptr() for x in ours} <= {x.data_ptr() for x in theirs}
     assert any(
         not torch.equal(x, before[name]) for name, x in snapshot(model.policy).items() if "target" in name
@@ -175,7 +196,7 @@ def test_the_policys_target_network_is_the_one_that_the_loss_uses(algorithm):
 
 
 def test_vec_normalize_reaches_the_loss(algorithm, monkeypatch):
-    env = VecNormalize(make_vec_env(partial(Toy, spaces.Box(990, 1010, (3,))), 2), clip_reward=0.5)
+    env = VecNormalize(make_vec_env(toy(algorithm, spaces.Box(990, 1010, (3,))), 2), clip_reward=0.5)
     model, batches = make(algorithm, env), []
     update = model.learner.update
     monkeypatch.setattr(model.learner, "update", lambda batch: update(batches.append(batch) or batch))
@@ -185,7 +206,8 @@ def test_vec_normalize_reaches_the_loss(algorithm, monkeypatch):
     if "advantage" in seen:  # the rewards have already gone into these
         assert 0 < model.rollout_buffer.rewards.max() < 1
     else:
-        assert seen["next", "observation"].abs().max() <= 10 and 0 < seen["next", "reward"].max() < 1
+        assert seen["next", "observation"].abs().max() <= 10
+        assert 0 < seen["next", model.learner.loss.value_estimator.tensor_keys.reward].max() < 1
 
 
 def test_callbacks_can_stop_and_checkpoint(algorithm, tmp_path):
@@ -239,7 +261,7 @@ def test_bad_input_is_named(algorithm):
     if issubclass(algorithm, sb3.DQN):
         with pytest.raises(ValueError, match="Discretize"):
             make(algorithm, Toy(action_space=spaces.Box(-1, 1, (1,))))
-    with pytest.raises(ValueError, match="starts at 0"):
+    with pytest.raises(ValueError, match="Box" if algorithm is sb3.SAC else "starts at 0"):
         make(algorithm, Toy(action_space=spaces.Discrete(2, start=1)))
     with pytest.raises(TypeError, match="nonsense"):
         make(algorithm, nonsense=1)
@@ -262,8 +284,10 @@ def test_a_copy_trains_like_the_original(algorithm, duplicate):
 
 def test_a_replaced_optimizer_is_used(algorithm):
     model = make(algorithm)
-    model.policy.optimizer = torch.optim.RMSprop(model.policy.optimizer.param_groups[0]["params"])
-    assert model.learn(24).policy.optimizer.state
+    owner = model.critic if algorithm is sb3.SAC else model.policy
+    owner.optimizer = torch.optim.RMSprop(owner.optimizer.param_groups[0]["params"])
+    model.learn(24)
+    assert owner.optimizer.state
 
 
 class AliasedExtractor(BaseFeaturesExtractor):
@@ -283,6 +307,11 @@ def test_targets_follow_a_layer_that_is_registered_twice_or_frozen(algorithm, fr
     online, *_, target = (x.layer for x in model.policy.modules() if isinstance(x, AliasedExtractor))
     if hasattr(model, "q_net_target"):
         target = next(x.layer for x in model.q_net_target.modules() if isinstance(x, AliasedExtractor))
+    if hasattr(model.policy, "critic_target"):
+        critics = (model.policy.critic, model.policy.critic_target)
+        online, target = (
+            x.layer for each in critics for x in each.modules() if isinstance(x, AliasedExtractor)
+        )
     online.requires_grad_(not frozen).bias.data.fill_(1)
     target.bias.data.fill_(0)
     model.learner.update_targets(0.25)

@@ -11,7 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 from torch.testing import assert_close
 
-from rl_plugins.sb3.pearl import PEARL, AdaptationCallback, evaluate_adaptation
+from rl_plugins.sb3 import PEARL, AdaptationCallback, evaluate_adaptation
 from tests.meta_support import Echo, Sign
 from tests.support import snapshot
 

@@ -14,7 +14,7 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.noise import NormalActionNoise
 from torch.testing import assert_close
 
-from rl_plugins.sb3.sac import SAC
+from rl_plugins.sb3 import SAC
 from tests.support import snapshot
 
 SMALL = {"buffer_size": 500, "learning_starts": 20, "batch_size": 16, "seed": 0, "device": "cpu"}

@@ -10,17 +10,54 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from rl_plugins import sb3
 from rl_plugins.sb3._base import FORMAT_VERSION
+from tests.meta_support import ALGORITHMS
 
 SAVED = Path(__file__).parent / "saved"
 MODELS = sorted(SAVED.glob("*/*.zip"))
+pytestmark = pytest.mark.filterwarnings("error:Could not deserialize")
 
 
 def test_the_current_format_has_a_file_for_every_class():
-    assert {path.stem for path in SAVED.glob(f"format_{FORMAT_VERSION}/*.zip")} == set(sb3.__all__)
+    assert {path.stem for path in SAVED.glob(f"format_{FORMAT_VERSION}/*.zip")} == set(ALGORITHMS)
 
 
-@pytest.mark.parametrize("path", MODELS, ids=lambda path: f"{path.parent.name}-{path.stem}")
-@pytest.mark.filterwarnings("error:Could not deserialize")
+def each_file(continuous):
+    paths = [path for path in MODELS if (path.stem in ("SAC", "PEARL")) == continuous]
+    return pytest.mark.parametrize("path", paths, ids=lambda path: f"{path.parent.name}-{path.stem}")
+
+
+def soft_outputs(model):
+    """Everything that a saved SAC or PEARL model and its buffer determine."""
+    observations = np.linspace(-1, 1, 20, dtype=np.float32).reshape(10, 2)
+    inputs, state, buffer = [torch.from_numpy(observations)] * 2, None, model.replay_buffer
+    if isinstance(model, sb3.PEARL):
+        state = model.adapt(gym.make("rl_plugins/Point-v0"), [0.5, 0.5], sample_latent=False, seed=0)
+        inputs.insert(1, torch.from_numpy(state[1]).expand(10, -1))
+        stores = buffer.state_dict()
+        stored = torch.cat([stores[name]["transitions"]["action"] for name in ("transitions", "context")])
+    else:
+        stored = buffer.actions
+    return {
+        "actions": model.predict(observations, state, deterministic=True)[0],
+        "critic": model.policy.critic(*inputs)[1].detach(),
+        "target": model.policy.critic_target(*inputs)[1].detach(),
+        "log_alpha": getattr(model.learner.loss, "loss", model.learner.loss).log_alpha.detach(),
+        "stored": stored,
+    }
+
+
+@each_file(continuous=True)
+def test_a_soft_actor_critic_opens_whole_and_trains_on(path):
+    model = getattr(sb3, path.stem).load(path, gym.make("rl_plugins/Point-v0"), "cpu")
+    model.load_replay_buffer(path.with_suffix(".pkl"))
+    expected = np.load(path.with_suffix(".npz"))
+    for name, values in soft_outputs(model).items():
+        np.testing.assert_allclose(values, expected[name], atol=1e-4)
+    assert model.learner.optimizer.state
+    assert model.learn(16, reset_num_timesteps=False).learner.n_updates > 0
+
+
+@each_file(continuous=False)
 def test_it_opens_gives_the_same_outputs_and_trains_on(path):
     env = gym.make("rl_plugins/HazardGrid-v0")
     model, expected = getattr(sb3, path.stem).load(path, env, "cpu"), np.load(path.with_suffix(".npz"))

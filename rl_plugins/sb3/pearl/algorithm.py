@@ -19,12 +19,9 @@ from torch.distributions import Categorical
 from torchrl.modules import ProbabilisticActor
 from torchrl.objectives import LossModule
 
-from rl_plugins.data.task_replay import TaskReplayBuffer
+from rl_plugins.data import TaskReplayBuffer
 from rl_plugins.learner import TargetUpdate
-from rl_plugins.objectives import DQNLoss
-from rl_plugins.objectives.discrete_sac import DiscreteSACLoss
-from rl_plugins.objectives.pearl import PEARLLoss
-from rl_plugins.objectives.sac import SACLoss
+from rl_plugins.objectives import DiscreteSACLoss, DQNLoss, PEARLLoss, SACLoss
 from rl_plugins.sb3._bridge import share_memory
 from rl_plugins.sb3._soft import PENALTIES, PlainInputs, parse_ent_coef, tanh_gaussian_actor
 from rl_plugins.sb3.pearl.collection import TrialCollection

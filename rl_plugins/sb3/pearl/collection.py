@@ -12,7 +12,7 @@ from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from tensordict import TensorDictBase
 
-from rl_plugins.data.task_replay import TaskReplayBuffer
+from rl_plugins.data import TaskReplayBuffer
 from rl_plugins.sb3._base import LearnerAlgorithm
 from rl_plugins.sb3.pearl.policies import MlpPolicy
 from rl_plugins.sb3.pearl.tasks import as_task_env, check_task_protocol, overlap

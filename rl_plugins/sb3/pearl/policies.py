@@ -19,15 +19,15 @@ from torch import Tensor, nn
 from torchrl.modules import MLP
 
 from rl_plugins.functional import epsilon_greedy
-from rl_plugins.modules.context_encoders import (
+from rl_plugins.modules import (
     ContextEncoder,
     ContextFeatures,
     DeterministicContextEncoder,
     GaussianContextEncoder,
     RecurrentContextEncoder,
+    StackedCritics,
 )
-from rl_plugins.modules.critics import StackedCritics
-from rl_plugins.sb3._bridge import Features, Observation, count_observations, fast_adam
+from rl_plugins.sb3._bridge import Features, Observation, clip_actions, count_observations, fast_adam
 
 _ENCODERS: dict[str | None, type[ContextEncoder]] = {
     "gaussian": GaussianContextEncoder,
@@ -165,7 +165,7 @@ class MlpPolicy(BasePolicy):
         space = self.action_space
         if not isinstance(space, spaces.Box):
             return actions
-        return self.unscale_action(actions.reshape(-1, *space.shape)).clip(space.low, space.high)
+        return clip_actions(self.unscale_action(actions.reshape(-1, *space.shape)), space)
 
     def draw_latent(self, belief: Tensor, deterministic: bool) -> Tensor:
         """z for a new episode: a draw from the posterior, or its mean."""

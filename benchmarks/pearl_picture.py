@@ -1,0 +1,59 @@
+"""Draw where a PEARL model would go on a new goal, as its posterior narrows over three episodes."""
+
+import argparse
+from pathlib import Path
+
+import gymnasium as gym
+import matplotlib.pyplot as plt
+import numpy as np
+import torch
+
+from rl_plugins.sb3 import PEARL
+
+DRAWS, START_SEED = 40, 3
+
+
+def path(model: PEARL, env: gym.Env, goal: list[float], state: tuple[np.ndarray, ...] | None) -> np.ndarray:
+    """One episode from a fixed start, with z drawn from the belief in ``state``."""
+    positions = [env.reset(seed=START_SEED, options={"task": goal})[0]]
+    state = model.predict(positions[0], state, episode_start=np.ones(1))[1]
+    for _ in range(20):
+        positions.append(env.step(model.predict(positions[-1], state, deterministic=True)[0])[0])
+    return np.array(positions)
+
+
+def draw(model: PEARL, env: gym.Env, goals: list[list[float]], file: Path) -> None:
+    torch.manual_seed(0)
+    figure, rows = plt.subplots(
+        len(goals), 3, figsize=(9, 3 * len(goals)), sharex=True, sharey=True, squeeze=False
+    )
+    for row, goal in zip(rows, goals, strict=True):
+        for seen, axes in enumerate(row):
+            # The same seed makes each context the one before it, and one more episode.
+            state = model.adapt(env, goal, seen, seed=0) if seen else None
+            belief = torch.as_tensor(state[0]) if state else model.policy.encoder.prior_belief()
+            std = model.policy.encoder.posterior(belief)[1].sqrt().mean()
+            for _ in range(DRAWS):
+                x, y = path(model, env, goal, state).T
+                axes.plot(
+                    x, y, color="tab:blue", alpha=0.3, linewidth=1, marker="o", markevery=[-1], markersize=3
+                )
+            axes.plot(*goal, "*", color="tab:red", markersize=15)
+            axes.plot(x[0], y[0], "s", color="black")
+            axes.set(
+                title=f"Episode {seen + 1}: std of z {std:.2f}", xlim=(-1.5, 1.5), ylim=(-1.5, 1.5), aspect=1
+            )
+    figure.tight_layout()
+    figure.savefig(file, dpi=80)
+
+
+if __name__ == "__main__":
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("model", type=Path, help="as saved by benchmarks.pearl with --set \"save='FOLDER'\"")
+    options.add_argument("--env", default="rl_plugins/Point-v0")
+    options.add_argument("--output", type=Path, default=Path("docs/images/pearl.png"))
+    arguments = options.parse_args()
+    task_env = gym.make(arguments.env)
+    draw(
+        PEARL.load(arguments.model), task_env, task_env.unwrapped.sample_tasks(2, seed=1234), arguments.output
+    )
