@@ -42,9 +42,18 @@ class Family(NamedTuple):
 
 
 SHORT = {"gamma": 0.8, "tau": 0.02}
-POINT = {**SHORT, "latent_dim": 12, "context_buffer_size": 4000}
+POINT = {**SHORT, "latent_dim": 12, "kl_coef": 3e-5, "context_buffer_size": 800}
 SMALL = {**SHORT, "policy_kwargs": {"net_arch": [64, 64]}}
-CHEETAH = {"gamma": 0.97, "tau": 0.01}
+SPARSE = {
+    **SMALL,
+    "critic_reward_key": "dense_reward",
+    "kl_coef": 1e-4,
+    "posterior_episodes": 4,
+    "rl_episodes": 0,
+    "context_buffer_size": 100,
+    "consecutive_context": False,
+}
+CHEETAH = {"gamma": 0.97, "tau": 0.01, "kl_coef": 3e-4}
 # Rakelly et al. (2019), as far as these arguments reach. Each takes days on one core.
 FULL_SIZE = {
     "policy_kwargs": {"net_arch": {"pi": [300] * 3, "qf": [300] * 3, "encoder": [200] * 3}},
@@ -67,11 +76,11 @@ cheetah = partial(Family, trials_per_task=3, n_envs=4)
 FAMILIES = {
     "point": Family("Point", 100_000, POINT),
     "point-true-goal": Family(GoalShown, 30_000, {**SHORT, "encoder": None}),
-    "sparse": Family("SparsePoint", 24_000, {**SMALL, "critic_reward_key": "dense_reward"}),
+    "sparse": Family("SparsePoint", 48_000, SPARSE),
     "discrete": Family("DiscretePoint", 24_000, SMALL),
     "discrete-dqn": Family("DiscretePoint", 24_000, {**SMALL, "base": "dqn"}),
     "dynamics": Family("RotatedPoint", 24_000, SMALL),
-    "defaults": Family(SampledThermostat, 30_000, {"compile": False}, (30, 20)),
+    "defaults": Family(SampledThermostat, 30_000, {"compile": False}),
     "cheetah-velocity": cheetah("CheetahVelocity", 400_000, CHEETAH, (100, 30), normalize=True),
     "cheetah-direction": cheetah("CheetahDirection", 100_000, CHEETAH, (2, 2), normalize=True),
     "cheetah-velocity-full": cheetah("CheetahVelocity", 1_000_000, FULL_SIZE, (100, 30)),
@@ -86,6 +95,8 @@ def run(variant: str, seed: int, save: str | None = None, **settings: Any) -> di
         return by_episode(pearl_torchrl.main(seed=seed, **settings))
     family = FAMILIES[variant]
     settings = {"compile": True, "steps": family.steps, **family.settings, **settings}
+    if settings.get("encoder", "gaussian") is None:
+        settings.pop("kl_coef", None)
     steps, (n_train, n_test) = settings.pop("steps"), family.n_tasks
     make = partial(gym.make, f"rl_plugins/{family.env}-v0") if isinstance(family.env, str) else family.env
     tasks = make().unwrapped.sample_tasks(n_train + n_test, seed)

@@ -29,7 +29,7 @@ class Thermostat(gym.Env):
 
 def main(steps: int = 30_000, compile: bool = False) -> None:
     env = make_vec_env(Thermostat, 8)
-    model = PEARL("MlpPolicy", env, train_tasks=np.linspace(-1, 1, 30), seed=0, compile=compile).learn(steps)
+    model = PEARL("MlpPolicy", env, train_tasks=np.linspace(-1, 1, 80), seed=0, compile=compile).learn(steps)
     returns = evaluate_adaptation(model, Thermostat(), tasks=[-0.9, -0.4, 0.3, 0.8], n_episodes=3)
     print("Mean return by episode:", returns.mean(0).round(1))
 

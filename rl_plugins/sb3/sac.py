@@ -116,7 +116,7 @@ class SAC(ReplayTraining, OffPolicyCollection, stable_baselines3.SAC):
                 use_sde_at_warmup=use_sde_at_warmup,
                 stats_window_size=stats_window_size,
                 tensorboard_log=tensorboard_log,
-                policy_kwargs=policy_kwargs,
+                policy_kwargs=dict(policy_kwargs or {}),  # SB3 writes into it
                 verbose=verbose,
                 seed=seed,
                 device=device,
