@@ -1,6 +1,6 @@
 """What all of this package's losses share of TorchRL's loss contract."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -63,6 +63,8 @@ class TemporalDifferenceLoss(LossModule):
         """As buffers, so that assigning to one takes effect in a compiled update too."""
         device = next(self.parameters()).device
         for name, value in coefficients.items():
+            if isinstance(value, Sequence | Mapping):
+                raise TypeError(f"{type(self).__name__} takes one number as {name}, got {value}.")
             if value is not None and not value >= 0:
                 raise ValueError(f"{name} cannot be negative, got {value}.")
             if hasattr(self, name):  # a TorchRL base class has set its default

@@ -244,6 +244,8 @@ def test_bad_input_is_named(loss_class):
     for name, value in {"loss_critic_type": "l3", "entropy_coeff": -1}.items():
         with pytest.raises(ValueError, match=name):
             loss_class(actor, critic, **{name: value})
+    with pytest.raises(TypeError, match="one number as entropy_coeff"):
+        loss_class(actor, critic, entropy_coeff={"action": 0.1})
     with pytest.raises(TypeError, match="ProbabilisticActor"):
         loss_class(critic, critic)
     parts = partial(CompositeDistribution, distribution_map={"a": Categorical, "b": Categorical})

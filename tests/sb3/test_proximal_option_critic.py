@@ -94,6 +94,25 @@ def test_the_deliberation_cost_makes_options_last():
     assert duration(0.0) < 1.5 and duration(2.0) > 5
 
 
+@pytest.mark.parametrize(("batch_size", "updates"), [(3, 3), (100, 1), (None, 1)])
+def test_each_epoch_trains_on_every_transition_once(batch_size, updates, monkeypatch):
+    model, seen = make(ProximalOptionCritic, batch_size=batch_size), []
+    update = model.learner.update
+    monkeypatch.setattr(model.learner, "update", lambda x: update(seen.append(x["observation"][:, 0]) or x))
+    model.learn(8)
+    first, second = torch.cat(seen).view(2, 8)
+    assert len(seen) == 2 * updates and not torch.equal(first, second)
+    stored = sorted(model.rollout_buffer.observations[..., 0].flatten())
+    assert sorted(first.tolist()) == sorted(second.tolist()) == stored
+
+
+@both
+@pytest.mark.parametrize("name", ["n_options", "has_target", "state_dependent_std"])
+def test_a_misplaced_policy_argument_is_named(algorithm, name):
+    with pytest.raises(ValueError, match=name):
+        make(algorithm, policy_kwargs={name: 1})
+
+
 def test_target_kl_stops_the_epochs():
     model = make(ProximalOptionCritic, n_epochs=50, learning_rate=1e-2, target_kl=0.01).learn(8)
     figures = logged(model)

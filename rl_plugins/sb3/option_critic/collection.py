@@ -52,6 +52,8 @@ class OptionCollection(LearnerAlgorithm, OnPolicyAlgorithm):
             raise ValueError(f"n_steps must be at least 1, got {n_steps}.")
         if "n_options" in (kwargs["policy_kwargs"] or {}):
             raise ValueError(f"Pass n_options to {type(self).__name__} itself, not in policy_kwargs.")
+        if "has_target" in (kwargs["policy_kwargs"] or {}):
+            raise ValueError(f"{type(self).__name__} sets has_target itself; leave it out of policy_kwargs.")
         with self._explaining_action_space():
             super().__init__(
                 policy,  # type: ignore[arg-type]
@@ -101,8 +103,8 @@ class OptionCollection(LearnerAlgorithm, OnPolicyAlgorithm):
         remaining = max(self._current_progress_remaining, 0.0)
         return {
             "entropy_coeff": FloatSchedule(self.ent_coef)(remaining),
-            "critic_coeff": self.vf_coef,
-            "termination_margin": self.termination_margin,
+            "critic_coeff": float(self.vf_coef),
+            "termination_margin": float(self.termination_margin),
             "deliberation_cost": FloatSchedule(self.deliberation_cost)(remaining),
         }
 

@@ -16,7 +16,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
 from rl_plugins.functional import continue_or_switch
-from rl_plugins.modules.option_critic import OptionCriticHeads
+from rl_plugins.modules.option_critic import HEAD_KEYS, OptionCriticHeads
 from rl_plugins.sb3._bridge import Features, StatefulPolicy, fast_adam
 
 
@@ -28,6 +28,7 @@ class MlpPolicy(StatefulPolicy):
     """
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
+    head_keys: Sequence[str] = HEAD_KEYS
     epsilon: Tensor
 
     def __init__(

@@ -121,7 +121,8 @@ class ProximalOptionCritic(ProximalTraining, OptionCollection):
             rollout = self.learner.loss.add_advantages(buffer.as_tensordict(float(self.policy.epsilon)))
             buffer.keep_estimates(rollout)
             flat = rollout.exclude("next", *self.policy.head_keys).reshape(-1)
-            self._train_epochs(lambda: flat[torch.randperm(len(flat)).to(self.device)].split(self.batch_size))
+            size = self.batch_size or len(flat)  # None means the whole rollout, as in SB3
+            self._train_epochs(lambda: flat[torch.randperm(len(flat)).to(self.device)].split(size))
 
     def _policy_parts(self, observations: Any, rows: slice) -> Sequence[Distribution]:
         _, _, policies, *scale = self.policy.network(observations)
