@@ -21,11 +21,13 @@ PPO_CARTPOLE = {
     "clip_range": LinearSchedule(0.2, 0.0, 1.0),
 }
 PPO_PENDULUM = {"n_steps": 1024, "gamma": 0.9, "learning_rate": 1e-3, "use_sde": True, "sde_sample_freq": 4}
-# RL Zoo has no settings for the one-step form.
+# RL Zoo has no settings for the one-step form; docs/ppo.md explains these.
 ONE_STEP = {
     "n_steps": 1,
-    "gamma": 0.95,
-    "learning_rate": LinearSchedule(1e-3, 0.0, 1.0),
+    "gamma": 0.98,
+    "learning_rate": LinearSchedule(2e-3, 0.0, 1.0),
+    "rms_prop_eps": 10.0,
+    "vf_coef": 10.0,
     "max_grad_norm": None,
 }
 # name: (algorithm, environment, how many of them, steps, arguments)
@@ -33,7 +35,7 @@ VARIANTS = {
     "ppo-cartpole": ("PPO", "CartPole-v1", 8, 100_000, PPO_CARTPOLE),
     "ppo-pendulum": ("PPO", "Pendulum-v1", 4, 100_000, PPO_PENDULUM),
     "a2c-cartpole": ("A2C", "CartPole-v1", 8, 500_000, {}),
-    "one-step-cartpole": ("A2C", "CartPole-v1", 1, 20_000, ONE_STEP),
+    "one-step-cartpole": ("A2C", "CartPole-v1", 1, 30_000, ONE_STEP),
 }
 
 

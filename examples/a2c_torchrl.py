@@ -11,7 +11,7 @@ from rl_plugins.learner import Learner
 from rl_plugins.objectives import A2CLoss
 
 
-def main(steps: int = 20_000, compile: bool = True) -> None:
+def main(steps: int = 30_000, compile: bool = True) -> None:
     torch.manual_seed(0)
     env = GymEnv("CartPole-v1")
     env.set_seed(0)
@@ -19,10 +19,10 @@ def main(steps: int = 20_000, compile: bool = True) -> None:
     actor = ProbabilisticActor(logits, ["logits"], distribution_class=OneHotCategorical)
     critic = ValueOperator(MLP(4, 1, num_cells=[64, 64]))
 
-    loss = A2CLoss(actor, critic, entropy_coeff=0.0, loss_critic_type="l2")
-    loss.make_value_estimator(ValueEstimators.TD0, gamma=0.95)
-    groups = [{"params": actor.parameters(), "lr": 1e-4}, {"params": critic.parameters(), "lr": 1e-3}]
-    optimizer = torch.optim.Adam(groups)
+    loss = A2CLoss(actor, critic, entropy_coeff=0.0, critic_coeff=10.0, loss_critic_type="l2")
+    loss.make_value_estimator(ValueEstimators.TD0, gamma=0.98)
+    # With so large an eps, steps grow with the TD error, and the critic learns faster than the actor.
+    optimizer = torch.optim.RMSprop(loss.parameters(), lr=2e-3, eps=10.0)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
     learner = Learner(loss, optimizer, scheduler=scheduler, compile=compile)
     collector = Collector(
