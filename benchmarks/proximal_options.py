@@ -20,6 +20,7 @@ VARIANTS = {
     "cartpole": (ProximalOptionCritic, "CartPole-v1", 100_000, False, {}),
     "pendulum": (ProximalOptionCritic, "Pendulum-v1", 300_000, True, {"gamma": 0.9}),
     "pendulum-plain": (OptionCritic, "Pendulum-v1", 300_000, True, {"gamma": 0.9}),
+    "inverted-pendulum-plain": (OptionCritic, "InvertedPendulum-v5", 150_000, False, {}),
     "cheetah": (
         ProximalOptionCritic,
         "HalfCheetah-v5",

@@ -24,10 +24,10 @@ def main(steps: int = 200_000, compile: bool = True, frames_per_batch: int = 204
         distribution_class=IndependentNormal,  # Pendulum clips the action itself
         return_log_prob=True,
     )
-    critic = ValueOperator(MLP(3, 1, num_cells=[64, 64]))
+    critic = ValueOperator(MLP(3, 1, num_cells=[64, 64], activation_class=torch.nn.ReLU))
 
     loss = ClipPPOLoss(actor, critic, entropy_coeff=0.0, normalize_advantage=True)
-    loss.make_value_estimator(gamma=0.9, lmbda=0.95)
+    loss.make_value_estimator(gamma=0.95, lmbda=0.95)
     learner = Learner(loss, torch.optim.Adam(loss.parameters(), 1e-3), max_grad_norm=0.5, compile=compile)
     collector = Collector(
         env,
