@@ -28,7 +28,9 @@ def main(steps: int = 200_000, compile: bool = True, frames_per_batch: int = 204
 
     loss = ClipPPOLoss(actor, critic, entropy_coeff=0.0, normalize_advantage=True)
     loss.make_value_estimator(gamma=0.95, lmbda=0.95)
-    learner = Learner(loss, torch.optim.Adam(loss.parameters(), 1e-3), max_grad_norm=0.5, compile=compile)
+    optimizer = torch.optim.Adam(loss.parameters(), 1e-3)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps // frames_per_batch)
+    learner = Learner(loss, optimizer, max_grad_norm=0.5, compile=compile)
     collector = Collector(
         env,
         actor,
@@ -41,6 +43,7 @@ def main(steps: int = 200_000, compile: bool = True, frames_per_batch: int = 204
         for _ in range(10):
             for minibatch in transitions[torch.randperm(len(transitions))].split(256):
                 learner.update(minibatch)
+        scheduler.step()
     print("After the last rollout:", loss.diagnostics(rollout))
 
     with set_exploration_type(ExplorationType.DETERMINISTIC), torch.no_grad():
