@@ -53,20 +53,28 @@ class Features(nn.Module):
         return self.extractor(preprocess_obs(flat, self.space, self.normalize_images)).reshape(*batch, -1)
 
 
-class _PlainObservation(nn.Module):
+def plain_observation(observation: Any) -> Any:
+    """A Dict observation as the dict that SB3's networks take, if it came as a TensorDict."""
+    return dict(observation.items()) if isinstance(observation, TensorDictBase) else observation
+
+
+class PlainInputs(nn.Module):
+    """``network`` on a ``plain_observation`` and any further inputs."""
+
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
 
-    def forward(self, observation: Any) -> Any:
-        return self.network(
-            dict(observation.items()) if isinstance(observation, TensorDictBase) else observation
-        )
+    def forward(self, observation: Any, *others: Any) -> Any:
+        return self.compute(plain_observation(observation), *others)
+
+    def compute(self, *inputs: Any) -> Any:
+        return self.network(*inputs)
 
 
 def as_tensordict_module(network: nn.Module, out_keys: Sequence[str]) -> TensorDictModule:
     """``network``, reading ``observation``: a tensor, or a group of them for a Dict space."""
-    return TensorDictModule(_PlainObservation(network), ["observation"], list(out_keys))
+    return TensorDictModule(PlainInputs(network), ["observation"], list(out_keys))
 
 
 def share_memory(target_network: nn.Module, target_params: TensorDictBase) -> None:

@@ -1,29 +1,12 @@
 """What ``SAC`` and ``PEARL`` share: SB3's networks and settings, as the SAC losses take them."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.modules import ProbabilisticActor, TanhNormal
 
 PENALTIES = ("mean_penalty", "log_std_penalty", "pre_tanh_penalty")
-
-
-class PlainInputs(nn.Module):
-    """Gives ``network`` a dict where a Dict observation arrives as a TensorDict."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, observation: Any, *others: Any) -> Any:
-        is_group = isinstance(observation, TensorDictBase)
-        return self.compute(dict(observation.items()) if is_group else observation, *others)
-
-    def compute(self, *inputs: Any) -> Any:
-        return self.network(*inputs)
 
 
 def tanh_gaussian_actor(network: nn.Module, in_keys: Sequence[str]) -> ProbabilisticActor:

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from rl_plugins.learner import TargetUpdate
 from rl_plugins.learner.optimizer_group import OptimizerGroup
 from rl_plugins.objectives import SACLoss
-from rl_plugins.sb3._bridge import share_memory
+from rl_plugins.sb3._bridge import PlainInputs, share_memory
 from rl_plugins.sb3._collection import OffPolicyCollection
 from rl_plugins.sb3._replay import ReplayTraining
-from rl_plugins.sb3._soft import PENALTIES, PlainInputs, parse_ent_coef, tanh_gaussian_actor
+from rl_plugins.sb3._soft import PENALTIES, parse_ent_coef, tanh_gaussian_actor
 
 _SB3_LOG_NAMES = {
     "alpha": "ent_coef",

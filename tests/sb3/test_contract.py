@@ -188,7 +188,11 @@ def test_the_policys_target_network_is_the_one_that_the_loss_uses(algorithm):
     before = snapshot(model.policy)
     model.learn(48)
     ours = [x for name, x in model.policy.named_parameters() if "target" in name]
-    theirs = [x for name, x in model.learner.loss.named_buffers(remove_duplicate=False) if name.startswith("target_")]
+    theirs = [
+        x
+        for name, x in model.learner.loss.named_buffers(remove_duplicate=False)
+        if name.startswith("target_")
+    ]
     assert ours and {x.data_ptr() for x in ours} <= {x.data_ptr() for x in theirs}
     assert any(
         not torch.equal(x, before[name]) for name, x in snapshot(model.policy).items() if "target" in name

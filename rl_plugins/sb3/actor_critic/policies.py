@@ -13,6 +13,8 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
+from rl_plugins.sb3._bridge import plain_observation
+
 
 class MlpPolicy(ActorCriticPolicy):
     """SB3's ``ActorCriticPolicy``. With ``state_dependent_std``, a layer beside the mean's adds to log σ."""
@@ -62,16 +64,13 @@ class PolicyView(TensorDictModuleBase):
         self.policy = policy
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return tensordict.set("state_value", self.policy.predict_values(_observation(tensordict)))
+        return tensordict.set(
+            "state_value", self.policy.predict_values(plain_observation(tensordict["observation"]))
+        )
 
     def evaluate_actions(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor, Tensor | None]:
         """Through the method that SB3 trains with, which is the one that custom policies override."""
         values, log_prob, entropy = self.policy.evaluate_actions(
-            _observation(tensordict), tensordict["action"]
+            plain_observation(tensordict["observation"]), tensordict["action"]
         )
         return values.flatten(), log_prob, entropy
-
-
-def _observation(tensordict: TensorDictBase) -> Any:
-    observation = tensordict["observation"]
-    return dict(observation.items()) if isinstance(observation, TensorDictBase) else observation

@@ -107,8 +107,7 @@ class OptionCritic(OptionCollection):
         network = as_tensordict_module(self.policy.network, self.policy.head_keys)
         loss = OptionCriticLoss(network, state_value=self.state_value, **self._loss_coefficients())
         loss.make_value_estimator(ValueEstimators.TDLambda, gamma=self.gamma, lmbda=self.gae_lambda)
-        updater = TargetUpdate(loss, tau=self.tau, interval=self.target_update_interval)
-        updater.counter = self._n_updates % self.target_update_interval
+        updater = self._target_updater(loss, self.tau, self.target_update_interval)
         share_memory(self.policy.network_target, loss.target_network_params)
         return loss, updater
 

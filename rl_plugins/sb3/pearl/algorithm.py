@@ -22,8 +22,8 @@ from torchrl.objectives import LossModule
 from rl_plugins.data import TaskReplayBuffer
 from rl_plugins.learner import TargetUpdate
 from rl_plugins.objectives import DiscreteSACLoss, DQNLoss, PEARLLoss, SACLoss
-from rl_plugins.sb3._bridge import share_memory
-from rl_plugins.sb3._soft import PENALTIES, PlainInputs, parse_ent_coef, tanh_gaussian_actor
+from rl_plugins.sb3._bridge import PlainInputs, share_memory
+from rl_plugins.sb3._soft import PENALTIES, parse_ent_coef, tanh_gaussian_actor
 from rl_plugins.sb3.pearl.collection import TrialCollection
 from rl_plugins.sb3.pearl.evaluation import run_trials
 from rl_plugins.sb3.pearl.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, State
