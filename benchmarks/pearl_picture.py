@@ -11,6 +11,7 @@ import torch
 from rl_plugins.sb3 import PEARL
 
 DRAWS, START_SEED = 40, 3
+GOALS = [[0.8, -0.4], [-0.3, 0.7]]
 
 
 def path(model: PEARL, env: gym.Env, goal: list[float], state: tuple[np.ndarray, ...] | None) -> np.ndarray:
@@ -50,10 +51,6 @@ def draw(model: PEARL, env: gym.Env, goals: list[list[float]], file: Path) -> No
 if __name__ == "__main__":
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("model", type=Path, help="as saved by benchmarks.pearl with --set \"save='FOLDER'\"")
-    options.add_argument("--env", default="rl_plugins/Point-v0")
     options.add_argument("--output", type=Path, default=Path("docs/images/pearl.png"))
     arguments = options.parse_args()
-    task_env = gym.make(arguments.env)
-    draw(
-        PEARL.load(arguments.model), task_env, task_env.unwrapped.sample_tasks(2, seed=1234), arguments.output
-    )
+    draw(PEARL.load(arguments.model), gym.make("rl_plugins/Point-v0"), GOALS, arguments.output)
