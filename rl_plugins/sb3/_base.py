@@ -1,35 +1,27 @@
-"""What every algorithm adds to its SB3 base class: a learner, logs and a format version."""
+"""What every algorithm adds to its SB3 base class: a learner and logs."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any
 
-import numpy as np
-from gymnasium import spaces
-from stable_baselines3.common.base_class import BaseAlgorithm
 from tensordict import TensorDictBase
 from torch.optim import Optimizer
 from torchrl.objectives import LossModule
 
 from rl_plugins.learner import Learner, TargetUpdate, UpdateResult
+from rl_plugins.sb3._saving import FORMAT_VERSION, SavedAlgorithm
 
-FORMAT_VERSION = 1
 _LOSS_SMOOTHING = 0.01
 
 
-class LearnerAlgorithm(BaseAlgorithm):
+class LearnerAlgorithm(SavedAlgorithm):
     """Trains through a ``Learner``.
 
     Weights, targets included, belong to the policy. The loss and the learner are views of them that are
     rebuilt on load, so a saved model does not depend on how TorchRL lays out its state.
     """
 
-    _action_spaces: ClassVar[tuple[type[spaces.Space], ...]] = (spaces.Discrete,)
-    _action_space_advice: ClassVar[str] = (
-        "Discretize the actions, as with gymnasium.wrappers.DiscretizeAction, or use an algorithm such as "
-        "SAC or PPO."
-    )
     _learner: Learner | None = None
     _last_batch: TensorDictBase | None = None
     gamma: float
@@ -62,28 +54,6 @@ class LearnerAlgorithm(BaseAlgorithm):
         # Copying would untie the loss from the policy.
         return {**vars(self), "_learner": None}
 
-    def _check_setup(self) -> None:
-        if self.format_version > FORMAT_VERSION:
-            raise ValueError(
-                f"This model was saved in format {self.format_version}, and this release of rl_plugins reads "
-                f"formats up to {FORMAT_VERSION}. Upgrade rl_plugins."
-            )
-        if not hasattr(self, "action_space"):
-            raise ValueError(f"{type(self).__name__} needs an environment.")
-        space = self.action_space
-        if not isinstance(space, self._action_spaces):
-            raise self._action_space_error(space)
-        if np.any(getattr(space, "start", 0)):
-            raise ValueError(f"{type(self).__name__} needs an action space that starts at 0, got {space}.")
-
-    @staticmethod
-    def _check_exploration(initial: float, final: float, fraction: float) -> None:
-        if not (0 <= initial <= 1 and 0 <= final <= 1 and fraction > 0):
-            raise ValueError(
-                "exploration_initial_eps and exploration_final_eps must be in [0, 1] and "
-                f"exploration_fraction positive; got {initial}, {final} and {fraction}."
-            )
-
     def _target_updater(self, loss: LossModule, tau: float, interval: int) -> TargetUpdate:
         """An updater whose ``interval`` counts the model's updates, those before a load included."""
         updater = TargetUpdate(loss, tau=tau, interval=interval)
@@ -105,23 +75,6 @@ class LearnerAlgorithm(BaseAlgorithm):
             target_updater=target_updater,
             compile=self.compile,
         )
-
-    @classmethod
-    def _action_space_error(cls, space: Any) -> ValueError:
-        kinds = " or ".join(kind.__name__ for kind in cls._action_spaces)
-        return ValueError(
-            f"{cls.__name__} needs a {kinds} action space, got {space}. {cls._action_space_advice}"
-        )
-
-    @contextmanager
-    def _explaining_action_space(self) -> Iterator[None]:
-        """Around SB3's constructor, whose own check is a bare assertion."""
-        try:
-            yield
-        except AssertionError as error:
-            if hasattr(self, "action_space") and not isinstance(self.action_space, self._action_spaces):
-                raise self._action_space_error(self.action_space) from error
-            raise
 
     @contextmanager
     def _timed(self, activity: str) -> Iterator[None]:

@@ -68,6 +68,7 @@ class ActorCriticRollouts(AdvantageTraining, OnPolicyAlgorithm):
                 clipped_actions = self._for_environment(actions)
             with self._timed("env"):
                 new_obs, rewards, dones, infos = env.step(clipped_actions)
+            self._check_step(new_obs, rewards, infos)
             self.num_timesteps += env.num_envs
             callback.update_locals(locals())
             try:

@@ -133,6 +133,7 @@ class OptionCollection(LearnerAlgorithm, OnPolicyAlgorithm):
                 clipped_actions = clip_actions(actions, self.action_space)
             with self._timed("env"):
                 new_obs, rewards, dones, infos = env.step(clipped_actions)
+            self._check_step(new_obs, rewards, infos)
             self.num_timesteps += env.num_envs
             # Before the callback, so that stopping or saving there leaves the model in step with the env.
             self._last_obs, self._last_episode_starts, self._last_options = new_obs, dones, options  # type: ignore[assignment]
