@@ -1,8 +1,12 @@
 """Every use of PyTorch's private or experimental names. ``tests/test_host_internals.py`` covers them."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
+from types import FunctionType, MethodType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +14,8 @@ from torch.distributions import Distribution
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.overrides import TorchFunctionMode
+
+Slot = tuple[dict[Any, Any], Any]  # a dictionary, and a key into it
 
 
 def is_tracing() -> bool:
@@ -19,7 +25,7 @@ def is_tracing() -> bool:
 
 def record(function: Callable[[], Any]) -> GraphModule:
     """Run ``function`` once and return its operations. The tensors it touches become graph attributes."""
-    with _without_distribution_checks(), _TraceableOneHot():
+    with without_distribution_checks(), _TraceableOneHot():
         return make_fx(function)()
 
 
@@ -37,6 +43,62 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[...,
     return _inductor.standalone_compile(
         graph, list(inputs), dynamic_shapes="from_example_inputs", options={"config_patches": settings}
     )
+
+
+class GeneratedCode:
+    """The Python function that Inductor wrote for a graph on the CPU. It takes a list of the inputs."""
+
+    _NAMES = ("empty_strided_cpu", "reinterpret_tensor")
+
+    def __init__(self, call: Any) -> None:
+        self._call = call
+        self.allocate, self.view = (call.__globals__[name] for name in self._NAMES)
+
+    @classmethod
+    def behind(
+        cls, compiled: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]
+    ) -> "GeneratedCode | None":
+        """The code, if one run of ``compiled`` shows that its wrappers only pass inputs and outputs along."""
+        from torch._inductor.output_code import CompiledFxGraph
+
+        original, calls = CompiledFxGraph.__call__, []
+
+        def spy(graph: Any, arguments: list[Tensor]) -> Any:
+            given, returned = list(arguments), original(graph, arguments)
+            calls.append((graph.current_callable, [*given, None, *returned]))
+            return returned
+
+        with patch.object(CompiledFxGraph, "__call__", spy):
+            outside = [*inputs, None, *compiled(*inputs)]
+        if len(calls) != 1 or list(map(id, calls[0][1])) != list(map(id, outside)):
+            return None
+        call = calls[0][0]
+        is_generated = all(name in getattr(call, "__globals__", ()) for name in cls._NAMES)
+        return cls(call) if is_generated else None
+
+    def using(self, allocate: Any, view: Any) -> Callable[[list[Tensor]], Sequence[Tensor]]:
+        """A copy of the function that gets its buffers and views from these."""
+        names = {**self._call.__globals__, **dict(zip(self._NAMES, (allocate, view), strict=True))}
+        function = FunctionType(self._call.__code__, names)
+        return MethodType(function, self._call.__self__) if isinstance(self._call, MethodType) else function
+
+
+def replay_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
+    """The graph's operations as they stand, run by TorchScript's interpreter: twice as fast as by Python.
+
+    This runs the graph once.
+    """
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*torch.jit")  # deprecated, but in every supported release
+        traced = torch.jit.trace(
+            lambda *given: tuple(graph.forward(*given)), tuple(inputs), check_trace=False
+        )
+
+    def replay(*given: Tensor) -> Sequence[Tensor]:
+        with torch.jit.optimized_execution(False):  # fusing would change the rounding
+            return traced(*given)
+
+    return replay
 
 
 def copy_all(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -66,8 +128,55 @@ def own_tensors(modules: Sequence[nn.Module]) -> list[Tensor]:
     ]
 
 
+def registered_slots(modules: Sequence[nn.Module]) -> list[Slot]:
+    """Where ``modules`` keep their parameters, buffers and children."""
+    slots: list[Slot] = []
+    for module in modules:
+        for name in ("_parameters", "_buffers", "_modules"):
+            registry = getattr(module, name)
+            slots += [(registry, key) for key in registry]
+            if not type(module).__module__.startswith(
+                "torch.nn."
+            ):  # TensorDictParams replaces its registries
+                slots.append((vars(module), name))
+    return slots
+
+
+class Hooks:
+    """Whether Python code is hooked into ``modules`` or ``tensors``, which a graph would not call."""
+
+    def __init__(self, modules: Sequence[nn.Module], tensors: Sequence[Tensor]) -> None:
+        kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+        self._registries = [getattr(module, f"_{kind}") for module in modules for kind in kinds]
+        self._registries += [getattr(nn.modules.module, f"_global_{kind}") for kind in kinds]
+        self._tensors = tensors
+
+    def any(self) -> bool:
+        return any(self._registries) or any(map(attrgetter("_backward_hooks"), self._tensors))
+
+
+def set_mode(module: nn.Module, training: bool) -> None:
+    """``module.train(training)``, several times faster."""
+    if type(module).train is not nn.Module.train or "train" in vars(module):
+        module.train(training)
+        return
+    vars(module)["training"] = training
+    for child in module._modules.values():
+        if child is not None:
+            set_mode(child, training)
+
+
+def submodules(module: nn.Module) -> list[nn.Module]:
+    """``module.modules()``, several times faster. A module that is registered twice comes twice."""
+    found = [module]
+    for parent in found:
+        found += [child for child in parent._modules.values() if child is not None]
+    return found
+
+
 @contextmanager
-def _without_distribution_checks() -> Iterator[None]:
+def without_distribution_checks() -> Iterator[None]:
+    """A distribution checks its arguments by reading them, which is slow and cannot be traced."""
     validate = Distribution._validate_args
     Distribution.set_default_validate_args(False)
     try:

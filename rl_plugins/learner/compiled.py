@@ -4,22 +4,23 @@ import math
 import sys
 import time
 import warnings
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 
 from rl_plugins import _torch_internals
 from rl_plugins.learner import optimizers
-from rl_plugins.learner.graph import Graph
+from rl_plugins.learner.batch import Batch, FlatBatch, as_tensordict
+from rl_plugins.learner.graph import Graph, restoring
 from rl_plugins.learner.result import UpdateResult
 from rl_plugins.learner.step import Step
+from rl_plugins.learner.watch import ModuleState, Watch, layout
 
 _MAX_GRAPHS = 8
 _MAX_SIGNATURES = 32
-_PLAIN = (bool, int, float, str)
+_Update = Callable[[FlatBatch, float | None], UpdateResult]
 
 
 class CompiledStep:
@@ -34,67 +35,62 @@ class CompiledStep:
         self.graphs: dict[Hashable, _TracedStep] = {}
         self._seen: set[Hashable] = set()
         self._eager_reason: str | None = None
-        self._find_modules()
+        # While the watch sees no change, the batch's form is enough to find the graph.
+        self._watch = Watch()
+        self._ready: dict[Hashable, _Update | None] = {}
 
-    def __call__(self, batch: TensorDictBase, target_weight: float | None) -> UpdateResult:
-        signature, state, data = self._inspect(batch, target_weight)
+    def __call__(self, batch: Batch, target_weight: float | None, wait: bool) -> UpdateResult:
+        step, flat = self.step, FlatBatch.of(batch)
+        form = (flat.form(), step.clipping, target_weight is None, optimizers.group_sizes(step.optimizer))
+        if not self._watch.unchanged():
+            self._ready.clear()
+        update = self._ready[form] if form in self._ready else self._look_up(form, batch, target_weight)
+        if update is None:
+            result = step(batch, target_weight, wait)
+            if self._eager_reason is None:
+                self._seen.add(self._inspect(form)[0])
+            return result
+        result = update(flat, target_weight)
+        if wait:
+            result.loss = float(result.loss)
+            if math.isnan(result.loss):
+                self._raise_cause(batch, result)
+        return result
+
+    def _look_up(self, form: Hashable, batch: Batch, target_weight: float | None) -> _Update | None:
+        # A resumed run must go on with the rounding of the run that never stopped.
+        if not self._seen and self._eager_reason is None and self.step.optimizer.state:
+            with restoring(self._inspect(form)[1]):
+                self.step.gradients(batch)
+            self._seen.add(self._inspect(form)[0])
+        signature, state, watch = self._inspect(form)
         traced = self.graphs.get(signature)
         worthwhile = traced is None and (signature in self._seen or len(self._seen) >= _MAX_SIGNATURES)
         if worthwhile and self._can_compile():
             traced = self._compile(batch, state, target_weight)
             # Tracing ran the networks, which may have rebound attributes of their own.
-            self.graphs[self._inspect(batch, target_weight)[0]] = traced
-        if traced is None:
-            result = self.step(batch, target_weight)
-            if self._eager_reason is None:
-                self._find_modules()
-                self._seen.add(self._inspect(batch, target_weight)[0])
-            return result
-        result = traced(state, data, target_weight)
-        if math.isnan(result.loss):
-            self._raise_cause(batch, result)
-        return result
+            signature, state, watch = self._inspect(form)
+            self.graphs[signature] = traced
+        if traced is None and self._eager_reason is None:
+            return None
+        if len(self._ready) >= _MAX_SIGNATURES or not self._watch.unchanged():
+            self._ready.clear()
+        self._watch = watch
+        self._ready[form] = None if traced is None else traced.bind(state, FlatBatch.of(batch))
+        return self._ready[form]
 
-    def _raise_cause(self, batch: TensorDictBase, result: UpdateResult) -> None:
+    def _raise_cause(self, batch: Batch, result: UpdateResult) -> None:
         """A loss can explain a bad batch only when it runs eagerly, so give it the chance."""
         with self.step.keeping_statistics_on_error():
             self.step.gradients(batch)
             raise result.non_finite_error()
 
-    def _find_modules(self) -> None:
-        loss = self.step.loss
-        # TorchRL keeps networks outside the module tree, and their parameters inside it.
-        networks = [x for part in loss.modules() for x in vars(part).values() if isinstance(x, nn.Module)]
-        self._holders = list(loss.modules())
-        configured = [part for part in self._holders if not isinstance(part, TensorDictBase)]
-        configured += [part for network in networks for part in network.modules()]
-        self._settings = [
-            (vars(module), name)
-            for module in dict.fromkeys(configured)
-            for name, value in vars(module).items()
-            if isinstance(value, (*_PLAIN, Tensor)) or (value is None and not name.startswith("_"))
-        ]
-
-    def _inspect(
-        self, batch: TensorDictBase, target_weight: float | None
-    ) -> tuple[Hashable, list[Tensor], list[Tensor]]:
-        step = self.step
-        state = optimizers.optimizer_tensors(step.optimizer) + _torch_internals.own_tensors(self._holders)
-        data = _leaves(batch)
-        signature = (
-            tuple((x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in state),
-            tuple((key, x.shape, x.dtype, x.device) for key, x in data.items()),
-            batch.batch_size,
-            tuple(batch.names),
-            tuple(_frozen(holder.get(name)) for holder, name in self._settings),
-            str(list(vars(step.loss.tensor_keys).values())),
-            step.loss.loss_mask_key,
-            tuple(map(id, step.loss.children())),  # a new value estimator, say
-            optimizers.frozen_values(step.optimizer),
-            step.clipping,
-            target_weight is None,
-        )
-        return signature, state, [x.contiguous() for x in data.values()]
+    def _inspect(self, form: Hashable) -> tuple[Hashable, list[Tensor], Watch]:
+        loss, optimizer = self.step.loss, self.step.optimizer
+        module, optimized = ModuleState(loss), optimizers.optimizer_tensors(optimizer)
+        signature = (form, module.signature, layout(optimized), optimizers.frozen_values(optimizer))
+        state = optimized + module.tensors
+        return signature, state, Watch(module.slots + optimizers.slots(optimizer), state)
 
     def _can_compile(self) -> bool:
         if self._eager_reason is None:
@@ -105,10 +101,10 @@ class CompiledStep:
             elif not _torch_internals.has_cpp_compiler():
                 self._eager_reason = "no C++ compiler was found (install g++ or set CXX)"
             if self._eager_reason is not None:
-                warnings.warn(f"Running updates eagerly, because {self._eager_reason}.", stacklevel=4)
+                warnings.warn(f"Running updates eagerly, because {self._eager_reason}.", stacklevel=5)
         return self._eager_reason is None
 
-    def _compile(self, batch: TensorDictBase, state: list[Tensor], weight: float | None) -> "_TracedStep":
+    def _compile(self, batch: Batch, state: list[Tensor], weight: float | None) -> "_TracedStep":
         name = type(self.step.loss).__name__
         print(f"Compiling the {name} update; this can take a minute.", file=sys.stderr, flush=True)
         start = time.perf_counter()
@@ -127,15 +123,15 @@ class CompiledStep:
 class _TracedStep:
     """The graph of one signature. Its inputs are the state, the batch and a vector of scheduled numbers."""
 
-    def __init__(
-        self, step: Step, batch: TensorDictBase, state: list[Tensor], target_weight: float | None
-    ) -> None:
+    def __init__(self, step: Step, given: Batch, state: list[Tensor], target_weight: float | None) -> None:
         self._step = step
         self._device = state[0].device
+        self._last_numbers: tuple[list[float], Tensor] = ([], torch.empty(0))
         # Each leaf gets its own memory, or two keys that share a tensor today would share an input for good.
-        batch = batch.clone(False)
-        for key, leaf in _leaves(batch).items():
-            batch.set(key, leaf.detach().clone(memory_format=torch.contiguous_format))
+        batch: TensorDictBase = as_tensordict(given)
+        keys = list(FlatBatch.of(given).leaves)
+        for key in keys:
+            batch.set(key, batch.get(key).detach().clone(memory_format=torch.contiguous_format))
         numbers = self._numbers(target_weight)
 
         def update() -> list[Tensor]:
@@ -156,22 +152,30 @@ class _TracedStep:
             priority = [] if found.priority is None else [found.priority]
             return [found.health, *priority, *found.outputs.values(), *found.raw]
 
-        self._graph = Graph(update, [*state, *_leaves(batch).values(), numbers])
+        self._graph = Graph(update, state, [*(batch.get(key) for key in keys), numbers])
 
-    def __call__(self, state: list[Tensor], data: list[Tensor], target_weight: float | None) -> UpdateResult:
-        values = iter(self._graph([*state, *data, self._numbers(target_weight)]))
-        loss = next(values).item()
-        priority = next(values) if self._has_priority else None
-        return UpdateResult(loss, {name: next(values) for name in self._names}, priority, list(values))
+    def bind(self, state: list[Tensor], example: FlatBatch) -> _Update:
+        """The update on these very tensors."""
+        run = self._graph.bind(state, self._data(example, None) if self._device.type == "cuda" else None)
+        names, start = self._names, 1 + self._has_priority
+        end = start + len(names)
+
+        def update(batch: FlatBatch, target_weight: float | None) -> UpdateResult:
+            values = run(self._data(batch, target_weight))
+            outputs = dict(zip(names, values[start:end], strict=True))
+            return UpdateResult(values[0], outputs, values[1] if start > 1 else None, list(values[end:]))
+
+        return update
+
+    def _data(self, batch: FlatBatch, target_weight: float | None) -> list[Tensor]:
+        return [*map(Tensor.contiguous, batch.leaves.values()), self._numbers(target_weight)]
 
     def _numbers(self, target_weight: float | None) -> Tensor:
         numbers = [*optimizers.scheduled_values(self._step.optimizer), target_weight or 0.0]
-        return torch.tensor(numbers, dtype=torch.float64, device=self._device)
-
-
-def _frozen(value: Any) -> Hashable:
-    """What a graph has fixed of a module's attribute: a plain value itself, and anything else's identity."""
-    return value if value is None or isinstance(value, _PLAIN) else id(value)
+        if numbers != self._last_numbers[0]:
+            tensor = torch.tensor(numbers, dtype=torch.float64).to(self._device, non_blocking=True)
+            self._last_numbers = (numbers, tensor)
+        return self._last_numbers[1]
 
 
 def _without_denormals(tensor: Tensor) -> Tensor:
@@ -179,7 +183,3 @@ def _without_denormals(tensor: Tensor) -> Tensor:
     if tensor.dtype not in (torch.float32, torch.float64):
         return tensor
     return torch.where(tensor.abs() < torch.finfo(tensor.dtype).tiny, 0, tensor)
-
-
-def _leaves(batch: TensorDictBase) -> dict[Any, Tensor]:
-    return {key: value for key, value in batch.items(True, True) if isinstance(value, Tensor)}

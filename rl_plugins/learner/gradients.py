@@ -1,5 +1,6 @@
 """From a batch to clipped gradients: the half of an update that changes no weights."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,21 @@ class Gradients(NamedTuple):
     parameters: list[Tensor]
     raw: list[Tensor]
     clipped: list[Tensor]
+
+    def flatten(self) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], "Gradients"]]:
+        """The computed tensors, and a function that makes ``Gradients`` of another such list."""
+        names, parameters, has_priority = list(self.outputs), self.parameters, self.priority is not None
+        start, n = 1 + len(names), len(parameters)
+
+        def pack(values: Sequence[Tensor]) -> Gradients:
+            outputs = dict(zip(names, values[1:start], strict=True))
+            raw, clipped = list(values[start : start + n]), list(values[start + n : start + 2 * n])
+            return Gradients(
+                values[0], outputs, values[-1] if has_priority else None, parameters, raw, clipped
+            )
+
+        priority = [] if self.priority is None else [self.priority]
+        return [self.health, *self.outputs.values(), *self.raw, *self.clipped, *priority], pack
 
 
 def priority_key(loss: LossModule) -> object:

@@ -1,47 +1,93 @@
 """Compile a function that reads and writes tensors in place, without freezing any of them."""
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from rl_plugins._torch_internals import compile_graph, copy_all, record
+from rl_plugins._torch_internals import GeneratedCode, compile_graph, copy_all, record, replay_graph
+from rl_plugins.learner.buffer_pool import PooledCode
+from rl_plugins.learner.cuda_graph import Call, captured
+from rl_plugins.learner.rewrites import fuse_small_operations
+from rl_plugins.learner.watch import requires_grad
 
 
 class Graph:
-    """``function`` as one compiled graph.
+    """``function`` as one graph: compiled, or replayed operation by operation.
 
-    Wherever ``function`` touched one of ``tensors``, a call uses the tensor in the same position of its
-    argument, which must have the same shape, strides, dtype and device. Building leaves ``tensors`` and the
-    random generators as they were.
+    Wherever ``function`` touched a tensor of ``state`` or ``data``, a call uses the one in the same position
+    of what it is given, which must have the same shape, strides, dtype and device. Building leaves the
+    tensors and the random generators as they were.
     """
 
-    def __init__(self, function: Callable[[], list[Tensor]], tensors: Sequence[Tensor]) -> None:
-        saved = [tensor.detach().clone() for tensor in tensors]
-        with torch.random.fork_rng(devices=list({t.device for t in tensors if t.is_cuda})):
+    def __init__(
+        self,
+        function: Callable[[], list[Tensor]],
+        state: Sequence[Tensor],
+        data: Sequence[Tensor],
+        compile: bool = True,
+    ) -> None:
+        tensors = [*state, *data]
+        with restoring(tensors):
+            graph = record(function)
+        if compile:
+            fuse_small_operations(graph.graph)
+        used, self._others = _lift_attributes(graph, tensors)
+        self._state_used = [position for position in used if position < len(state)]
+        self._data_used = [position - len(state) for position in used if position >= len(state)]
+        self._written = _return_writes(graph.graph)
+        graph = GraphModule(graph, graph.graph)  # sheds the attributes that are inputs now
+        inputs = [tensors[position] for position in used] + self._others
+        with restoring([*tensors, *self._others]), torch.no_grad():
+            inputs = [tensor.detach() for tensor in inputs]
+            self._compiled = (compile_graph if compile else replay_graph)(graph, inputs)
+            on_cpu = compile and all(tensor.is_cpu for tensor in inputs)
+            self._code = GeneratedCode.behind(self._compiled, inputs) if on_cpu else None
+
+    def bind(self, state: Sequence[Tensor], capture_on: Sequence[Tensor] | None = None) -> Call:
+        """A function of the data alone. With ``capture_on``, an example of that data, it is a CUDA graph."""
+        fixed = [state[position].detach() for position in self._state_used]
+        others = [tensor.detach() for tensor in self._others]
+        compiled, used, written = self._compiled, self._data_used, self._written
+        if self._code is not None:
+            compiled = PooledCode(self._code, [*fixed, *others], len(written))
+
+        def run(data: Sequence[Tensor]) -> Sequence[Tensor]:
+            if any(map(requires_grad, data)):
+                data = [tensor.detach() for tensor in data]
+            inputs = [*fixed, *map(data.__getitem__, used), *others]
+            outputs = compiled(*inputs)
+            if written:
+                copy_all(list(map(inputs.__getitem__, written)), outputs[: len(written)])
+            return outputs[len(written) :]
+
+        if capture_on is None:
+            return run
+        reason = "part of its state or batch is on the CPU"
+        if all(tensor.is_cuda for tensor in (*fixed, *capture_on)):
             try:
-                graph = record(function)
-            finally:
-                for tensor, value in zip(tensors, saved, strict=True):
-                    tensor.detach().copy_(value)
-            self._used, self._others = _lift_attributes(graph, tensors)
-            self._written = _return_writes(graph.graph)
-            graph = GraphModule(graph, graph.graph)  # sheds the attributes that are inputs now
-            with torch.no_grad():
-                self._compiled = compile_graph(graph, [tensor.detach() for tensor in self._inputs(tensors)])
+                with restoring([*fixed, *others]):
+                    return captured(run, capture_on)
+            except RuntimeError as error:
+                reason = f"capturing said: {error}"
+        warnings.warn(f"The compiled update runs without a CUDA graph, because {reason}.", stacklevel=2)
+        return run
 
-    def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        inputs, n_written = self._inputs(tensors), len(self._written)
-        with torch.no_grad():
-            outputs = self._compiled(*inputs)
-            if n_written:
-                copy_all([inputs[position] for position in self._written], outputs[:n_written])
-        return outputs[n_written:]
 
-    def _inputs(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [tensors[position] for position in self._used] + self._others
+@contextmanager
+def restoring(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Afterwards, ``tensors`` and the random generators are as they were before."""
+    saved = [tensor.detach().clone() for tensor in tensors]
+    with torch.random.fork_rng(devices=list({tensor.device for tensor in tensors if tensor.is_cuda})):
+        try:
+            yield
+        finally:
+            for tensor, value in zip(tensors, saved, strict=True):
+                tensor.detach().copy_(value)
 
 
 def _lift_attributes(module: GraphModule, tensors: Sequence[Tensor]) -> tuple[list[int], list[Tensor]]:

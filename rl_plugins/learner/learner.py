@@ -1,7 +1,9 @@
 """The update that every algorithm shares."""
 
+import math
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -9,10 +11,15 @@ from torchrl.objectives import LossModule
 from torchrl.objectives.utils import TargetNetUpdater
 
 from rl_plugins.learner import targets
+from rl_plugins.learner.batch import FlatBatch
 from rl_plugins.learner.compiled import CompiledStep
 from rl_plugins.learner.gradients import priority_key
-from rl_plugins.learner.result import UpdateResult
+from rl_plugins.learner.recorder import Recorder
+from rl_plugins.learner.result import NonFiniteError, UpdateResult
 from rl_plugins.learner.step import Step
+
+_MAX_UNREAD = 1024
+_REPLAY_AFTER = 100  # recording takes about as long as this many updates
 
 
 class Learner:
@@ -65,6 +72,7 @@ class Learner:
         self.scheduler = scheduler
         self.compile = compile
         self.n_updates = 0
+        self._unread: list[torch.Tensor] = []
         self._step = Step(loss, optimizer, max_grad_norm, max_grad_value)
         self._compiled_step = CompiledStep(self._step)
 
@@ -83,20 +91,31 @@ class Learner:
         """How many graphs have been compiled."""
         return len(self._compiled_step.graphs)
 
+    def _allow_replay(self) -> None:
+        """For a loss made of known code alone: eager updates replay a record of its operations."""
+        self._step.recorder = Recorder(self.loss, compile=False, patience=_REPLAY_AFTER)
+
     def set_clipping(self, max_grad_norm: float | None, max_grad_value: float | None = None) -> None:
         """Replace both limits. A compiled learner builds a new graph if either changes."""
         self._step.set_clipping(max_grad_norm, max_grad_value)
 
-    def update(self, batch: TensorDictBase) -> UpdateResult:
+    def update(self, batch: TensorDictBase | FlatBatch, *, wait: bool = True) -> UpdateResult:
         """Take one step on ``batch``, and write the loss's priorities into it.
+
+        With ``wait=False`` nothing is read back from the device, so a GPU can run behind the host. A bad
+        update is still left out, but it is reported by the next ``wait()``.
 
         Raises:
             NonFiniteError: a loss term or gradient is NaN or infinite. Nothing was changed.
         """
+        if len(self._unread) >= _MAX_UNREAD:
+            self.wait()
         fused = targets.is_fusable(self.target_updater)
         step = self._compiled_step if self.compile else self._step
-        result = step(batch, targets.next_weight(self.target_updater) if fused else None)
-        if result.priority is not None:
+        result = step(batch, targets.next_weight(self.target_updater) if fused else None, wait)
+        if not wait:
+            self._unread.append(torch.as_tensor(result.loss))
+        if result.priority is not None and not isinstance(batch, FlatBatch):
             batch.set(priority_key(self.loss), result.priority)
         if fused:
             targets.count_step(self.target_updater)
@@ -106,6 +125,21 @@ class Learner:
             self.scheduler.step()
         self.n_updates += 1
         return result
+
+    def wait(self) -> list[float]:
+        """The losses of the updates made with ``wait=False`` since the last call.
+
+        Raises:
+            NonFiniteError: some of them were left out. Schedules counted them all the same.
+        """
+        unread, self._unread = self._unread, []
+        losses = [float(loss) for loss in unread]
+        if refused := sum(map(math.isnan, losses)):
+            raise NonFiniteError(
+                f"The loss or gradient was not finite in {refused} of the last {len(losses)} updates, which "
+                "changed no weights. Check the batches for NaN or inf, or lower the learning rate."
+            )
+        return losses
 
     def update_targets(self, tau: float = 1.0) -> None:
         """Move the targets ``tau`` of the way now, for callers that keep their own timetable."""

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
+from rl_plugins._torch_internals import Slot
+
 _SCHEDULED = ("lr", "betas")
 
 
@@ -60,6 +62,22 @@ def frozen_values(optimizer: Optimizer) -> tuple[Any, ...]:
         if name not in _SCHEDULED and isinstance(value, int | float | tuple)
     )
     return tuple(settings)
+
+
+def group_sizes(optimizer: Optimizer) -> tuple[int, ...]:
+    return tuple([len(group["params"]) for group in optimizer.param_groups])
+
+
+def slots(optimizer: Optimizer) -> list[Slot]:
+    """Where the optimizer keeps its state and its ``frozen_values``."""
+    found: list[Slot] = []
+    for part in getattr(optimizer, "optimizers", [optimizer]):
+        found += [(vars(part), name) for name in ("state", "param_groups")]
+        found += [(group, name) for group in part.param_groups for name in group if name not in _SCHEDULED]
+        for parameter in optimized_parameters(part):
+            state = part.state.get(parameter, {})
+            found += [(part.state, parameter), *((state, name) for name in state)]
+    return found
 
 
 def counts_in_python(optimizer: Optimizer) -> bool:

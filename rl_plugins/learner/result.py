@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,13 +17,13 @@ class UpdateResult:
     """The outcome of one update.
 
     Attributes:
-        loss: the sum of the loss terms.
+        loss: the sum of the loss terms: a float, or a tensor after ``update(batch, wait=False)``.
         outputs: everything that the loss returned, detached.
         priority: what the loss wrote under its priority key, if anything.
         gradients: the gradients before clipping.
     """
 
-    loss: float
+    loss: Any
     outputs: dict[str, Tensor]
     priority: Tensor | None
     gradients: list[Tensor]
@@ -33,7 +34,7 @@ class UpdateResult:
         norm = float(flat.norm())
         return {
             **{name: float(value.double().mean()) for name, value in self.outputs.items()},
-            "loss": self.loss,
+            "loss": float(self.loss),
             "grad_norm": norm,
             "grad_max": float(flat.abs().max()),
             "grad_rms": norm / math.sqrt(len(flat)),

@@ -1,16 +1,19 @@
 """One update, run eagerly."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from tensordict import TensorDictBase
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torchrl.objectives import LossModule
 
+from rl_plugins._torch_internals import copy_all, without_distribution_checks
+from rl_plugins.learner.batch import Batch, FlatBatch, as_tensordict
 from rl_plugins.learner.gradients import Gradients, compute_gradients, priority_key
 from rl_plugins.learner.optimizers import apply_gradients, optimized_parameters
+from rl_plugins.learner.recorder import Pack, Recorder
 from rl_plugins.learner.result import UpdateResult
 from rl_plugins.learner.targets import TargetPairs
 
@@ -25,6 +28,7 @@ class Step:
     ) -> None:
         self.loss = loss
         self.optimizer = optimizer
+        self.recorder: Recorder | None = None
         self.targets = TargetPairs(loss)
         self.set_clipping(max_norm, max_value)
         self._has_statistics = any(name.endswith(_RUNNING_STATISTICS) for name, _ in loss.named_buffers())
@@ -41,9 +45,9 @@ class Step:
             return []
         return [buffer for name, buffer in self.loss.named_buffers() if name.endswith(_RUNNING_STATISTICS)]
 
-    def gradients(self, batch: TensorDictBase) -> Gradients:
+    def gradients(self, given: Batch) -> Gradients:
         # Losses write into their input, some in place: keep that away from the caller's batch.
-        batch = batch.clone(False)
+        batch = as_tensordict(given)
         if (key := priority_key(self.loss)) is not None:
             batch.pop(key, None)
         return compute_gradients(self.loss, batch, optimized_parameters(self.optimizer), *self.clipping)
@@ -58,13 +62,49 @@ class Step:
                 tensor.copy_(before)
             raise
 
-    def __call__(self, batch: TensorDictBase, target_weight: float | None) -> UpdateResult:
+    def _recorded_gradients(self, batch: Batch) -> Gradients:
+        if self.recorder is None or not isinstance(batch, FlatBatch):
+            return self.gradients(batch)
+
+        def function(leaves: Sequence[Tensor]) -> tuple[Sequence[Tensor], Pack]:
+            return self.gradients(
+                batch._replace(leaves=dict(zip(batch.leaves, leaves, strict=True)))
+            ).flatten()
+
+        parameters = tuple(map(id, optimized_parameters(self.optimizer)))
+        key = (tuple(batch.leaves), batch.shape, batch.names, self.clipping, parameters)
+        return self.recorder(function, list(batch.leaves.values()), key)
+
+    def __call__(self, batch: Batch, target_weight: float | None, wait: bool) -> UpdateResult:
+        # The first update creates the optimizer's state, so there would be none to go back to.
+        if not wait and self.optimizer.state:
+            return self._without_waiting(batch, target_weight)
         with self.keeping_statistics_on_error():
-            found = self.gradients(batch)
+            found = self._recorded_gradients(batch)
             result = UpdateResult(found.health.item(), found.outputs, found.priority, found.raw)
             if math.isnan(result.loss):
+                if self.recorder is not None:  # only the loss itself can explain a bad batch
+                    self.gradients(batch)
                 raise result.non_finite_error()
         apply_gradients(self.optimizer, found.parameters, found.clipped)
         if target_weight:
             self.targets.blend(target_weight)
         return result
+
+    def _without_waiting(self, batch: Batch, target_weight: float | None) -> UpdateResult:
+        """Takes the step whatever the gradients are, and undoes it on the device if they were not finite."""
+        parameters, states = optimized_parameters(self.optimizer), self.optimizer.state.values()
+        moments = [x for state in states for x in state.values() if isinstance(x, Tensor)]
+        guarded = [tensor.detach() for tensor in (*parameters, *moments, *self.statistics())]
+        before = [torch.empty_like(tensor) for tensor in guarded]
+        copy_all(before, guarded)
+        with self.keeping_statistics_on_error(), without_distribution_checks():
+            found = self._recorded_gradients(batch)
+        accepted = ~found.health.isnan()
+        apply_gradients(self.optimizer, found.parameters, found.clipped)
+        for tensor, old in zip(guarded, before, strict=True):
+            if tensor.device == accepted.device:  # a step count on the host advances regardless
+                torch.where(accepted, tensor, old, out=tensor)
+        if target_weight:
+            self.targets.blend(accepted.double() * target_weight)
+        return UpdateResult(found.health, found.outputs, found.priority, found.raw)

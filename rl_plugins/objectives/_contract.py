@@ -14,6 +14,7 @@ from torchrl.objectives.common import AUTO_LOSS_MASK_KEYS
 from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, ValueEstimatorBase
 from torchrl.objectives.value.functional import td0_return_estimate
 
+from rl_plugins._torch_internals import submodules
 from rl_plugins.functional import lambda_returns
 from rl_plugins.functional.tensors import masked_reduce, require_shape
 from rl_plugins.modules import resample_noise
@@ -200,17 +201,17 @@ def frozen(network: nn.Module) -> Iterator[None]:
     """For targets: no gradients, no dropout, and normalization by running statistics."""
     layers = [
         layer
-        for layer in network.modules()
+        for layer in submodules(network)
         if layer.training and not isinstance(layer, NoisyLinear) and next(layer.children(), None) is None
     ]
     for layer in layers:
-        layer.training = False
+        vars(layer)["training"] = False
     try:
         with torch.no_grad():
             yield
     finally:
         for layer in layers:
-            layer.training = True
+            vars(layer)["training"] = True
 
 
 def _time_dim(data: TensorDictBase, estimator: ValueEstimatorBase) -> int:

@@ -9,13 +9,16 @@ from tensordict import TensorDictBase
 from torch.optim import Optimizer
 from torchrl.objectives import LossModule
 
+from rl_plugins._torch_internals import without_distribution_checks
 from rl_plugins.learner import Learner, TargetUpdate, UpdateResult
+from rl_plugins.learner.batch import Batch, as_tensordict
+from rl_plugins.sb3._acting import DirectActing, is_stock
 from rl_plugins.sb3._saving import FORMAT_VERSION, SavedAlgorithm
 
 _LOSS_SMOOTHING = 0.01
 
 
-class LearnerAlgorithm(SavedAlgorithm):
+class LearnerAlgorithm(SavedAlgorithm, DirectActing):
     """Trains through a ``Learner``.
 
     Weights, targets included, belong to the policy. The loss and the learner are views of them that are
@@ -23,7 +26,8 @@ class LearnerAlgorithm(SavedAlgorithm):
     """
 
     _learner: Learner | None = None
-    _last_batch: TensorDictBase | None = None
+    _last_input: Batch | None = None
+    _waits = True
     gamma: float
     max_grad_norm: float
 
@@ -52,7 +56,7 @@ class LearnerAlgorithm(SavedAlgorithm):
 
     def __getstate__(self) -> dict[str, Any]:
         # Copying would untie the loss from the policy.
-        return {**vars(self), "_learner": None}
+        return {**vars(self), "_learner": None, "_acting_recorder": None}
 
     def _target_updater(self, loss: LossModule, tau: float, interval: int) -> TargetUpdate:
         """An updater whose ``interval`` counts the model's updates, those before a load included."""
@@ -75,6 +79,9 @@ class LearnerAlgorithm(SavedAlgorithm):
             target_updater=target_updater,
             compile=self.compile,
         )
+        self._is_all_stock = all(map(is_stock, (loss, *self.policy.modules())))
+        if self._is_all_stock:
+            self._learner._allow_replay()
 
     @contextmanager
     def _timed(self, activity: str) -> Iterator[None]:
@@ -84,24 +91,57 @@ class LearnerAlgorithm(SavedAlgorithm):
         finally:
             self._seconds[activity] += time.perf_counter() - start
 
+    @contextmanager
+    def _updating(self) -> Iterator[None]:
+        """Around the updates of one ``train``. On a GPU, their losses are read together at the end."""
+        start = time.perf_counter()
+        try:
+            self._prepare_updates()
+            self._waits = not self._can_run_ahead()
+            with without_distribution_checks():
+                yield
+            for loss in () if self._waits else self.learner.wait():
+                self._note_loss(loss)
+        finally:
+            self._waits = True
+            self._seconds["optimizing"] += time.perf_counter() - start
+
+    def _can_run_ahead(self) -> bool:
+        return self.device.type == "cuda"
+
     def _prepare_updates(self) -> None:
         """Pass on the settings that callbacks commonly change on a live model."""
         self.policy.set_training_mode(True)
-        self._update_learning_rate(self._optimizer())
-        self.learner.compile = self.compile
-        self.learner.set_clipping(self.max_grad_norm, self.max_grad_value)
+        learner = self.learner
+        self._update_learning_rate(learner.optimizer)
+        learner.compile = self.compile
+        learner.set_clipping(self.max_grad_norm, self.max_grad_value)
         self._update_loss_settings()
 
     def _update_loss_settings(self) -> None:
         self.learner.loss.value_estimator.gamma.fill_(self.gamma)
 
-    def _update(self, batch: TensorDictBase) -> UpdateResult:
-        result = self._last_update = self.learner.update(batch)
-        self._last_batch = batch
-        previous = result.loss if self._running_loss is None else self._running_loss
-        self._running_loss = previous + _LOSS_SMOOTHING * (result.loss - previous)
+    def _set_coefficients(self, **coefficients: float) -> None:
+        """Write into the loss's buffers, which a compiled update reads."""
+        loss = self.learner.loss
+        for name, value in coefficients.items():
+            getattr(loss, name).fill_(value)
+
+    def _update(self, batch: Batch) -> UpdateResult:
+        result = self._last_update = self.learner.update(batch, wait=self._waits)
+        self._last_input = batch
+        if self._waits:
+            self._note_loss(result.loss)
         self._n_updates += 1
         return result
+
+    def _note_loss(self, loss: float) -> None:
+        previous = loss if self._running_loss is None else self._running_loss
+        self._running_loss = previous + _LOSS_SMOOTHING * (loss - previous)
+
+    @property
+    def _last_batch(self) -> TensorDictBase | None:
+        return None if self._last_input is None else as_tensordict(self._last_input)
 
     def _record_diagnostics(self) -> None:
         """Runs only when logs are written."""
@@ -121,4 +161,4 @@ class LearnerAlgorithm(SavedAlgorithm):
         super().dump_logs(*args, **kwargs)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_learner", "_last_update", "_last_batch"]
+        return [*super()._excluded_save_params(), "_learner", "_last_update", "_last_input", "_waits"]

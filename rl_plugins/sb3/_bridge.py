@@ -10,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
@@ -23,7 +23,15 @@ def observation_tensors(observation: Any, space: spaces.Space, shape: Sequence[i
         return {
             key: observation_tensors(observation[key], part, shape, device) for key, part in space.items()
         }
-    return torch.as_tensor(observation, device=device).reshape(*shape, *(space.shape or ()))
+    tensor, wanted = torch.as_tensor(observation, device=device), (*shape, *(space.shape or ()))
+    return tensor if tensor.shape == wanted else tensor.reshape(wanted)
+
+
+def observation_leaves(observation: Any, *group: str) -> dict[NestedKey, Tensor]:
+    """Observation tensors by their keys in a batch, under ``group``."""
+    if isinstance(observation, dict):
+        return {(*group, "observation", key): part for key, part in observation.items()}
+    return {(*group, "observation") if group else "observation": observation}
 
 
 class Features(nn.Module):

@@ -39,9 +39,10 @@ class OffPolicyCollection(LearnerAlgorithm, OffPolicyAlgorithm):
     def _sample_action(
         self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        with self._timed("acting"):
-            actions = self._choose_action(learning_starts, action_noise, n_envs)
+        start = time.perf_counter()
+        actions = self._choose_action(learning_starts, action_noise, n_envs)
         self._clock.acted_at = time.perf_counter()
+        self._seconds["acting"] += self._clock.acted_at - start
         return actions
 
     def _store_transition(
@@ -54,7 +55,12 @@ class OffPolicyCollection(LearnerAlgorithm, OffPolicyAlgorithm):
         infos: list[dict[str, Any]],
     ) -> None:
         self._check_step(new_obs, reward, infos)
-        super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        if self._vec_normalize_env is None and type(new_obs) is np.ndarray and not np.count_nonzero(dones):
+            # The usual step has no final observation to put in, and so needs none of SB3's copying.
+            replay_buffer.add(self._last_obs, new_obs, buffer_action, reward, dones, infos)  # type: ignore[arg-type]
+            self._last_original_obs, self._last_obs = self._last_obs, new_obs
+        else:
+            super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
         self._last_episode_starts = dones
         self._on_stored(infos)
 

@@ -12,7 +12,9 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.distributions import Distribution
 
+from rl_plugins._torch_internals import copy_all
 from rl_plugins.functional.policy_gradient import policy_statistics
+from rl_plugins.learner.batch import FlatBatch, as_tensordict
 from rl_plugins.learner.optimizers import optimized_parameters
 from rl_plugins.learner.result import is_loss
 from rl_plugins.objectives._contract import frozen
@@ -36,9 +38,11 @@ class AdvantageTraining(LearnerAlgorithm):
 
     def _prepare_updates(self) -> None:
         super()._prepare_updates()
-        self._old_weights = [
-            weight.detach().clone() for weight in optimized_parameters(self.policy.optimizer)
-        ]
+        weights = optimized_parameters(self.policy.optimizer)
+        with torch.no_grad():
+            if self._old_weights is None or len(self._old_weights) != len(weights):
+                self._old_weights = [torch.empty_like(weight) for weight in weights]
+            copy_all(self._old_weights, weights)
 
     def _summarize(self, **figures: float) -> None:
         buffer = self.rollout_buffer
@@ -145,7 +149,7 @@ class ProximalTraining(AdvantageTraining):
         if self.clip_range_vf is not None:
             loss.clip_value = ranges["clip_range_vf"]
 
-    def _train_epochs(self, minibatches: Callable[[], Iterable[TensorDictBase]]) -> None:
+    def _train_epochs(self, minibatches: Callable[[], Iterable[FlatBatch]]) -> None:
         """``minibatches`` is called once per epoch."""
         outputs: list[Any] = []
         updates_before, samples = self._n_updates, 0
@@ -156,7 +160,7 @@ class ProximalTraining(AdvantageTraining):
                     outputs.append(refused)
                     break
                 outputs.append(self._update(batch).outputs)
-                samples += len(batch)
+                samples += batch.shape[0]
             self._n_updates = updates_before + epoch + 1  # SB3 counts epochs
             if refused is not None:
                 if self.verbose >= 1:
@@ -178,10 +182,10 @@ class ProximalTraining(AdvantageTraining):
             **self._clip_ranges(self._current_progress_remaining),
         )
 
-    def _refusal(self, batch: TensorDictBase) -> TensorDictBase | None:
+    def _refusal(self, batch: FlatBatch) -> TensorDictBase | None:
         """The loss's outputs, if the policy has moved too far to train on ``batch``."""
         if self.target_kl is None:
             return None
         with frozen(self.policy):
-            outputs = self.learner.loss(batch)
+            outputs = self.learner.loss(as_tensordict(batch))
         return outputs if outputs["kl_approx"] > _KL_TOLERANCE * self.target_kl else None

@@ -7,11 +7,11 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.her import HerReplayBuffer
-from tensordict import TensorDict
 
 from rl_plugins.functional import anneal
+from rl_plugins.learner.batch import FlatBatch
 from rl_plugins.sb3._base import LearnerAlgorithm
-from rl_plugins.sb3._bridge import observation_tensors
+from rl_plugins.sb3._bridge import observation_leaves, observation_tensors
 from rl_plugins.sb3._replay_buffers import Draw, IndexedDictReplayBuffer, IndexedReplayBuffer, as_indexed
 
 
@@ -83,18 +83,18 @@ class ReplayTraining(LearnerAlgorithm, OffPolicyAlgorithm):
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Take ``gradient_steps`` updates, each on a new sample."""
         buffer = self._own_buffer()
-        with self._timed("optimizing"):
-            self._prepare_updates()
+        normalizer = self._vec_normalize_env
+        with self._updating():
             for _ in range(gradient_steps):
                 if not isinstance(buffer, IndexedReplayBuffer):
-                    self._update(
-                        self._as_tensordict(buffer.sample(batch_size, env=self._vec_normalize_env), {})
-                    )
+                    self._update(self._as_batch(buffer.sample(batch_size, env=normalizer), {}))
                     continue
                 draw = buffer.draw(batch_size, self._importance_exponent())
-                samples = buffer.samples_at(draw, self._vec_normalize_env)
-                result = self._update(self._as_tensordict(samples, self._extra_entries(buffer, draw)))
-                buffer.update_priorities(draw, result.priority)  # type: ignore[arg-type]
+                batch = self._as_batch(buffer.samples_at(draw, normalizer), self._extra_entries(buffer, draw))
+                buffer.update_priorities(draw, self._update(batch).priority)  # type: ignore[arg-type]
+
+    def _can_run_ahead(self) -> bool:
+        return super()._can_run_ahead() and not self.prioritized  # the next draw needs the errors
 
     def _importance_exponent(self) -> float:
         return anneal(self.prioritized_beta, 1.0, 1 - self._current_progress_remaining)
@@ -102,23 +102,24 @@ class ReplayTraining(LearnerAlgorithm, OffPolicyAlgorithm):
     def _extra_entries(self, buffer: IndexedReplayBuffer, draw: Draw) -> dict[Any, Any]:
         return {} if draw.importance is None else {"priority_weight": draw.importance}
 
-    def _as_tensordict(self, samples: Any, extra: dict[Any, Any]) -> TensorDict:
-        shape, space = samples.actions.shape[:1], self.observation_space
-        terminated = samples.dones > 0
-        following = {
-            "observation": observation_tensors(samples.next_observations, space, shape, self.device),
-            "reward": samples.rewards,
-            "done": terminated,
-            "terminated": terminated,
+    def _as_batch(self, samples: Any, extra: dict[Any, Any]) -> FlatBatch:
+        shape, space, device = (len(samples.actions),), self.observation_space, self.device
+        terminated, actions = samples.dones.bool(), samples.actions
+        leaves = {
+            **observation_leaves(observation_tensors(samples.observations, space, shape, device)),
+            "action": actions.long() if isinstance(self.action_space, spaces.Discrete) else actions,
+            **observation_leaves(
+                observation_tensors(samples.next_observations, space, shape, device), "next"
+            ),
+            ("next", "reward"): samples.rewards,
+            ("next", "done"): terminated,
+            ("next", "terminated"): terminated,
         }
-        observation = observation_tensors(samples.observations, space, shape, self.device)
-        action = samples.actions.long() if isinstance(self.action_space, spaces.Discrete) else samples.actions
-        batch = TensorDict({"observation": observation, "action": action, "next": following}, shape)
         if getattr(samples, "discounts", None) is not None:
-            batch.set("n_step_discount", samples.discounts)
+            leaves["n_step_discount"] = samples.discounts
         for key, value in extra.items():
-            batch.set(key, torch.as_tensor(value, device=self.device))
-        return batch
+            leaves[key] = torch.as_tensor(value, device=device)
+        return FlatBatch(leaves, shape)
 
     def _record_diagnostics(self) -> None:
         super()._record_diagnostics()

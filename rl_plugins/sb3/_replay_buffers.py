@@ -29,6 +29,8 @@ class Draw(NamedTuple):
 
     @property
     def last(self) -> tuple[np.ndarray, np.ndarray]:
+        if self.step_weights is None:
+            return self.first
         return self.rows[np.arange(len(self.rows)), self.length - 1], self.envs[:, 0]
 
     def total(self, rewards: Tensor) -> Tensor:
@@ -119,10 +121,11 @@ class IndexedReplayBuffer(ReplayBuffer):
                 rows = (np.random.randint(1, self.buffer_size, batch_size) + self.pos) % self.buffer_size
             else:
                 rows = np.random.randint(0, self.size(), batch_size)
-            envs = np.random.randint(0, self.n_envs, batch_size)
-        rows, envs = (rows[:, None] + np.arange(self.n_steps)) % self.buffer_size, envs[:, None]
+            envs = np.random.randint(0, self.n_envs, batch_size) if self.n_envs > 1 else np.zeros_like(rows)
+        rows, envs = rows[:, None], envs[:, None]
         if self.n_steps == 1:
             return Draw(rows, envs, None, np.ones(batch_size, np.int64), importance)
+        rows = (rows + np.arange(self.n_steps)) % self.buffer_size
         newest = rows == (self.pos - 1) % self.buffer_size
         ended = (self.dones[rows, envs] > 0) | (self.timeouts[rows, envs] > 0) | newest
         weights, length = n_step_window(torch.from_numpy(ended), self.gamma)
@@ -149,15 +152,16 @@ class IndexedReplayBuffer(ReplayBuffer):
         first, last = draw.first, draw.last
         rewards = self._normalize_reward(self.rewards[draw.rows, draw.envs], env)
         terminated = self.dones[last] * (1 - self.timeouts[last])
-        discounts = (self.gamma**draw.length).astype(np.float32)
         observations = self._normalize_obs(self.observations_at(*first), env)
         return (DictReplayBufferSamples if isinstance(observations, dict) else ReplayBufferSamples)(
             self._tensors(observations),
             self._tensors(self.actions[first]),
             self._tensors(self._normalize_obs(self.observations_at(*last, following=True), env)),
             self._tensors(terminated[:, None]),
-            draw.total(torch.from_numpy(rewards[..., None])).to(self.device),
-            self._tensors(discounts[:, None]) if self.n_steps > 1 else None,
+            self._tensors(rewards if self.n_steps == 1 else draw.total(torch.from_numpy(rewards[..., None]))),
+            self._tensors((self.gamma ** draw.length[:, None]).astype(np.float32))
+            if self.n_steps > 1
+            else None,
         )
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
@@ -166,7 +170,7 @@ class IndexedReplayBuffer(ReplayBuffer):
     def _tensors(self, arrays: Any) -> Any:
         if isinstance(arrays, dict):
             return {key: self._tensors(array) for key, array in arrays.items()}
-        return self.to_torch(arrays, copy=False)
+        return torch.as_tensor(arrays, device=self.device)
 
     def _admit(self, rows: Any) -> None:
         if self.priorities is not None:

@@ -1,18 +1,23 @@
 """SB3's SAC, trained by ``SACLoss``."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import stable_baselines3
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
+from stable_baselines3.sac import policies
 from stable_baselines3.sac.policies import SACPolicy
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
+from rl_plugins._torch_internals import set_mode
 from rl_plugins.learner import TargetUpdate
 from rl_plugins.learner.optimizer_group import OptimizerGroup
 from rl_plugins.objectives import SACLoss
@@ -27,6 +32,23 @@ _SB3_LOG_NAMES = {
     "loss_qvalue": "critic_loss",
     "loss_alpha": "ent_coef_loss",
 }
+
+
+class MlpPolicy(SACPolicy):
+    """SB3's policy. It changes mode twice per step, so that is made cheap."""
+
+    def set_training_mode(self, mode: bool) -> None:
+        set_mode(self.actor, mode)
+        set_mode(self.critic, mode)
+        vars(self)["training"] = mode
+
+
+class CnnPolicy(MlpPolicy, policies.CnnPolicy):
+    """For images."""
+
+
+class MultiInputPolicy(MlpPolicy, policies.MultiInputPolicy):
+    """For Dict observations."""
 
 
 class SAC(ReplayTraining, OffPolicyCollection, stable_baselines3.SAC):
@@ -44,6 +66,11 @@ class SAC(ReplayTraining, OffPolicyCollection, stable_baselines3.SAC):
         compile: run each update as one compiled graph.
     """
 
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": MlpPolicy,
+        "CnnPolicy": CnnPolicy,
+        "MultiInputPolicy": MultiInputPolicy,
+    }
     _action_spaces: ClassVar[tuple[type[spaces.Space], ...]] = (spaces.Box,)
     _action_space_advice: ClassVar[str] = "For discrete actions, use an algorithm such as DQN or PPO."
     _group: OptimizerGroup | None = None
@@ -172,12 +199,9 @@ class SAC(ReplayTraining, OffPolicyCollection, stable_baselines3.SAC):
 
     def _update_loss_settings(self) -> None:
         super()._update_loss_settings()
-        loss = self.learner.loss
-        for name, value in self._loss_coefficients().items():
-            setattr(loss, name, value)
-        loss.target_entropy.fill_(self.target_entropy)
+        self._set_coefficients(target_entropy=float(self.target_entropy), **self._loss_coefficients())
         if self.ent_coef_optimizer is None:
-            loss.log_alpha.copy_(self.ent_coef_tensor.log())
+            self.learner.loss.log_alpha.copy_(self.ent_coef_tensor.log())
         self._set_target_timetable(self.tau, self.target_update_interval)
 
     def _update_learning_rate(self, optimizers: Any) -> None:
@@ -188,6 +212,21 @@ class SAC(ReplayTraining, OffPolicyCollection, stable_baselines3.SAC):
         ):
             if optimizer is not None and rate is not None:
                 update_learning_rate(optimizer, FloatSchedule(rate)(self._current_progress_remaining))
+
+    def _choose_action(self, learning_starts: int, *args: Any) -> tuple[np.ndarray, np.ndarray]:
+        if self.num_timesteps < learning_starts or not self._has_stock_acting():
+            return super()._choose_action(learning_starts, *args)
+        noise, _ = args
+        scaled = self._act(self._last_obs)[0].cpu().numpy().reshape(-1, *(self.action_space.shape or ()))
+        if noise is not None:
+            scaled = np.clip(scaled + noise(), -1, 1)
+        return self.policy.unscale_action(scaled), scaled
+
+    def _acting_module(self) -> nn.Module:
+        return self.actor
+
+    def _acting_step(self, observation: Any, *state: Tensor) -> Sequence[Tensor]:
+        return [self.actor(observation)]
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
         """Take ``gradient_steps`` updates, and record what SB3 does, since callbacks read that."""

@@ -97,8 +97,7 @@ class A2C(ActorCriticRollouts, stable_baselines3.A2C):
 
     def train(self) -> None:
         """One update on the whole rollout."""
-        with self._timed("optimizing"):
-            self._prepare_updates()
+        with self._updating():
             for batch in self._batches(None):
                 outputs = self._update(batch).outputs
             self._summarize(
@@ -106,5 +105,5 @@ class A2C(ActorCriticRollouts, stable_baselines3.A2C):
                 value_loss=outputs["value_error"].item(),
                 entropy_loss=-outputs["entropy"].item(),
                 epochs=1,
-                samples=len(batch),
+                samples=batch.shape[0],
             )

@@ -13,6 +13,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
+from rl_plugins._torch_internals import set_mode
 from rl_plugins.sb3._bridge import plain_observation
 
 
@@ -38,6 +39,9 @@ class MlpPolicy(ActorCriticPolicy):
             return super()._get_action_dist_from_latent(latent_pi)
         log_std = self.log_std + self.log_std_net(latent_pi)
         return self.action_dist.proba_distribution(self.action_net(latent_pi), log_std)
+
+    def set_training_mode(self, mode: bool) -> None:
+        set_mode(self, mode)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return {**super()._get_constructor_parameters(), "state_dependent_std": self.state_dependent_std}

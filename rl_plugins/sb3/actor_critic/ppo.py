@@ -97,6 +97,5 @@ class PPO(ProximalTraining, ActorCriticRollouts, stable_baselines3.PPO):
 
     def train(self) -> None:
         """``n_epochs`` passes over the rollout, or fewer if ``target_kl`` stops them."""
-        with self._timed("optimizing"):
-            self._prepare_updates()
+        with self._updating():
             self._train_epochs(lambda: self._batches(self.batch_size))

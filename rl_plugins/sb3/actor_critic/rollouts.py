@@ -1,5 +1,6 @@
 """What ``PPO`` and ``A2C`` share: collecting into SB3's rollout buffer, and reading batches from it."""
 
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -12,12 +13,12 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
-from tensordict import TensorDict
 from torch import Tensor
 from torch.distributions import Distribution
 from torchrl.modules.distributions.utils import has_analytic_kl
 
-from rl_plugins.sb3._bridge import clip_actions
+from rl_plugins.learner.batch import FlatBatch
+from rl_plugins.sb3._bridge import clip_actions, observation_leaves
 from rl_plugins.sb3._policy_gradient import AdvantageTraining
 from rl_plugins.sb3.actor_critic.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 
@@ -46,9 +47,8 @@ class ActorCriticRollouts(AdvantageTraining, OnPolicyAlgorithm):
         self._update_loss_settings()
 
     def _update_loss_settings(self) -> None:
-        loss = self.learner.loss
-        loss.entropy_coeff, loss.critic_coeff = float(self.ent_coef), float(self.vf_coef)
-        loss.normalize_advantage = self.normalize_advantage
+        self._set_coefficients(entropy_coeff=self.ent_coef, critic_coeff=self.vf_coef)
+        vars(self.learner.loss)["normalize_advantage"] = self.normalize_advantage
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
@@ -59,15 +59,17 @@ class ActorCriticRollouts(AdvantageTraining, OnPolicyAlgorithm):
         self._draw_exploration_noise()
         callback.on_rollout_start()
         for n_steps in range(n_rollout_steps):
-            with self._timed("acting"), torch.no_grad():
-                if self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
-                    self._draw_exploration_noise()
-                obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
-                actions, values, log_probs = self.policy(obs_tensor)
-                actions = actions.cpu().numpy()
-                clipped_actions = self._for_environment(actions)
-            with self._timed("env"):
-                new_obs, rewards, dones, infos = env.step(clipped_actions)
+            start = time.perf_counter()
+            if self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
+                self._draw_exploration_noise()
+            obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
+            chosen, values, log_probs = self._act(obs_tensor)
+            actions = chosen.cpu().numpy()
+            clipped_actions = self._for_environment(actions)
+            acted = time.perf_counter()
+            new_obs, rewards, dones, infos = env.step(clipped_actions)
+            self._seconds["acting"] += acted - start
+            self._seconds["env"] += time.perf_counter() - acted
             self._check_step(new_obs, rewards, infos)
             self.num_timesteps += env.num_envs
             callback.update_locals(locals())
@@ -88,6 +90,9 @@ class ActorCriticRollouts(AdvantageTraining, OnPolicyAlgorithm):
         callback.on_rollout_end()
         return True
 
+    def _acting_step(self, observation: Any, *state: Tensor) -> Sequence[Tensor]:
+        return self.policy(observation)
+
     def _draw_exploration_noise(self) -> None:
         if self.use_sde:
             with torch.no_grad():
@@ -102,24 +107,24 @@ class ActorCriticRollouts(AdvantageTraining, OnPolicyAlgorithm):
         self, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]
     ) -> None:
         """SB3's buffer treats every end as terminal, so it expects γV(final observation) in the reward."""
-        for env in np.flatnonzero(dones):
+        for env in dones.nonzero()[0]:
             final = infos[env].get("terminal_observation")
             if final is not None and infos[env].get("TimeLimit.truncated", False):
                 with self._timed("acting"), torch.no_grad():
                     value = self.policy.predict_values(self.policy.obs_to_tensor(final)[0])
                 rewards[env] += (self.gamma * value).item()
 
-    def _batches(self, size: int | None) -> Iterator[TensorDict]:
+    def _batches(self, size: int | None) -> Iterator[FlatBatch]:
         for sample in self.rollout_buffer.get(size):
             entries = {
-                "observation": sample.observations,
+                **observation_leaves(sample.observations),
                 "action": self._as_scored(sample.actions),
                 "action_log_prob": sample.old_log_prob,
                 "state_value": sample.old_values,
                 "advantage": sample.advantages,
                 "value_target": sample.returns,
             }
-            yield TensorDict(entries, [len(sample.actions)])
+            yield FlatBatch(entries, (len(sample.actions),))
 
     def _as_scored(self, actions: Tensor) -> Tensor:
         """The buffer's actions as ``evaluate_actions`` takes them."""
@@ -134,11 +139,6 @@ class ActorCriticRollouts(AdvantageTraining, OnPolicyAlgorithm):
         parts = found if isinstance(found, list) else [found]
         # A custom policy may use a distribution for which torch knows no KL.
         return parts if all(isinstance(x, Distribution) and has_analytic_kl(x, x) for x in parts) else []
-
-    def _take_distribution(self) -> Any:
-        """Remove and return the torch distribution that SB3 keeps from the policy's last pass."""
-        holder = getattr(self.policy, "action_dist", None)
-        return None if holder is None else vars(holder).pop("distribution", None)
 
     def __getstate__(self) -> dict[str, Any]:
         self._take_distribution()  # it holds the last update's graph, which cannot be copied

@@ -1,5 +1,6 @@
 """SB3's DQN, trained by ``DQNLoss``, with the usual extensions."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -231,19 +232,39 @@ class DQN(ReplayTraining, OffPolicyCollection, stable_baselines3.DQN):
         actions, state = self.policy.predict(observation, state, episode_start, deterministic)
         if deterministic:
             return actions, state
-        exploring = np.random.rand(actions.size) < self.exploration_rate
-        return self._explore(observation, actions, exploring), state
+        return self._explore(observation, actions, self._draw_explorers(actions.size)), state
+
+    def _draw_explorers(self, n: int) -> np.ndarray:
+        return np.random.rand(n) < self.exploration_rate
 
     def _choose_action(self, learning_starts: int, *args: Any) -> tuple[np.ndarray, np.ndarray]:
         """SB3's own loop passes ``predict`` neither ``state`` nor ``episode_start``."""
         assert self._last_obs is not None
         if self.num_timesteps < learning_starts:
             actions = self._warm_up_action()
+        elif self._has_stock_acting():
+            exploring = self._draw_explorers(self.n_envs)
+            actions = self._explore(self._last_obs, self._policy_actions(exploring), exploring)
         else:
             actions, self._last_state = self.predict(
                 self._last_obs, self._last_state, self._last_episode_starts
             )
         return actions, actions
+
+    def _policy_actions(self, exploring: np.ndarray) -> np.ndarray:
+        """The policy's choice at the last observation, for the environments that are not ``exploring``."""
+        self._check_mask()
+        if not self.noisy and np.count_nonzero(exploring) == self.n_envs:
+            return np.zeros(self.n_envs, np.int64)
+        return self._act(self._last_obs)[0].cpu().numpy()
+
+    def _check_mask(self) -> None:
+        """A compiled acting step cannot."""
+        if self.action_mask_key is not None:
+            self.policy.layout.mask(self._last_obs)
+
+    def _acting_step(self, observation: Any, *state: torch.Tensor) -> Sequence[torch.Tensor]:
+        return [self.policy(observation, deterministic=False)]
 
     def _warm_up_action(self) -> np.ndarray:
         return self._explore(self._last_obs, np.zeros(self.n_envs, np.int64), np.ones(self.n_envs, bool))
@@ -254,6 +275,8 @@ class DQN(ReplayTraining, OffPolicyCollection, stable_baselines3.DQN):
 
     def _explore(self, observation: Any, actions: np.ndarray, chosen: np.ndarray) -> np.ndarray:
         """Draws from the action space as SB3 does, so that one seed gives the same run in both."""
+        if not np.count_nonzero(chosen):  # several times faster than any()
+            return actions
         flat = actions.reshape(-1).copy()
         masks = None
         if self.action_mask_key is not None:

@@ -1,11 +1,13 @@
 """What the algorithms with many Q heads share."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback
 from tensordict.nn import TensorDictModule
+from torch import Tensor
 
 from rl_plugins.objectives import DQNLoss, EnsembleDQNLoss
 from rl_plugins.sb3._replay_buffers import Draw, IndexedReplayBuffer
@@ -47,6 +49,20 @@ class EnsembleDQN(DQN):
         """The action and the episode's member: pass that back as ``state``, with ``episode_start``."""
         self.policy.set_rule(self.act, self.kappa)
         return super().predict(*args, **kwargs)
+
+    def _policy_actions(self, exploring: np.ndarray) -> np.ndarray:
+        self._check_mask()
+        if (self.act, self.kappa) != (self.policy.rule, self.policy.kappa):
+            self.policy.set_rule(self.act, self.kappa)
+        members, starts = np.zeros(self.n_envs, np.int64), np.ones(self.n_envs, bool)
+        if self._last_state is not None:
+            members, starts = self._last_state[0], np.asarray(self._last_episode_starts, bool)
+        actions, members = (x.cpu().numpy() for x in self._act(self._last_obs, members, starts))
+        self._last_state = (members,)
+        return actions
+
+    def _acting_step(self, observation: Any, *state: Tensor) -> Sequence[Tensor]:
+        return self.policy.act(observation, *state, False)
 
     def _needs_own_buffer(self) -> bool:
         return True

@@ -118,6 +118,9 @@ class GPBoundedDQN(EnsembleDQN):
         self.policy.choose_safely = self._choose_safely  # a copied policy has lost it
         return super().predict(*args, **kwargs)
 
+    def _has_stock_acting(self) -> bool:
+        return self.act != "safe" and super()._has_stock_acting()  # safe acting asks the GP, through predict
+
     def _flattener(self) -> Features:
         space = self.observation_space
         is_dict = isinstance(space, spaces.Dict)

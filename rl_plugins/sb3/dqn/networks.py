@@ -7,6 +7,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rl_plugins._torch_internals import is_tracing
 from rl_plugins.functional.acting import require_valid_action
 from rl_plugins.modules import CandidateScorer
 from rl_plugins.sb3._bridge import Features
@@ -47,7 +48,8 @@ class ObservationLayout:
         if self.mask_key is None:
             return None
         mask = torch.as_tensor(observation[self.mask_key]).bool()
-        require_valid_action(mask)
+        if not is_tracing():
+            require_valid_action(mask)
         return mask
 
 

@@ -15,6 +15,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch import Tensor, nn
 from torchrl.envs import ExplorationType, set_exploration_type
 
+from rl_plugins._torch_internals import set_mode
 from rl_plugins.functional import masked_argmax
 from rl_plugins.modules import q_network, resample_noise
 from rl_plugins.sb3._bridge import Features
@@ -95,8 +96,8 @@ class MlpPolicy(DQNPolicy):
 
     def set_training_mode(self, mode: bool) -> None:
         if self.q_net.training != mode:
-            self.q_net.train(mode)
-        self.training = mode
+            set_mode(self.q_net, mode)
+        vars(self)["training"] = mode
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return {

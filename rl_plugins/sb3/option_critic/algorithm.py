@@ -113,9 +113,8 @@ class OptionCritic(OptionCollection):
 
     def train(self) -> None:
         """One update on the rollout."""
-        with self._timed("optimizing"):
-            self._prepare_updates()
-            self._update(self.rollout_buffer.as_tensordict(float(self.policy.epsilon)))
+        with self._updating():
+            self._update(self.rollout_buffer.as_batch(float(self.policy.epsilon)))
 
     def learn(
         self,

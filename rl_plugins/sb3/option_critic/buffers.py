@@ -8,7 +8,8 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from tensordict import TensorDict
 
-from rl_plugins.sb3._bridge import Observation, observation_tensors
+from rl_plugins.learner.batch import FlatBatch, as_tensordict
+from rl_plugins.sb3._bridge import Observation, observation_leaves, observation_tensors
 
 
 class OptionRolloutBuffer(RolloutBuffer):
@@ -48,26 +49,28 @@ class OptionRolloutBuffer(RolloutBuffer):
         copy: Any = dict(observation) if isinstance(observation, dict) else observation  # add() reshapes it
         self.add(copy, actions, rewards, episode_start, unused, unused)
 
-    def as_tensordict(self, epsilon: float) -> TensorDict:
+    def as_batch(self, epsilon: float) -> FlatBatch:
         """The rollout, ``[time, env]``."""
-        shape = (self.buffer_size, self.n_envs)
-        space = self.observation_space
-        rollout = {
-            "observation": observation_tensors(self.observations, space, shape, self.device),
+        shape, space, device = (self.buffer_size, self.n_envs), self.observation_space, self.device
+        arrays: dict[Any, Any] = {
+            **observation_leaves(observation_tensors(self.observations, space, shape, device)),
             "action": self.actions if isinstance(self.action_space, spaces.Box) else self.actions[..., 0],
             "option": self.options,
             "previous_option": self.previous_options,
             "option_switched": self.switched,
             "option_epsilon": np.full(shape, epsilon, np.float32),
             "is_init": self.episode_starts > 0,
-            "next": {
-                "observation": observation_tensors(self.next_observations, space, shape, self.device),
-                "reward": self.rewards,
-                "done": self.dones,
-                "terminated": self.terminated,
-            },
+            **observation_leaves(observation_tensors(self.next_observations, space, shape, device), "next"),
+            ("next", "reward"): self.rewards,
+            ("next", "done"): self.dones,
+            ("next", "terminated"): self.terminated,
         }
-        return TensorDict(rollout, shape, self.device, names=["time", None])
+        leaves = {key: torch.as_tensor(array, device=device) for key, array in arrays.items()}
+        return FlatBatch(leaves, shape, ("time", None))
+
+    def as_tensordict(self, epsilon: float) -> TensorDict:
+        """The same, as a TensorDict."""
+        return as_tensordict(self.as_batch(epsilon))
 
     def keep_estimates(self, rollout: TensorDict) -> None:
         """Fill SB3's usual arrays from a rollout to which the loss has added advantages."""

@@ -1,16 +1,17 @@
 """What both forms of Option-Critic share: setting up, collecting with options, and their logs."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
-from stable_baselines3.common.utils import FloatSchedule, obs_as_tensor
+from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
+from torch import Tensor
 
 from rl_plugins.functional import anneal
 from rl_plugins.sb3._base import LearnerAlgorithm
@@ -111,8 +112,7 @@ class OptionCollection(LearnerAlgorithm, OnPolicyAlgorithm):
     def _update_loss_settings(self) -> None:
         super()._update_loss_settings()
         self.learner.loss.value_estimator.lmbda.fill_(self.gae_lambda)
-        for name, value in self._loss_coefficients().items():
-            setattr(self.learner.loss, name, value)
+        self._set_coefficients(**self._loss_coefficients())
 
     def collect_rollouts(  # type: ignore[override]
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: OptionRolloutBuffer, n_rollout_steps: int
@@ -147,11 +147,12 @@ class OptionCollection(LearnerAlgorithm, OnPolicyAlgorithm):
         callback.on_rollout_end()
         return True
 
-    @torch.no_grad()
     def _decide(self, observation: Any, starts: np.ndarray, options: np.ndarray) -> list[np.ndarray]:
-        state, is_first = (torch.as_tensor(array, device=self.device) for array in (options, starts))
-        decision = self.policy.act(obs_as_tensor(observation, self.device), state, is_first, False)
-        return [tensor.cpu().numpy() for tensor in decision]
+        return [tensor.cpu().numpy() for tensor in self._act(observation, options, starts)]
+
+    def _acting_step(self, observation: Any, *state: Tensor) -> Sequence[Tensor]:
+        options, is_first = state
+        return self.policy.act(observation, options, is_first, False)
 
     def _record_diagnostics(self) -> None:
         super()._record_diagnostics()

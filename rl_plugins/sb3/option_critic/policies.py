@@ -15,6 +15,7 @@ from stable_baselines3.common.torch_layers import (
 from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
+from rl_plugins._torch_internals import set_mode
 from rl_plugins.functional import continue_or_switch
 from rl_plugins.modules.option_critic import HEAD_KEYS, OptionCriticHeads
 from rl_plugins.sb3._bridge import Features, StatefulPolicy, fast_adam
@@ -93,8 +94,8 @@ class MlpPolicy(StatefulPolicy):
         )
 
     def set_training_mode(self, mode: bool) -> None:
-        self.network.train(mode)
-        self.training = mode
+        set_mode(self.network, mode)
+        vars(self)["training"] = mode
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         names = (

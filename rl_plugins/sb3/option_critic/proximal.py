@@ -1,6 +1,6 @@
 """Proximal Option-Critic as an SB3 on-policy algorithm."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from torch.distributions import Distribution
 
 from rl_plugins.functional.option_critic import option_policy
+from rl_plugins.learner.batch import FlatBatch
 from rl_plugins.objectives import ProximalOptionCriticLoss
 from rl_plugins.sb3._bridge import as_tensordict_module
 from rl_plugins.sb3._policy_gradient import ProximalTraining
@@ -115,14 +116,19 @@ class ProximalOptionCritic(ProximalTraining, OptionCollection):
 
     def train(self) -> None:
         """``n_epochs`` passes over the rollout, or fewer if ``target_kl`` stops them."""
-        with self._timed("optimizing"):
-            self._prepare_updates()
+        with self._updating():
             buffer = self.rollout_buffer
             rollout = self.learner.loss.add_advantages(buffer.as_tensordict(float(self.policy.epsilon)))
             buffer.keep_estimates(rollout)
-            flat = rollout.exclude("next", *self.policy.head_keys).reshape(-1)
-            size = self.batch_size or len(flat)  # None means the whole rollout, as in SB3
-            self._train_epochs(lambda: flat[torch.randperm(len(flat)).to(self.device)].split(size))
+            flat = FlatBatch.of(rollout.exclude("next", *self.policy.head_keys).reshape(-1))
+            self._train_epochs(lambda: self._minibatches(flat))
+
+    def _minibatches(self, rollout: FlatBatch) -> Iterator[FlatBatch]:
+        (n,) = rollout.shape
+        for rows in (
+            torch.randperm(n).to(self.device).split(self.batch_size or n)
+        ):  # None means all, as in SB3
+            yield FlatBatch({key: leaf[rows] for key, leaf in rollout.leaves.items()}, (len(rows),))
 
     def _policy_parts(self, observations: Any, rows: slice) -> Sequence[Distribution]:
         _, _, policies, *scale = self.policy.network(observations)

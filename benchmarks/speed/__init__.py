@@ -1,0 +1,1 @@
+"""How fast the algorithms are, beside their peers. docs/speed.md gives the method."""
