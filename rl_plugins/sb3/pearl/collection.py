@@ -156,8 +156,11 @@ class TrialCollection(LearnerAlgorithm, OffPolicyAlgorithm):
             if file is not path:
                 file.close()
 
-    def load_replay_buffer(self, path: Any) -> None:  # type: ignore[override]
-        """Load a buffer that was saved with the same ``train_tasks``. If it does not fit, nothing changes."""
+    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
+        """Load a buffer that was saved with the same ``train_tasks``. If it does not fit, nothing changes.
+
+        ``truncate_last_traj`` is SB3's, which RL Zoo passes. As there, it concerns ``HerReplayBuffer`` alone.
+        """
         file = open_path(path, "r", self.verbose, "pkl")
         try:
             state = torch.load(file, weights_only=True)
