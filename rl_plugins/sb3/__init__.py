@@ -4,6 +4,7 @@ from rl_plugins.sb3.actor_critic import A2C, PPO
 from rl_plugins.sb3.dqn import DQN, BootstrappedDQN, GPBoundedDQN
 from rl_plugins.sb3.option_critic import OptionCritic, ProximalOptionCritic
 from rl_plugins.sb3.pearl import PEARL, AdaptationCallback, evaluate_adaptation
+from rl_plugins.sb3.recorder import VecRecorder
 from rl_plugins.sb3.sac import SAC
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "GPBoundedDQN",
     "OptionCritic",
     "ProximalOptionCritic",
+    "VecRecorder",
     "evaluate_adaptation",
 ]

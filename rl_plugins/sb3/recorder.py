@@ -1,0 +1,93 @@
+"""Recording a ``VecEnv``'s transitions in TorchRL's layout."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from tensordict import TensorDict
+
+from rl_plugins.recording import Recorder
+
+_STEPS_PER_WRITE = 1000
+
+
+class VecRecorder(VecEnvWrapper):
+    """Records whatever steps the environments, in training or evaluation, for ``load_recording``.
+
+    Call ``close`` or ``flush`` at the end. The entries are those of TorchRL's collectors: the parts of a
+    Dict observation keep their names, discrete actions are indices, and an episode's last transition holds
+    its final observation. Wrap ``VecNormalize`` around this, so that the data are raw.
+
+    Args:
+        folder: a new or empty folder.
+        capacity: the most transitions to record. A step beyond it raises.
+        info_keys: entries of every step's ``info`` to keep under ``next``, such as ``"reward_observed"``.
+    """
+
+    def __init__(
+        self, venv: VecEnv, folder: str | Path, capacity: int, info_keys: Sequence[str] = ()
+    ) -> None:
+        super().__init__(venv)
+        self.recorder, self.info_keys = Recorder(folder, capacity), tuple(info_keys)
+        self._steps: list[dict[Any, np.ndarray]] = []
+        self._trajectories = np.full(self.num_envs, -1)
+
+    def reset(self) -> Any:
+        observation = self.venv.reset()
+        self._arrive(observation, np.ones(self.num_envs, bool))
+        return observation
+
+    def step_async(self, actions: np.ndarray) -> None:
+        if len(self.recorder) + (len(self._steps) + 1) * self.num_envs > self.recorder.capacity:
+            self.flush()
+            raise ValueError(
+                f"The recording is full at capacity={self.recorder.capacity}. "
+                "Leave room for the last rollout, which can run past the steps given to learn."
+            )
+        self._actions = np.array(actions, self.action_space.dtype)
+        self.venv.step_async(actions)
+
+    def step_wait(self) -> Any:
+        observation, rewards, dones, infos = self.venv.step_wait()
+        following = self._entries(observation)
+        for index in np.flatnonzero(dones):
+            for key, final in self._entries(infos[index]["terminal_observation"]).items():
+                following[key][index] = final
+        truncated = dones & np.array([info.get("TimeLimit.truncated", False) for info in infos])
+        scalars = {"reward": rewards, "done": dones, "terminated": dones & ~truncated, "truncated": truncated}
+        following |= {key: np.array(value)[:, None] for key, value in scalars.items()}
+        following |= {key: np.array([info[key] for info in infos]) for key in self.info_keys}
+        step = {**self._current, "action": self._actions}
+        self._steps.append(step | {("next", key): value for key, value in following.items()})
+        self._arrive(observation, dones)
+        if len(self._steps) >= _STEPS_PER_WRITE:
+            self.flush()
+        return observation, rewards, dones, infos
+
+    def flush(self) -> None:
+        """Write the steps that are still in memory."""
+        if self._steps:
+            stacked = {key: np.stack([step[key] for step in self._steps], 1) for key in self._steps[0]}
+            tensors = {key: torch.from_numpy(value) for key, value in stacked.items()}
+            self.recorder.extend(TensorDict(tensors, [self.num_envs, len(self._steps)]))
+            self._steps = []
+
+    def close(self) -> None:
+        self.flush()
+        super().close()
+
+    def _entries(self, observation: Any) -> dict[Any, np.ndarray]:
+        """A copy, since environments may reuse their arrays."""
+        is_dict = isinstance(self.observation_space, spaces.Dict)
+        return deepcopy(dict(observation) if is_dict else {"observation": observation})
+
+    def _arrive(self, observation: Any, is_first: np.ndarray) -> None:
+        fresh = self._trajectories.max() + is_first.cumsum()
+        self._trajectories = np.where(is_first, fresh, self._trajectories)
+        labels = {"is_init": is_first[:, None].copy(), ("collector", "traj_ids"): self._trajectories}
+        self._current = self._entries(observation) | labels

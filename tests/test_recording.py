@@ -1,0 +1,111 @@
+"""Recording from both front ends, and training on the result."""
+
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from stable_baselines3.common.env_util import make_vec_env
+from torchrl.collectors import Collector
+from torchrl.data import LazyMemmapStorage, ReplayBuffer
+from torchrl.envs import GymEnv, GymWrapper, SerialEnv
+
+from rl_plugins import sb3
+from rl_plugins.builders import build_dqn, build_option_critic
+from rl_plugins.learner import Learner, TargetUpdate
+from rl_plugins.objectives import DQNLoss
+from rl_plugins.recording import Recorder, load_recording
+
+
+class Walk(gym.Env):
+    """Action 1 ends the episode and pays 1; three steps of action 0 time out. It counts in one array."""
+
+    observation_space = gym.spaces.Box(0, 3, (1,))
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count = np.zeros(1, np.float32)
+        return self.count, {}
+
+    def step(self, action):
+        self.count += 1
+        return (
+            self.count,
+            float(action),
+            bool(action),
+            bool(self.count[0] == 3 and not action),
+            {"seen": True},
+        )
+
+
+def test_sb3s_recording_is_what_torchrl_collects(tmp_path):
+    actions = [0, 0, 0, 0, 1, 1, 0]
+    env = sb3.VecRecorder(make_vec_env(Walk, 2), tmp_path, 100, info_keys=["seen"])
+    env.reset()
+    for index, action in enumerate(actions):
+        env.step(np.array([action, 1]))
+        if index == 3:
+            env.flush()
+    env.close()
+    data = load_recording(tmp_path)
+    first = data[[0, 1, 2, 3, 8, 9, 10]]
+
+    remaining = iter(actions)
+    walk = gym.wrappers.TransformObservation(Walk(), np.copy, None)
+    expected = GymWrapper(walk, categorical_action_encoding=True).rollout(
+        7, lambda observation: torch.tensor(next(remaining)), break_when_any_done=False
+    )
+    for key in ["observation", "action", *(("next", name) for name in expected["next"].keys())]:  # noqa: SIM118
+        torch.testing.assert_close(first[key], expected[key], msg=str(key))
+    assert first["is_init"].flatten().tolist() == [1, 0, 0, 1, 0, 1, 1] and data["next", "seen"].all()
+    assert len(data) == 14 and len(data["collector", "traj_ids"].unique()) == 4 + 7
+
+
+def test_a_policy_is_learned_later_from_what_sb3_did(tmp_path):
+    env = sb3.VecRecorder(make_vec_env(Walk, 4), tmp_path, 200)
+    sb3.DQN("MlpPolicy", env, learning_starts=1000, buffer_size=200, seed=0).learn(192)
+    env.close()
+
+    buffer = ReplayBuffer(storage=LazyMemmapStorage(200))
+    buffer.loads(tmp_path)  # TorchRL alone can read it
+    _, actor = build_dqn(GymWrapper(Walk(), categorical_action_encoding=True), hidden=[8])
+    loss = DQNLoss(actor).make_value_estimator(gamma=0.5)
+    learner = Learner(loss, torch.optim.Adam(loss.parameters(), 0.05), target_updater=TargetUpdate(loss))
+    for _ in range(80):
+        learner.update(buffer.sample(64))
+    torch.testing.assert_close(actor(torch.zeros(1))[1], torch.tensor([0.5, 1.0]), atol=0.1, rtol=0)
+
+
+def test_dict_observations_keep_their_names(tmp_path):
+    env = sb3.VecRecorder(make_vec_env("rl_plugins/Recommender-v0"), tmp_path, 12)
+    with pytest.raises(ValueError, match="full at capacity=12"):
+        sb3.A2C("MultiInputPolicy", env, n_steps=20).learn(20)
+    data = load_recording(tmp_path)
+    assert data["next", "done"].flatten().nonzero().tolist() == [[9]] and len(data) == 12
+    assert data["next", "candidates"][:9].equal(data["candidates"][1:10])
+    assert not data["next", "user"][9].equal(data["user"][10])
+
+
+def test_a_collectors_batches_come_back_whole_and_stay_on_disk(tmp_path):
+    env = SerialEnv(2, partial(GymEnv, "CartPole-v1"))
+    actor, _ = build_option_critic(env)
+    recorder, batches = Recorder(tmp_path, 25), []
+    for batch in Collector(
+        env, actor, frames_per_batch=10, total_frames=20, auto_register_policy_transforms=True
+    ):
+        recorder.extend(batch)
+        batches.append(batch.reshape(-1).clone())
+        assert (load_recording(tmp_path) == torch.cat(batches)).all()
+    with pytest.raises(ValueError, match="exceed capacity=25"):
+        recorder.extend(batch)
+    with pytest.raises(FileExistsError, match="not empty"):
+        Recorder(tmp_path, 25)
+    with pytest.raises(FileNotFoundError, match="no recording"):
+        load_recording(tmp_path / "other")
+
+    moved = tmp_path.rename(tmp_path.with_name("moved"))
+    loaded = load_recording(moved)
+    loaded["next", "reward"].zero_()
+    assert (load_recording(moved)["next", "reward"] == 1).all()
