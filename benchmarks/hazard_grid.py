@@ -11,6 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import LinearSchedule
 
 from benchmarks.common import parser, report
+from rl_plugins.plot import q_bounds
 from rl_plugins.sb3 import DQN, GPBoundedDQN
 
 STEPS, GAMMA, CHECKS = 16_000, 0.9, 4
@@ -67,17 +68,10 @@ def expected_return(model: DQN) -> float:
 
 
 def plot(bounds: list[np.ndarray], truth: np.ndarray, visited: np.ndarray, path: Path) -> None:
-    order = truth[visited].argsort()
     figure, axes = plt.subplots(1, 2, figsize=(11, 4), sharey=True, layout="constrained")
     for axis, check in zip(axes, (0, CHECKS - 1), strict=True):
-        lower, middle, upper = (bound[visited][order] for bound in bounds[check])
-        rank = np.arange(len(order))
-        axis.fill_between(rank, lower, upper, alpha=0.35, linewidth=0, label="lower to upper")
-        axis.plot(rank, middle, ".", markersize=3, label="middle")
-        axis.plot(rank, truth[visited][order], "k", linewidth=1, label="true Q")
-        axis.set(title=f"After {(check + 1) * STEPS // CHECKS:,} steps", xlabel="state-actions, by true Q")
-    axes[0].set_ylabel("Q")
-    axes[0].legend()
+        q_bounds(*bounds[check][:, visited], truth[visited], ax=axis)
+        axis.set_title(f"After {(check + 1) * STEPS // CHECKS:,} steps")
     figure.savefig(path, dpi=110)
 
 

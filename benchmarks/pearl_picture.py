@@ -8,6 +8,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import torch
 
+from rl_plugins.plot import adaptation_paths
 from rl_plugins.sb3 import PEARL
 
 DRAWS, START_SEED = 40, 3
@@ -34,16 +35,8 @@ def draw(model: PEARL, env: gym.Env, goals: list[list[float]], file: Path) -> No
             state = model.adapt(env, goal, seen, seed=0) if seen else None
             belief = torch.as_tensor(state[0]) if state else model.policy.encoder.prior_belief()
             std = model.policy.encoder.posterior(belief)[1].sqrt().mean()
-            for _ in range(DRAWS):
-                x, y = path(model, env, goal, state).T
-                axes.plot(
-                    x, y, color="tab:blue", alpha=0.3, linewidth=1, marker="o", markevery=[-1], markersize=3
-                )
-            axes.plot(*goal, "*", color="tab:red", markersize=15)
-            axes.plot(x[0], y[0], "s", color="black")
-            axes.set(
-                title=f"Episode {seen + 1}: std of z {std:.2f}", xlim=(-1.5, 1.5), ylim=(-1.5, 1.5), aspect=1
-            )
+            adaptation_paths([path(model, env, goal, state) for _ in range(DRAWS)], goal, ax=axes)
+            axes.set(title=f"Episode {seen + 1}: std of z {std:.2f}", xlim=(-1.5, 1.5), ylim=(-1.5, 1.5))
     figure.tight_layout()
     figure.savefig(file, dpi=80)
 

@@ -5,16 +5,14 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
-from matplotlib.axes import Axes
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
+from rl_plugins import plot
 from rl_plugins.envs import FourRooms
 from rl_plugins.sb3 import OptionCritic
 
 ENV_ID = "rl_plugins/FourRooms-v0"
-ARROWS = "↑↓←→"
-WINDOWS = 40
 
 
 def main(
@@ -36,9 +34,12 @@ def main(
 
     rooms = FourRooms()
     visits = np.zeros((model.n_options, len(rooms.cells)))
+    timeline = []
 
     def count_visit(step: dict, _: dict) -> None:
         visits[step["states"][0][step["i"]], step["observations"][step["i"]]] += 1
+        if step["i"] == 0:
+            timeline.append((step["states"][0][0], step["current_lengths"][0] == 1))
 
     test_env = make_vec_env(ENV_ID, min(episodes, 50), seed=1000)
     _, lengths = evaluate_policy(model, test_env, episodes, callback=count_visit, return_episode_rewards=True)
@@ -46,49 +47,24 @@ def main(
     print(f"Mean steps to the goal: {score:.1f}; the optimum is {optimum:.1f} ({score / optimum:.2f}x).")
 
     draw(model, rooms, np.array(curve).reshape(-1, 2), visits).savefig(folder / "four_rooms.png", dpi=110)
-    print(f"Wrote {folder / 'option_critic.zip'} and {folder / 'four_rooms.png'}.")
+    plot.option_timeline(*np.array(timeline[:150]).T).savefig(folder / "timeline.png", dpi=110)
+    print(f"Wrote option_critic.zip, four_rooms.png and timeline.png to {folder}.")
 
 
 def draw(model: OptionCritic, rooms: FourRooms, curve: np.ndarray, visits: np.ndarray) -> plt.Figure:
-    with torch.no_grad():
-        _, termination, logits = model.policy.network(torch.arange(len(rooms.cells)))
     figure = plt.figure(figsize=(13, 5), layout="constrained")
     left, right = figure.subfigures(1, 2, width_ratios=(1, 2.7))
-    draw_curve(left.subplots(), curve, rooms.optimal_steps())
+    axes, optimum, ticks = left.subplots(), rooms.optimal_steps(), [15, 30, 60, 120, 240]
+    axes.axhline(optimum, color="k", linestyle="--", linewidth=1, label=f"optimum, {optimum:.1f}")
+    plot.learning_curves({"while training": [curve.T]}, points=40, ax=axes)
+    axes.set(title="Four rooms", ylabel="steps to the goal", yscale="log", yticks=ticks, yticklabels=ticks)
+    axes.minorticks_off()
 
-    acts, ends = right.subplots(2, model.n_options, squeeze=False)
-    share = visits / visits.sum(0).clip(min=1)
-    for option in range(model.n_options):
-        acting = draw_map(acts[option], rooms, share[option], "Blues")
-        acts[option].set_title(
-            f"Option {option}: {visits[option].sum() / visits.sum():.0%} of steps", size=11
-        )
-        for cell in np.flatnonzero(share[option] > 0.1):
-            arrow, colour = ARROWS[logits[cell, option].argmax()], "w" if share[option, cell] > 0.6 else "k"
-            acts[option].text(*rooms.cells[cell][::-1], arrow, ha="center", va="center", color=colour, size=9)
-        ending = draw_map(ends[option], rooms, termination[:, option].numpy(), "Oranges")
-    right.colorbar(acting, ax=acts, label="Acts: share of the cell's visits", shrink=0.9)
-    right.colorbar(ending, ax=ends, label="Ends: termination probability", shrink=0.9)
-    return figure
-
-
-def draw_curve(axis: Axes, curve: np.ndarray, optimum: float) -> None:
-    window = np.floor(WINDOWS * curve[:, 0] / (curve[:, 0].max(initial=0) + 1))
-    ends, lengths = np.reshape([curve[window == each].mean(0) for each in np.unique(window)], (-1, 2)).T
-    axis.semilogy(ends / 1000, lengths, label="while training")
-    axis.set_yticks([15, 30, 60, 120, 240], labels=[15, 30, 60, 120, 240])
-    axis.minorticks_off()
-    axis.axhline(optimum, color="k", linestyle="--", linewidth=1, label=f"optimum, {optimum:.1f}")
-    axis.set(title="Four rooms", xlabel="thousand environment steps", ylabel="steps to the goal")
-    axis.legend()
-
-
-def draw_map(axis: Axes, rooms: FourRooms, values: np.ndarray, colours: str) -> plt.Artist:
-    grid = np.full(rooms.walls.shape, np.nan)
-    grid[~rooms.walls] = values
-    axis.plot(*rooms.goal[::-1], "*", color="green", markersize=12)
-    axis.set_axis_off()
-    return axis.imshow(grid, plt.get_cmap(colours).with_extremes(bad="0.3"), vmin=0, vmax=1)
+    with torch.no_grad():
+        _, termination, logits = model.policy.network(torch.arange(len(rooms.cells)))
+    return plot.option_maps(
+        rooms.walls, visits.T, termination.numpy(), logits.argmax(-1).numpy(), goal=rooms.goal, figure=right
+    )
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.env_util import make_vec_env
 
+from rl_plugins import plot
 from rl_plugins.sb3 import PEARL, evaluate_adaptation
 
 
@@ -27,15 +28,17 @@ class Thermostat(gym.Env):
         return self.temperature, -abs(self.temperature[0] - self.liked), False, self.steps == 20, {}
 
 
-def main(steps: int = 30_000, compile: bool = False) -> None:
+def main(steps: int = 30_000, compile: bool = False, picture: str | None = None) -> None:
     env = make_vec_env(Thermostat, 8)
     model = PEARL("MlpPolicy", env, train_tasks=np.linspace(-1, 1, 80), seed=0, compile=compile).learn(steps)
     returns = evaluate_adaptation(model, Thermostat(), tasks=[-0.9, -0.4, 0.3, 0.8], n_episodes=3)
     print("Mean return by episode:", returns.mean(0).round(1))
+    if picture:
+        plot.adaptation_curve(returns).savefig(picture)
 
     state = model.adapt(Thermostat(), task=0.7, n_episodes=2)
     print("First action for a guest who likes 0.7:", model.predict(np.zeros(1), state, deterministic=True)[0])
 
 
 if __name__ == "__main__":
-    main()
+    main(picture="adaptation.png")
