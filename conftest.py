@@ -1,0 +1,11 @@
+import gymnasium
+import matplotlib
+
+matplotlib.use("Agg")
+_TIME_LIMIT = gymnasium.wrappers.TimeLimit
+
+
+def pytest_collection_finish() -> None:
+    """Importing RL Zoo replaces Gymnasium's TimeLimit. The tests need the one that other users get."""
+    for module in (gymnasium.wrappers, gymnasium.wrappers.common, gymnasium.envs.registration):
+        module.TimeLimit = _TIME_LIMIT

@@ -1,0 +1,65 @@
+"""The command's entry point. It imports RL Zoo, and so torch, only when there is work to do."""
+
+import argparse
+import importlib.util
+import sys
+from collections.abc import Sequence
+
+from rl_plugins import __version__
+from rl_plugins.zoo.errors import UsageError
+
+COMMANDS = ("train", "enjoy", "plot_train", "all_plots", "plot_from_file")
+HELP = """\
+usage: rl-plugins COMMAND [flags]
+
+Runs RL Zoo's scripts with the algorithms of rl_plugins.
+
+algorithms:
+  option_critic  proximal_option_critic  pearl  bootstrapped_dqn  gp_bounded_dqn  dqn  sac  ppo  a2c
+
+train: train, resume or tune
+  --algo NAME --env ID         such as: --algo option_critic --env CartPole-v1
+  --n-timesteps N --seed N
+  --log-folder FOLDER          where runs go (logs)
+  --hyperparams KEY:VALUE ...  change settings, such as: n_options:8 compile:True
+  --conf-file FILE             a settings file in place of the packaged one
+  --gym-packages MODULE ...    modules that register your environments
+  --tensorboard-log FOLDER
+  --trained-agent FILE.zip     resume; see also --save-replay-buffer
+  --optimize-hyperparameters   search with Optuna; see also --n-trials and --storage
+
+enjoy: run a trained agent
+  --algo NAME --env ID --folder FOLDER --n-timesteps N --load-best --no-render
+
+plot_train: plot the returns of training episodes
+  --algo NAME --env ID ... --exp-folder FOLDER
+
+all_plots: plot and tabulate evaluations over seeds
+  --algos NAME ... --env ID ... --exp-folders FOLDER ... --output FILE
+
+plot_from_file: plot what all_plots wrote
+  --input FILE --output FILE
+
+These are the common flags. For all of them: rl-plugins COMMAND --help-all
+"""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run ``rl-plugins`` with ``arguments``, by default those of the command line."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if not arguments or {"-h", "--help"} & set(arguments):
+        print(HELP, end="")
+        return
+    parser = argparse.ArgumentParser("rl-plugins", add_help=False)
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("command", choices=COMMANDS)
+    command = parser.parse_args(arguments[:1]).command
+    if importlib.util.find_spec("rl_zoo3") is None:
+        sys.exit("rl-plugins: RL Zoo is missing. In a clone of this project, run: pip install '.[zoo]'")
+
+    from rl_plugins.zoo.scripts import run
+
+    try:
+        run(command, ["--help" if flag == "--help-all" else flag for flag in arguments[1:]])
+    except UsageError as error:
+        sys.exit(f"rl-plugins: {error}")

@@ -1,0 +1,91 @@
+"""Running RL Zoo's scripts. They take no arguments, so what they read is swapped in for the call."""
+
+import argparse
+import difflib
+import importlib
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import gymnasium
+import rl_zoo3
+from rl_zoo3 import enjoy, hyperparams_opt, train
+from rl_zoo3.utils import get_model_path
+
+from rl_plugins.sb3 import PEARL
+from rl_plugins.zoo.algorithms import ALGORITHMS, CONVERTERS, SAMPLERS
+from rl_plugins.zoo.errors import UsageError
+from rl_plugins.zoo.manager import Manager
+from rl_plugins.zoo.tasks import AdaptedAgent
+
+
+def run(command: str, flags: list[str]) -> None:
+    """Run one of RL Zoo's scripts, and leave its registries as they were."""
+    with (
+        patch.dict(rl_zoo3.ALGOS, ALGORITHMS),
+        patch.dict(hyperparams_opt.HYPERPARAMS_SAMPLER, SAMPLERS),
+        patch.dict(hyperparams_opt.HYPERPARAMS_CONVERTER, CONVERTERS),
+        patch.object(sys, "argv", [f"rl-plugins {command}", *flags]),
+        # As with `python -m`, modules in the working directory can be imported.
+        patch.object(sys, "path", [*sys.path, str(Path.cwd())]),
+    ):
+        if command == "train":
+            _require_env(flags)
+            with patch.object(train, "ExperimentManager", Manager):
+                train.train()
+        elif command == "enjoy":
+            _require_env(flags)
+            _enjoy()
+        else:
+            # The plots look for the id in the names of folders, which have a dash for its slash.
+            sys.argv[:] = [x.replace("/", "-") if x in gymnasium.registry else x for x in sys.argv]
+            getattr(importlib.import_module("rl_zoo3.plots"), command)()
+
+
+def _require_env(flags: list[str]) -> None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--env")
+    parser.add_argument("--gym-packages", nargs="+", default=[])
+    given = parser.parse_known_args(flags)[0]
+    for module in given.gym_packages:
+        importlib.import_module(module)
+    if given.env is not None and given.env not in gymnasium.registry:
+        advice = [
+            f" Did you mean {x!r}?" for x in difflib.get_close_matches(given.env, gymnasium.registry, 1)
+        ]
+        raise UsageError(
+            f"No environment is registered as {given.env!r}.{''.join(advice)} "
+            "For your own, name the module that registers it with --gym-packages."
+        )
+
+
+def _enjoy() -> None:
+    # RL Zoo's default folder is not the one that `train` writes to, and makes it download a model.
+    sys.argv[1:1] = ["--folder", "logs"]
+    made = SimpleNamespace()
+
+    def find_model(*args: Any) -> Any:
+        try:
+            return get_model_path(*args)
+        except (AssertionError, ValueError) as error:
+            raise UsageError(f"{error}. Train first, or check --folder, --algo and --env.") from error
+
+    def make_env(*args: Any, **kwargs: Any) -> Any:
+        try:
+            made.env, made.settings = rl_zoo3.create_test_env(*args, **kwargs), kwargs["hyperparams"]
+        except TypeError as error:
+            if "render_mode" not in str(error):
+                raise
+            raise UsageError("The environment takes no render_mode: pass --no-render.") from error
+        return made.env
+
+    def load_adapted(path: str, **kwargs: Any) -> AdaptedAgent:
+        return AdaptedAgent(PEARL.load(path, **kwargs), made.env, made.settings, kwargs["seed"])
+
+    with (
+        patch.multiple(enjoy, get_model_path=find_model, create_test_env=make_env),
+        patch.dict(rl_zoo3.ALGOS, pearl=SimpleNamespace(load=load_adapted)),
+    ):
+        enjoy.enjoy()

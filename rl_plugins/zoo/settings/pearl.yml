@@ -1,0 +1,50 @@
+# What is not listed keeps the class's default. Named entries are the settings of benchmarks/pearl.py.
+# train_tasks and test_tasks are lists, or numbers of tasks to draw with the environment's sample_tasks.
+default: &default
+  n_timesteps: 100_000
+  n_envs: 8
+  train_tasks: 80
+  test_tasks: 20
+
+rl_plugins/Point-v0:
+  <<: *default
+  gamma: 0.8
+  tau: 0.02
+  latent_dim: 12
+  kl_coef: 3.0e-5
+  context_buffer_size: 800
+
+rl_plugins/DiscretePoint-v0: &small
+  <<: *default
+  n_timesteps: 24_000
+  gamma: 0.8
+  tau: 0.02
+  policy_kwargs: {net_arch: [64, 64]}
+
+rl_plugins/RotatedPoint-v0: *small
+
+rl_plugins/SparsePoint-v0:
+  <<: *small
+  n_timesteps: 48_000
+  critic_reward_key: dense_reward
+  kl_coef: 1.0e-4
+  posterior_episodes: 4
+  rl_episodes: 0
+  context_buffer_size: 100
+  consecutive_context: false
+
+rl_plugins/CheetahVelocity-v0: &cheetah
+  n_timesteps: 400_000
+  n_envs: 4
+  train_tasks: 100
+  test_tasks: 30
+  normalize: {norm_reward: false}
+  gamma: 0.97
+  tau: 0.01
+  kl_coef: 3.0e-4
+
+rl_plugins/CheetahDirection-v0:
+  <<: *cheetah
+  n_timesteps: 100_000
+  train_tasks: 2
+  test_tasks: 2

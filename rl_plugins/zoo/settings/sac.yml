@@ -1,0 +1,3 @@
+# RL Zoo's own entry for an environment comes before this default, which is not tuned.
+default:
+  n_timesteps: 100_000

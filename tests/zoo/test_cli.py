@@ -1,0 +1,175 @@
+"""The command, run in this process."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import matplotlib.pyplot as plt
+import numpy as np
+import optuna
+import pytest
+import rl_zoo3
+import stable_baselines3
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from rl_plugins import sb3
+from rl_plugins.learner import NonFiniteError
+from rl_plugins.zoo import cli, main
+from rl_plugins.zoo.algorithms import ALGORITHMS, SAMPLERS, SEARCH_SPACES
+
+REPLAY = "learning_starts:20 batch_size:8 buffer_size:500 train_freq:10 gradient_steps:1"
+TASKS = "n_envs:2 train_tasks:3 test_tasks:2 learning_starts:30 gradient_steps:1"
+SMALL = {
+    "option_critic": ("CartPole-v1", "n_envs:2 n_steps:10"),
+    "proximal_option_critic": ("Pendulum-v1", "n_envs:2 n_steps:10 n_epochs:1"),
+    "pearl": ("rl_plugins/RotatedPoint-v0", TASKS + " normalize:True"),
+    "bootstrapped_dqn": ("rl_plugins/DeepSea-v0", REPLAY + " n_members:2"),
+    "gp_bounded_dqn": ("rl_plugins/HazardGrid-v0", REPLAY),
+    "dqn": ("CartPole-v1", REPLAY),
+    "sac": ("Pendulum-v1", REPLAY),
+    "ppo": ("CartPole-v1", "n_envs:2 n_steps:10 batch_size:20 n_epochs:1"),
+    "a2c": ("CartPole-v1", "n_envs:2 n_steps:10"),
+}
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with plt.rc_context():
+        yield
+    plt.close("all")
+
+
+def train(algo, flags="", settings="", env=None):
+    default_env, small = SMALL[algo]
+    line = f"train --algo {algo} --env {env or default_env} -n 40 --seed 1 --eval-episodes 1 {flags}"
+    main(f"{line} --hyperparams {small} {settings}".split())
+
+
+def model_file(algo, run=1):
+    name = SMALL[algo][0].replace("/", "-")
+    return Path(f"logs/{algo}/{name}_{run}/{name}.zip")
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_train_resume_and_enjoy(algo, capsys):
+    train(algo, "--eval-freq 40 --save-replay-buffer")
+    first = ALGORITHMS[algo].load(model_file(algo))
+    assert first._n_updates > 0 and model_file(algo).with_name("best_model.zip").exists()
+
+    train(algo, f"--trained-agent {model_file(algo)} --eval-freq -1 --save-replay-buffer")
+    second = ALGORITHMS[algo].load(model_file(algo, 2))
+    assert second._n_updates > first._n_updates
+    if hasattr(second, "replay_buffer"):
+        second.load_replay_buffer(model_file(algo, 2).with_name("replay_buffer.pkl"))
+        assert (len(second.replay_buffer) if algo == "pearl" else second.replay_buffer.size()) == 80
+
+    capsys.readouterr()
+    main(f"enjoy --algo {algo} --env {SMALL[algo][0]} -n 200 --no-render".split())
+    assert "Mean reward" in capsys.readouterr().out
+    assert rl_zoo3.ALGOS["dqn"] is stable_baselines3.DQN and "pearl" not in rl_zoo3.ALGOS
+
+
+def test_pearl_is_scored_and_shown_on_tasks_that_it_never_trained_on(monkeypatch):
+    train("pearl", "--eval-freq 20 --eval-episodes 3")
+    tasks = gym.make(SMALL["pearl"][0]).unwrapped.sample_tasks(5, 0)
+    assert list(sb3.PEARL.load(model_file("pearl")).train_tasks) == tasks[:3]
+    log = np.load(model_file("pearl").with_name("evaluations.npz"))
+    assert log["by_episode"].shape == (2, 2, 3)
+    np.testing.assert_array_equal(log["results"], log["by_episode"][..., 2])
+
+    seen, adapt, predict = [], sb3.PEARL.adapt, sb3.PEARL.predict
+    monkeypatch.setattr(sb3.PEARL, "adapt", lambda *a, **k: seen.append(a[2]) or adapt(*a, **k))
+    monkeypatch.setattr(sb3.PEARL, "predict", lambda *a, **k: seen.append(a[2][0]) or predict(*a, **k))
+    main(f"enjoy --algo pearl --env {SMALL['pearl'][0]} -n 25 --no-render --seed 1".split())
+    assert seen[0] == tasks[4] and len(seen) == 26
+    assert all(belief.any() for belief in seen[1:])
+
+
+def test_tensorboard_and_the_zoos_plots(capsys):
+    env = SMALL["bootstrapped_dqn"][0]
+    for seed in (1, 2):
+        train(
+            "bootstrapped_dqn", f"--seed {seed} --eval-freq 20 --eval-episodes 2 -tb board --log-interval 1"
+        )
+    events = EventAccumulator(str(next(Path("board").rglob("events*")))).Reload()
+    assert {"train/grad_norm", "eval/mean_reward"} <= set(events.Tags()["scalars"])
+
+    main(f"plot_train -a bootstrapped_dqn -e {env} -f logs -w 1".split())
+    assert len(plt.gca().lines) == 2
+    main(f"all_plots -a bootstrapped_dqn -e {env} -f logs --no-display -o results -print".split())
+    assert "2" in re.search(r"BOOTSTRAPPED_DQN-logs: .*", capsys.readouterr().out)[0]
+    main(["plot_from_file", "-i", "results.pkl", "-o", "figure.png", "--format", "png"])
+    assert plt.imread("figure.png").std() > 0
+
+
+@pytest.mark.parametrize("algo", [*SEARCH_SPACES, "dqn"])
+def test_search_then_train_with_a_trial(algo, monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: 0)  # a second for each trial
+    study = "--storage study.log --study-name s"
+    train(algo, f"-optimize --n-trials 1 --no-optim-plots {study}")
+    storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend("study.log"))
+    (trial,) = optuna.load_study(storage=storage, study_name="s").trials
+    assert np.isfinite(trial.value) and trial.intermediate_values
+
+    train(algo, f"{study} --trial-id 0 --eval-freq -1")
+    assert ALGORITHMS[algo].load(model_file(algo, 2)).lr_schedule(1) == trial.params["learning_rate"]
+
+
+def test_a_diverging_trial_is_pruned(monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: 0)
+    errors = [NonFiniteError("diverged")]
+
+    def diverge_once(model):
+        if errors:
+            raise errors.pop()
+
+    monkeypatch.setattr(sb3.OptionCritic, "train", diverge_once)
+    monkeypatch.setitem(SAMPLERS, "option_critic", lambda *_: {})
+    train("option_critic", "-optimize --n-trials 2 --no-optim-plots")
+    assert re.findall("PRUNED|COMPLETE", next(Path().rglob("report*.csv")).read_text()) == [
+        "PRUNED",
+        "COMPLETE",
+    ]
+
+
+def test_an_environment_without_settings_gets_the_fallback_and_a_policy_that_fits(capsys):
+    train("option_critic", env="rl_plugins/Recommender-v0")
+    assert "'policy': 'MultiInputPolicy'" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="pass --no-render"):
+        main(["enjoy", "--algo", "option_critic", "--env", "rl_plugins/Recommender-v0"])
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train --algo dqn --env Cartpole-v1", "Did you mean 'CartPole-v1'"),
+        ("train --algo pearl --env Pendulum-v1", "Give it sample_tasks"),
+        ("train --algo dqn --hyperparams gama:0.9", "In --hyperparams: DQN has no setting 'gama'"),
+        ("train --algo dqn --trial-id 0", "needs --storage"),
+        ("enjoy --algo option_critic", "logs/option_critic folder was not found"),
+    ],
+)
+def test_mistakes_are_named(line, message):
+    with pytest.raises(SystemExit, match=message):
+        main(line.split())
+
+
+def test_help_imports_neither_torch_nor_the_zoo():
+    code = "import sys; from rl_plugins.zoo import main; main(['train', '--help']); print(*sys.modules)"
+    root = Path(__file__).parents[2]
+    words = subprocess.run(
+        [sys.executable, "-c", code], cwd=root, capture_output=True, text=True
+    ).stdout.split()
+    assert set(ALGORITHMS) <= set(words) and not {"torch", "rl_zoo3"} & set(words)
+
+
+@pytest.mark.parametrize("command", cli.COMMANDS)
+def test_the_short_help_lists_real_flags(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help-all"])
+    (section,) = [part for part in cli.HELP.split("\n\n") if part.startswith(f"{command}:")]
+    short, full = (set(re.findall(r"--[\w-]+", text)) for text in (section, capsys.readouterr().out))
+    assert short and short <= full
