@@ -21,7 +21,7 @@ EXPECTED = {
     "multi_agent_torchrl": ({}, "[2.0, 5.0, 6.0]"),
     "sac_sb3": ({"steps": 105}, "Mean return"),
     "sac_torchrl": ({"steps": 50}, "Mean return"),
-    "pearl_sb3": ({"steps": 1050}, "by episode"),
+    "pearl_sb3": ({"steps": 1050, "picture": "a.png"}, "by episode"),
     "pearl_torchrl": ({"steps": 160, "n_test_tasks": 2}, "by episode"),
     "dqn_sb3": ({"steps": 200}, "Mean return"),
     "dqn_torchrl": ({"steps": 200}, "Mean return"),
@@ -29,22 +29,28 @@ EXPECTED = {
     "bootstrapped_dqn_torchrl": ({"steps": 48}, "Treasure found"),
     "recommender_sb3": ({"steps": 120}, "subscribed"),
     "recommender_torchrl": ({"steps": 30}, "subscribed"),
-    "gp_bounded_dqn_sb3": ({"steps": 120}, "upper Q"),
+    "gp_bounded_dqn_sb3": ({"steps": 120, "picture": "a.png"}, "upper Q"),
     "gp_bounded_dqn_torchrl": ({"steps": 60}, "upper Q"),
+    "trainer_torchrl": ({"steps": 256, "workers": 1}, "loss_termination"),
+    "offline": ({"steps": 400, "updates": 5}, "of 400 recorded"),
 }
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_example_runs(name, capsys):
+def test_example_runs(name, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     arguments, text = EXPECTED[name]
     importlib.import_module(f"examples.{name}").main(compile=False, **arguments)
     assert text in capsys.readouterr().out
+    assert ("picture" in arguments) == Path("a.png").exists()
 
 
 def test_no_example_is_left_out():
     assert {path.stem for path in (Path(__file__).parents[1] / "examples").glob("*.py")} == {
         *EXPECTED,
         "demo",
+        "local_ray",  # these two run in test_ray.py
+        "ray_torchrl",
     }
 
 
@@ -52,4 +58,4 @@ def test_demo_scores_saves_and_draws(tmp_path, capsys):
     demo.main(steps=4000, compile=False, episodes=2, folder=tmp_path)
     assert "the optimum is 15.0" in capsys.readouterr().out
     assert OptionCritic.load(tmp_path / "option_critic.zip").num_timesteps >= 4000
-    assert plt.imread(tmp_path / "four_rooms.png").std() > 0
+    assert all(plt.imread(tmp_path / name).std() > 0 for name in ("four_rooms.png", "timeline.png"))
