@@ -3,13 +3,13 @@ BIN := .venv/bin
 # Small networks run fastest on one thread.
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint docs check-install
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[extra,mujoco,dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[extra,mujoco,plot,zoo,ray,dev]'
 	touch $@
 
 demo: install
@@ -23,3 +23,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python scripts/api_reference.py
+
+check-install:
+	$(PYTHON) scripts/check_install.py
