@@ -39,7 +39,7 @@ def markdown(docstring: str) -> str:
     for title, body, following in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
         body = textwrap.dedent(body)
         if title == "Examples":
-            text += f"```pycon\n{body}```\n{following}".replace("```", "~~~")
+            text += f"~~~pycon\n{body}~~~\n{following}"
         else:
             text += (
                 f"{title}:\n\n" * (title != "Args")

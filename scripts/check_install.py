@@ -65,10 +65,9 @@ def main() -> None:
         folder = Path(name)
         run(folder, "git", "clone", "--quiet", ROOT, "clone")
         run(folder, sys.executable, "-m", "pip", "wheel", "--no-deps", "./clone")
-        sources = {
-            "wheel": next(folder.glob("*.whl")).as_uri(),
-            "git URL": f"git+{(folder / 'clone').as_uri()}",
-        }
+        # Older releases of pip refuse a git URL that has no host.
+        repository = (folder / "clone").as_uri().replace("file://", "git+file://localhost")
+        sources = {"wheel": next(folder.glob("*.whl")).as_uri(), "git URL": repository}
         for mode in [only] if only else ["pinned", "unpinned"]:
             with tempfile.TemporaryDirectory() as scratch:
                 check(Path(scratch), sources, mode == "pinned")

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rl_zoo3.utils import linear_schedule
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from rl_plugins.sb3 import PEARL
 from rl_plugins.zoo.errors import UsageError
@@ -22,7 +23,8 @@ _ZOO_KEYS: dict[str, Any] = {
     "env_kwargs": dict,
     "normalize": bool | str | dict,
     **dict.fromkeys(("policy_kwargs", "replay_buffer_kwargs", "monitor_kwargs"), dict | str | None),
-    **dict.fromkeys(("policy", "replay_buffer_class", "noise_type"), str | type | None),
+    "policy": str | type,
+    **dict.fromkeys(("replay_buffer_class", "noise_type"), str | type | None),
     **dict.fromkeys(("env_wrapper", "vec_env_wrapper", "callback"), Any),
 }
 _ZOO_SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf")
@@ -36,13 +38,14 @@ _NAMES = {
     str: "text",
     dict: "a mapping",
     list: "a list",
+    type: "a class",
     tuple: "a list",
     Callable: "a schedule such as lin_0.001",
     types.NoneType: "null",
 }
 
 
-def checked(settings: dict[Any, Any], algorithm: type) -> dict[str, Any]:
+def checked(settings: dict[Any, Any], algorithm: type[BaseAlgorithm]) -> dict[str, Any]:
     """``settings``, with each value of the type that its key takes."""
     hints = {**_arguments(algorithm), **_ZOO_KEYS, **(_TASK_KEYS if algorithm is PEARL else {})}
     for key in settings:
@@ -51,6 +54,9 @@ def checked(settings: dict[Any, Any], algorithm: type) -> dict[str, Any]:
         if key not in hints:
             advice = [f" Did you mean {x!r}?" for x in difflib.get_close_matches(str(key).lower(), hints, 1)]
             raise UsageError(f"{algorithm.__name__} has no setting {key!r}.{''.join(advice)}")
+    policy, names = settings.get("policy"), list(algorithm.policy_aliases)
+    if isinstance(policy, str) and policy not in names and not re.fullmatch(r"\w+(\.\w+)+", policy):
+        raise UsageError(f"policy must be one of {names}, or a module.Class; got {policy!r}.")
     return {key: _converted(key, value, _kinds(hints[key])) for key, value in settings.items()}
 
 

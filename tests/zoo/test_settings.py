@@ -66,6 +66,8 @@ def test_spellings_give_the_clean_result(tmp_path, content):
         ("true", "ture", "double must be true or false"),
         ("double: true", "buffer_size: 1", "'buffer_size' is given twice\n.*line 5"),
         ("double: true", "seed: 1", "use the flag --seed"),
+        ("double: true", "policy: mlppolicy", "policy must be one of .*'MlpPolicy'"),
+        ("double: true", "policy:", "policy must be text"),
         ("  double", "\tdouble", "line 5"),
         ("CartPole-v1", "Cartpole-v1", "Did you mean 'CartPole-v1'"),
         ("CartPole-v1", "Acrobot-v1", "no entry for 'CartPole-v1'"),
