@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 from numpy.typing import ArrayLike
 from scipy import stats
 
@@ -44,7 +45,7 @@ def learning_curves(
             raise ValueError(f"The runs of {label!r} share no range of steps.")
         _draw_mean(ax, grid, np.array([np.interp(grid, *curve) for curve in curves]), confidence, label=label)
     ax.set(xlabel="environment steps", ylabel="return")
-    ax.ticklabel_format(axis="x", scilimits=(-3, 4))
+    ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     ax.legend()
     return figure
 

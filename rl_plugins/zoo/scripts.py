@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import importlib
+import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,13 +13,37 @@ from unittest.mock import patch
 import gymnasium
 import rl_zoo3
 from rl_zoo3 import enjoy, hyperparams_opt, train
-from rl_zoo3.utils import get_model_path
+from rl_zoo3.utils import StoreDict, get_model_path
 
 from rl_plugins.sb3 import PEARL
 from rl_plugins.zoo.algorithms import ALGORITHMS, CONVERTERS, SAMPLERS
 from rl_plugins.zoo.errors import UsageError
 from rl_plugins.zoo.manager import Manager
 from rl_plugins.zoo.tasks import AdaptedAgent
+
+_CONSTANTS = {"true": "True", "false": "False", "none": "None", "null": "None"}
+
+
+class _Pairs(StoreDict):
+    """RL Zoo's ``KEY:VALUE`` flags, whose values are Python. Here one word, as in ``act:safe``, is text."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        # RL Zoo would drop an earlier use of the flag.
+        pairs = dict(getattr(namespace, self.dest) or {})
+        for pair in values:
+            key, _, value = pair.partition(":")
+            if not value:
+                raise UsageError(f"{option_string} takes KEY:VALUE, with no space; got {pair!r}.")
+            if re.fullmatch(r"[A-Za-z]\w*|lin_\S+", value):
+                value = _CONSTANTS.get(value.lower(), repr(value))
+            try:
+                super().__call__(parser, namespace, [f"{key}:{value}"], option_string)
+            except (NameError, SyntaxError) as error:
+                raise UsageError(
+                    f"In {option_string}, the value of {pair!r} is not Python: {error}"
+                ) from error
+            pairs |= getattr(namespace, self.dest)
+        setattr(namespace, self.dest, pairs)
 
 
 def run(command: str, flags: list[str]) -> None:
@@ -33,7 +58,7 @@ def run(command: str, flags: list[str]) -> None:
     ):
         if command == "train":
             _require_env(flags)
-            with patch.object(train, "ExperimentManager", Manager):
+            with patch.multiple(train, ExperimentManager=Manager, StoreDict=_Pairs):
                 train.train()
         elif command == "enjoy":
             _require_env(flags)
@@ -50,7 +75,10 @@ def _require_env(flags: list[str]) -> None:
     parser.add_argument("--gym-packages", nargs="+", default=[])
     given = parser.parse_known_args(flags)[0]
     for module in given.gym_packages:
-        importlib.import_module(module)
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            raise UsageError(f"--gym-packages cannot import {module!r}: {error}") from error
     if given.env is not None and given.env not in gymnasium.registry:
         advice = [
             f" Did you mean {x!r}?" for x in difflib.get_close_matches(given.env, gymnasium.registry, 1)
@@ -85,7 +113,7 @@ def _enjoy() -> None:
         return AdaptedAgent(PEARL.load(path, **kwargs), made.env, made.settings, kwargs["seed"])
 
     with (
-        patch.multiple(enjoy, get_model_path=find_model, create_test_env=make_env),
+        patch.multiple(enjoy, get_model_path=find_model, create_test_env=make_env, StoreDict=_Pairs),
         patch.dict(rl_zoo3.ALGOS, pearl=SimpleNamespace(load=load_adapted)),
     ):
         enjoy.enjoy()

@@ -135,6 +135,20 @@ def test_a_diverging_trial_is_pruned(monkeypatch):
     ]
 
 
+def test_words_on_the_command_line_need_no_quotes():
+    words = (
+        "state_value:max learning_rate:lin_1e-3 --hyperparams compile:false max_grad_norm:null n_options:2+1"
+    )
+    train("option_critic", "--eval-freq -1", words)
+    model = sb3.OptionCritic.load(model_file("option_critic"))
+    assert (model.state_value, model.lr_schedule(0.5), model.compile, model.n_options) == (
+        "max",
+        5e-4,
+        False,
+        3,
+    )
+
+
 def test_an_environment_without_settings_gets_the_fallback_and_a_policy_that_fits(capsys):
     train("option_critic", env="rl_plugins/Recommender-v0")
     assert "'policy': 'MultiInputPolicy'" in capsys.readouterr().out
@@ -148,6 +162,9 @@ def test_an_environment_without_settings_gets_the_fallback_and_a_policy_that_fit
         ("train --algo dqn --env Cartpole-v1", "Did you mean 'CartPole-v1'"),
         ("train --algo pearl --env Pendulum-v1", "Give it sample_tasks"),
         ("train --algo dqn --hyperparams gama:0.9", "In --hyperparams: DQN has no setting 'gama'"),
+        ("train --algo dqn --hyperparams gamma=0.9", "takes KEY:VALUE"),
+        ("train --algo dqn --hyperparams policy_kwargs:dict(", "is not Python"),
+        ("train --gym-packages my_env.py", "cannot import 'my_env.py'"),
         ("train --algo dqn --trial-id 0", "needs --storage"),
         ("enjoy --algo option_critic", "logs/option_critic folder was not found"),
     ],
