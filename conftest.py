@@ -1,7 +1,11 @@
+import multiprocessing
+
 import gymnasium
 import matplotlib
 
 matplotlib.use("Agg")
+# Otherwise every worker process of every test spends seconds importing these.
+multiprocessing.set_forkserver_preload(["rl_plugins.builders", "torchrl.trainers", "torchrl.record"])
 _TIME_LIMIT = gymnasium.wrappers.TimeLimit
 
 

@@ -194,7 +194,6 @@ def test_the_stepper_is_part_of_the_trainers_state_and_refuses_a_dead_argument(t
 def forkserver():
     """Pickles what workers get, as TorchRL's default does, but imports torch only once."""
     previous = multiprocessing.get_start_method()
-    multiprocessing.set_forkserver_preload(["rl_plugins.builders", "torchrl.collectors", __name__])
     multiprocessing.set_start_method("forkserver", force=True)
     yield
     multiprocessing.set_start_method(previous, force=True)
