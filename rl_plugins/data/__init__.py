@@ -1,8 +1,16 @@
 """Samplers and transforms for TorchRL's replay buffers, and a buffer by task on its storage."""
 
+from rl_plugins.data.finite import RequireFinite
 from rl_plugins.data.reward_bounds import GPRewardBounds
 from rl_plugins.data.samplers import PrioritizedSampler
 from rl_plugins.data.task_replay import TaskReplayBuffer
 from rl_plugins.data.transforms import BootstrapMask, NStep
 
-__all__ = ["BootstrapMask", "GPRewardBounds", "NStep", "PrioritizedSampler", "TaskReplayBuffer"]
+__all__ = [
+    "BootstrapMask",
+    "GPRewardBounds",
+    "NStep",
+    "PrioritizedSampler",
+    "RequireFinite",
+    "TaskReplayBuffer",
+]

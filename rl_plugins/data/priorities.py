@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from rl_plugins._memory import require_memory
+
 # A wide tree has few levels, and each level costs a handful of NumPy calls for the whole batch.
 _FAN_OUT = 32
 
@@ -14,6 +16,7 @@ class Priorities:
     def __init__(self, capacity: int, alpha: float = 0.6, eps: float = 1e-6) -> None:
         if capacity < 1 or not alpha >= 0 or not eps > 0:
             raise ValueError(f"Need capacity ≥ 1, alpha ≥ 0 and eps > 0; got {capacity}, {alpha} and {eps}.")
+        require_memory(16 * int(capacity), f"Priorities for {capacity} transitions")
         self.capacity = capacity
         self.alpha = alpha
         self.eps = eps

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
 
+from rl_plugins.data.finite import require_finite
 from rl_plugins.data.task_store import TaskStore
 
 _FORMAT_VERSION = 1
@@ -77,6 +78,7 @@ class TaskReplayBuffer:
         data = (data if self.keys is None else data.select(*self.keys)).detach()
         data.names = None
         self.transitions.check(data)
+        require_finite(data)
         for each in np.unique(tasks).tolist():
             for store, rows in (
                 (self.transitions, tasks == each),
