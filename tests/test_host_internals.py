@@ -27,7 +27,7 @@ SUBCLASS_NAMES = {
     "_excluded_save_params _get_torch_save_params _init_callback _last_episode_starts _last_obs _n_calls "
     "_n_updates _on_step _sample_action _setup_learn _setup_lr_schedule _setup_model _store_transition "
     "_total_timesteps _update_info_buffer _update_learning_rate _vec_normalize_env "
-    "_update_current_progress_remaining _wrap_env",
+    "_update_current_progress_remaining _wrap_env _last_original_obs _stats_window_size",
     "callback": "_init_callback _on_event _on_step",
     "policy": "_build _dummy_schedule _get_constructor_parameters _predict",
     "actor_critic_policy": "_get_action_dist_from_latent",

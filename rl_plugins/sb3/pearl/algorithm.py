@@ -36,10 +36,6 @@ _DISCRETE_ENTROPY_SHARE = 0.3
 _EPSILON = 0.1
 _KL_COEF = 1e-3
 _POLICY_ARGUMENTS = ("base", "encoder", "latent_dim", "context_next_observation")
-_COUNTS = (
-    *("batch_size", "tasks_per_update", "context_size", "context_buffer_size", "prior_episodes"),
-    "target_update_interval",
-)
 
 
 class PEARL(TrialCollection):
@@ -75,7 +71,6 @@ class PEARL(TrialCollection):
         "MultiInputPolicy": MultiInputPolicy,
     }
     _action_spaces: ClassVar[tuple[type[spaces.Space], ...]] = (spaces.Box, spaces.Discrete)
-    _action_space_advice = "Flatten the actions into one of those."
 
     def __init__(
         self,
@@ -130,26 +125,27 @@ class PEARL(TrialCollection):
         self.train_tasks = UserList(listed_tasks(env, train_tasks) if _init_setup_model else [])
         if misplaced := sorted(set(policy_kwargs or {}) & set(_POLICY_ARGUMENTS)):
             raise ValueError(f"Pass {misplaced} to PEARL itself, not in policy_kwargs.")
-        super().__init__(
-            policy,
-            env,  # type: ignore[arg-type]
-            learning_rate,
-            buffer_size=buffer_size,
-            learning_starts=learning_starts,
-            batch_size=batch_size,
-            tau=tau,
-            gamma=gamma,
-            train_freq=train_freq,
-            gradient_steps=gradient_steps,  # type: ignore[arg-type]
-            policy_kwargs=policy_kwargs,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            verbose=verbose,
-            device=device,
-            support_multi_env=True,
-            seed=seed,
-            sde_support=False,
-        )
+        with self._explaining_action_space():
+            super().__init__(
+                policy,
+                env,  # type: ignore[arg-type]
+                learning_rate,
+                buffer_size=buffer_size,
+                learning_starts=learning_starts,
+                batch_size=batch_size,
+                tau=tau,
+                gamma=gamma,
+                train_freq=train_freq,
+                gradient_steps=gradient_steps,  # type: ignore[arg-type]
+                policy_kwargs=policy_kwargs,
+                stats_window_size=stats_window_size,
+                tensorboard_log=tensorboard_log,
+                verbose=verbose,
+                device=device,
+                support_multi_env=True,
+                seed=seed,
+                sde_support=False,
+            )
         self._init_learning(compile, max_grad_value)
         self.max_grad_norm = max_grad_norm  # type: ignore[assignment]
         self.base, self.encoder, self.latent_dim, self.kl_coef = base, encoder, latent_dim, kl_coef
@@ -199,15 +195,12 @@ class PEARL(TrialCollection):
         is_discrete = isinstance(self.action_space, spaces.Discrete)
         if self.base not in ("sac", "dqn") or (self.base == "dqn" and not is_discrete):
             raise ValueError(f"base must be 'sac', or 'dqn' for a Discrete action space; got {self.base!r}.")
-        for name in (*_COUNTS, "posterior_episodes", "rl_episodes"):
-            if getattr(self, name) < (least := int(name in _COUNTS)):
-                raise ValueError(f"{name} must be at least {least}, got {getattr(self, name)}.")
         if self.buffer_size < len(self.train_tasks):
             raise ValueError(
                 f"buffer_size={self.buffer_size} leaves no room for {len(self.train_tasks)} tasks."
             )
-        if not (self.reward_scale > 0 and 0 <= (self.exploration_eps or 0) <= 1):
-            raise ValueError("reward_scale must be positive, and exploration_eps in [0, 1].")
+        if not self.reward_scale > 0:
+            raise ValueError(f"reward_scale must be positive, got {self.reward_scale}.")
         if self.encoder == "recurrent" and not self.consecutive_context:
             raise ValueError(
                 "A recurrent encoder reads its context in order: leave consecutive_context=True."
@@ -337,16 +330,17 @@ class PEARL(TrialCollection):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> "PEARL":
-        total_timesteps, callback = self._setup_learn(
-            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
-        )
-        callback.on_training_start(locals(), globals())
-        while self.num_timesteps < total_timesteps:
-            before = self.num_timesteps
-            if not self._collect(callback, log_interval):
-                break
-            if self.num_timesteps > self.learning_starts:
-                self.train(self._updates_due(before), self.batch_size)
+        with self._interruptible():
+            total_timesteps, callback = self._setup_learn(
+                total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
+            )
+            callback.on_training_start(locals(), globals())
+            while self.num_timesteps < total_timesteps:
+                before = self.num_timesteps
+                if not self._collect(callback, log_interval):
+                    break
+                if self.num_timesteps > self.learning_starts:
+                    self.train(self._updates_due(before), self.batch_size)
         self._flush()
         if not self._episode_num and self.num_timesteps > self.learning_starts:
             warnings.warn(f"No episode ended in {self.num_timesteps} steps. {ENDLESS}", stacklevel=2)

@@ -1,12 +1,12 @@
 """PEARL's collection: trials on the training tasks, into a buffer by task."""
 
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.type_aliases import TrainFreq
 from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
@@ -14,6 +14,7 @@ from tensordict import TensorDictBase
 
 from rl_plugins.data import TaskReplayBuffer
 from rl_plugins.sb3._base import LearnerAlgorithm
+from rl_plugins.sb3._files import TASK_BUFFER, name_of, reading, replacing
 from rl_plugins.sb3.pearl.policies import MlpPolicy
 from rl_plugins.sb3.pearl.tasks import as_task_env, check_task_protocol, overlap
 from rl_plugins.sb3.pearl.trial import Trial
@@ -29,15 +30,16 @@ class TrialCollection(LearnerAlgorithm, OffPolicyAlgorithm):
     posterior_episodes: int
     rl_episodes: int
     critic_reward_key: str | None
+    context_next_observation: bool
     _task_queue: list[int]
     _trial: Trial | None = None
     _trial_tasks: list[int]
     _normalizes_observations = False
     evaluation_seeds: np.random.Generator
 
-    @staticmethod
-    def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        return OffPolicyAlgorithm._wrap_env(as_task_env(env), verbose, monitor_wrapper)
+    @classmethod
+    def _wrap_env(cls, env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:  # type: ignore[override]
+        return super()._wrap_env(as_task_env(env), verbose, monitor_wrapper)
 
     def trial_env(self, env: Any) -> VecEnv:
         """``env``, wrapped as for training. If it is the training environment, that one's trial ends."""
@@ -89,8 +91,12 @@ class TrialCollection(LearnerAlgorithm, OffPolicyAlgorithm):
             context_episodes=self.prior_episodes + self.posterior_episodes,
             store=self._store_steps,
             info_reward_key=self.critic_reward_key,
+            check=self._check_step,
         )
         return self._trial
+
+    def _reads_terminal_observations(self) -> bool:
+        return self.context_next_observation
 
     def _end_trial(self) -> None:
         self._flush()
@@ -148,22 +154,20 @@ class TrialCollection(LearnerAlgorithm, OffPolicyAlgorithm):
 
     def save_replay_buffer(self, path: Any) -> None:
         """Save every task's transitions and context, as tensors."""
-        self._flush()
-        file = open_path(path, "w", self.verbose, "pkl")
-        try:
-            torch.save(self.replay_buffer.state_dict(), file)
-        finally:
-            if file is not path:
-                file.close()
+        buffer = self.replay_buffer
+        if self._trial is not None and (unfinished := self._trial.unfinished()):
+            buffer = deepcopy(buffer)  # storing them now would make the run depend on when it was saved
+            for env_index, steps, is_context in unfinished:
+                buffer.extend(steps, self._trial_tasks[env_index], is_context)
+        with replacing(path, "pkl") as file:
+            torch.save(buffer.state_dict(), file)
 
     def load_replay_buffer(self, path: Any) -> None:  # type: ignore[override]
         """Load a buffer that was saved with the same ``train_tasks``. If it does not fit, nothing changes."""
-        file = open_path(path, "r", self.verbose, "pkl")
-        try:
+        with reading(path, "pkl", TASK_BUFFER) as file:
             state = torch.load(file, weights_only=True)
-        finally:
-            if file is not path:
-                file.close()
+        if not isinstance(state, dict) or "format_version" not in state:
+            raise ValueError(f"{name_of(file)} holds tensors, but is not {TASK_BUFFER}.")
         self._flush()
         self.replay_buffer.load_state_dict(state)
 

@@ -1,5 +1,6 @@
 """How well a PEARL model adapts to given tasks."""
 
+import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback, EventCallback
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization, unwrap_vec_normalize
 
+from rl_plugins.sb3._files import replacing
 from rl_plugins.sb3.pearl.collection import TrialCollection
 from rl_plugins.sb3.pearl.tasks import listed_tasks
 from rl_plugins.sb3.pearl.trial import Trial
@@ -37,7 +39,14 @@ def run_trials(
         for start in range(0, len(tasks), env.num_envs):
             chunk = list(tasks[start : start + env.num_envs])
             padded = chunk + chunk[-1:] * (env.num_envs - len(chunk))
-            trial = Trial(policy, env, padded, context_episodes=n_episodes, sample_latent=sample_latent)
+            trial = Trial(
+                policy,
+                env,
+                padded,
+                context_episodes=n_episodes,
+                sample_latent=sample_latent,
+                check=model._check_step,
+            )
             while min(map(len, trial.returns[: len(chunk)])) < n_episodes:
                 trial.end_episodes(trial.step(trial.act(deterministic))[2])
             finished += [(trial.returns[i][:n_episodes], trial.belief(i)) for i in range(len(chunk))]
@@ -146,7 +155,7 @@ class AdaptationCallback(EventCallback):
     def _sync_normalization(self) -> None:
         if self.model.get_vec_normalize_env() is not None:
             try:
-                sync_envs_normalization(self.training_env, self.eval_env)
+                sync_envs_normalization(self.model.env, self.eval_env)  # type: ignore[arg-type]
             except (AttributeError, AssertionError) as error:
                 raise ValueError("Training uses VecNormalize: wrap eval_env in the same way.") from error
 
@@ -170,7 +179,8 @@ class AdaptationCallback(EventCallback):
         if self.best_model_save_path is not None:
             self.model.save(Path(self.best_model_save_path) / "best_model")
             if (normalizer := self.model.get_vec_normalize_env()) is not None:
-                normalizer.save(str(Path(self.best_model_save_path) / "vecnormalize.pkl"))
+                with replacing(Path(self.best_model_save_path) / "vecnormalize", "pkl") as file:
+                    pickle.dump(normalizer, file)
         return self._on_event()
 
     def _record(self, returns: np.ndarray) -> None:

@@ -29,6 +29,7 @@ class Trial:
         sample_latent: whether z is drawn, or is the posterior's mean.
         store: is given an environment's index, a run of its transitions, and whether they are context.
         info_reward_key: an entry of ``info`` to keep as ``critic_reward``.
+        check: is given each observation, with its rewards and infos, before any of it is kept.
     """
 
     def __init__(
@@ -42,11 +43,12 @@ class Trial:
         sample_latent: bool = True,
         store: Callable[[int, TensorDictBase, bool], None] | None = None,
         info_reward_key: str | None = None,
+        check: Callable[[Any, np.ndarray, Any], None] | None = None,
     ) -> None:
         self.policy, self.env, self.normalizer = policy, env, unwrap_vec_normalize(env)
         self.prior_episodes, self.context_episodes = prior_episodes, context_episodes
         self.sample_latent, self.store, self.info_reward_key = sample_latent, store, info_reward_key
-        self.tasks = tasks
+        self.tasks, self.check = tasks, check
         self.observation = self._reset()
         self.returns: list[list[float]] = [[] for _ in tasks]
         self.latent = self._draw(policy.encoder.prior_belief(len(tasks)))
@@ -57,7 +59,10 @@ class Trial:
     def _reset(self) -> Any:
         self.env.set_options([{"task": task} for task in self.tasks])
         self._episode_steps = np.zeros(len(self.tasks), int)
-        return self.env.reset()
+        observation = self.env.reset()
+        if self.check is not None:
+            self.check(observation, np.zeros(0), [])
+        return observation
 
     def resume(self) -> None:
         """Go on after others may have used the environments. Unfinished episodes count as ended."""
@@ -80,6 +85,8 @@ class Trial:
         normalizer = self.normalizer
         before = self.observation if normalizer is None else normalizer.get_original_obs()
         self.observation, rewards, dones, infos = outcome = self.env.step(self.policy.env_actions(actions))
+        if self.check is not None:
+            self.check(self.observation, rewards, infos)
         after = self.observation if normalizer is None else normalizer.get_original_obs()
         rewards = rewards if normalizer is None else normalizer.get_original_reward()
         self._running_return += rewards
@@ -126,28 +133,42 @@ class Trial:
             raise KeyError(
                 f"critic_reward_key is {self.info_reward_key!r}, but info has only {sorted(info)}."
             )
-        return reward if self.info_reward_key is None else float(info[self.info_reward_key])
+        if self.info_reward_key is None:
+            return reward
+        if not math.isfinite(value := float(info[self.info_reward_key])):
+            raise ValueError(f"The reward in info[{self.info_reward_key!r}] is not finite: {value}.")
+        return value
+
+    def unfinished(self) -> list[tuple[int, TensorDictBase, bool]]:
+        """What ``flush`` would give to ``store``."""
+        return [(i, *self._pending_steps(i)) for i, pending in enumerate(self._pending) if pending]
 
     def _hand_over(self, i: int) -> None:
         if not self._pending[i]:
             return
-        before, actions, after, rewards, ends = map(_stacked, zip(*self._pending[i], strict=True))
+        steps, is_context = self._pending_steps(i)
         self._pending[i] = []
-        following = {
-            "observation": after,
-            "reward": rewards[:, :1],
-            "critic_reward": rewards[:, 1:],
-            "done": ends[:, :1],
-            "terminated": ends[:, 1:],
-        }
-        steps = TensorDict({"observation": before, "action": actions, "next": following}, [len(actions)])
-        # A final observation comes straight from the environment, in whichever dtype that gave it.
-        steps["next", "observation"] = _like(steps["next", "observation"], steps["observation"])
-        is_context = len(self.returns[i]) < self.context_episodes
         if is_context:
             self._context[i].append(steps)
         if self.store is not None:
             self.store(i, steps, is_context)
+
+    def _pending_steps(self, i: int) -> tuple[TensorDictBase, bool]:
+        before, actions, after, rewards, ends = zip(*self._pending[i], strict=True)
+        # A SubprocVecEnv, and any final observation, gives whichever dtype the environment did.
+        space = (
+            self.env.observation_space if self.normalizer is None else self.normalizer.venv.observation_space
+        )
+        paid, flags = torch.from_numpy(np.array(rewards, np.float32)), torch.from_numpy(np.array(ends, bool))
+        following = {
+            "observation": _stacked(after, space),
+            "reward": paid[:, :1],
+            "critic_reward": paid[:, 1:],
+            "done": flags[:, :1],
+            "terminated": flags[:, 1:],
+        }
+        steps = {"observation": _stacked(before, space), "action": _stacked(actions), "next": following}
+        return TensorDict(steps, [len(actions)]), len(self.returns[i]) < self.context_episodes
 
 
 def normalize_observations(steps: TensorDictBase, normalizer: VecNormalize | None) -> TensorDictBase:
@@ -167,12 +188,12 @@ def _row(observation: Any, i: int) -> Any:
     )
 
 
-def _stacked(items: Sequence[Any]) -> Any:
+def _stacked(items: Sequence[Any], space: Any = None) -> Any:
     if isinstance(items[0], dict):
-        return {key: _stacked([item[key] for item in items]) for key in items[0]}
+        return {key: _stacked([item[key] for item in items], space[key]) for key in items[0]}
     array = np.array(items)
-    return torch.from_numpy(array.astype(np.float32) if array.dtype == np.float64 else array)
-
-
-def _like(value: Any, model: Any) -> Any:
-    return value.to(model) if isinstance(value, torch.Tensor) else value.apply(torch.Tensor.to, model)
+    if space is not None:  # undoing VecNormalize leaves whole numbers a little off
+        array = (np.rint(array) if array.dtype.kind == "f" != space.dtype.kind else array).astype(space.dtype)
+    # torch cannot index the wider unsigned types.
+    is_wide = array.dtype == np.float64 or (array.dtype.kind == "u" and array.dtype != np.uint8)
+    return torch.from_numpy(array.astype(np.float32) if is_wide else array)

@@ -1,0 +1,123 @@
+"""Training on tidy spaces, while the user deals in the environment's own."""
+
+from typing import Any
+
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.vec_env import (
+    VecEnv,
+    VecTransposeImage,
+    unwrap_vec_normalize,
+    unwrap_vec_wrapper,
+)
+
+from rl_plugins.sb3._normalized_integers import store_as_floats
+from rl_plugins.sb3._tidy_spaces import (
+    ARRAY_SPACES,
+    VecTidySpaces,
+    original_action,
+    parts_of,
+    tidy_action_space,
+    tidy_observation,
+    tidy_observation_space,
+)
+
+_TAKE_OBSERVATIONS = ("predict", "q_bounds", "reward_bounds", "action_probability_bounds")
+_FLATTEN = "wrap the environment in gymnasium.wrappers.FlattenObservation"
+
+
+class TranslatedAlgorithm(BaseAlgorithm):
+    """Where a space needs tidying, wraps the environment and the methods that take an observation.
+
+    The methods are wrapped on the instance, so that other models pay nothing.
+    """
+
+    _original_spaces: tuple[spaces.Space, spaces.Space] | None = None
+    _translated: Any = None
+
+    @classmethod
+    def _wrap_env(cls, env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:  # type: ignore[override]
+        if isinstance(space := getattr(env, "observation_space", None), spaces.Space):
+            _check_observation_space(space)
+        wrapped = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+        tidy = (
+            tidy_observation_space(wrapped.observation_space),
+            tidy_action_space(wrapped.action_space, rescaled=issubclass(cls, OffPolicyAlgorithm)),
+        )
+        if tidy[0] is wrapped.observation_space and tidy[1] is wrapped.action_space:
+            return wrapped
+        if tidy[0] is not wrapped.observation_space and unwrap_vec_normalize(wrapped) is not None:
+            raise ValueError(
+                f"VecNormalize would hand the model {wrapped.observation_space} unconverted. Under "
+                f"VecNormalize, {_FLATTEN} first."
+            )
+        if wrapped is not env and isinstance(wrapped, VecTransposeImage):
+            wrapped = wrapped.venv  # SB3 transposes again below, once a Tuple's images can be seen too
+        tidied = VecTidySpaces(wrapped, tidy_observation_space(wrapped.observation_space), tidy[1])
+        return BaseAlgorithm._wrap_env(tidied, verbose)
+
+    def _tidy_env(self) -> VecTidySpaces | None:
+        return None if self.env is None else unwrap_vec_wrapper(self.env, VecTidySpaces)  # type: ignore[return-value]
+
+    def _follow_env_spaces(self) -> None:
+        """Translate for the present environment or, without one, for that of the saved model."""
+        if (tidy := self._tidy_env()) is not None:
+            self._original_spaces = tidy.original_spaces
+        elif self.env is not None:
+            vars(self).pop("_original_spaces", None)
+        for name in _TAKE_OBSERVATIONS:
+            if self._original_spaces is not None and hasattr(self, name):
+                setattr(self, name, _Translating(self, name))
+            elif isinstance(vars(self).get(name), _Translating):
+                delattr(self, name)
+
+    def get_env(self) -> VecEnv | None:
+        """The vectorized environment, under its own spaces."""
+        return self.env if (tidy := self._tidy_env()) is None else tidy.venv
+
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        self._follow_env_spaces()
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self, OnPolicyAlgorithm) and self._vec_normalize_env is not None:
+            store_as_floats(self.rollout_buffer, self._vec_normalize_env)
+        return super()._setup_learn(*args, **kwargs)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), *_TAKE_OBSERVATIONS, "_translated"]
+
+
+class _Translating:
+    """A method of ``model`` that takes the environment's own observations, and returns its own actions."""
+
+    def __init__(self, model: TranslatedAlgorithm, name: str) -> None:
+        self.model, self.name = model, name
+
+    def __call__(self, observation: Any, *args: Any, **kwargs: Any) -> Any:
+        model, method = self.model, getattr(type(self.model), self.name)
+        # What comes from the model itself, or from its own wrapper, is tidy already.
+        known = (model._last_obs, model._translated, getattr(model._tidy_env(), "latest_observation", None))
+        if any(observation is each for each in known):
+            return method(model, observation, *args, **kwargs)
+        assert model._original_spaces is not None
+        observation_space, action_space = model._original_spaces
+        model._translated = tidy_observation(observation, observation_space)
+        try:
+            result = method(model, model._translated, *args, **kwargs)
+        finally:
+            del model._translated
+        return (original_action(result[0], action_space), result[1]) if self.name == "predict" else result
+
+
+def _check_observation_space(space: spaces.Space) -> None:
+    for part in (parts_of(space) or {None: space}).values():
+        if parts_of(part) is not None:
+            raise ValueError(f"No SB3 algorithm takes the nested observation space {space}: {_FLATTEN}.")
+        if not isinstance(part, ARRAY_SPACES):
+            raise ValueError(
+                f"No SB3 algorithm takes {part} as an observation. Turn it into arrays of a fixed shape, as "
+                "with gymnasium.wrappers.TransformObservation."
+            )
