@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.her import HerReplayBuffer
 from tensordict import TensorDict
 
@@ -13,9 +12,10 @@ from rl_plugins.functional import anneal
 from rl_plugins.sb3._base import LearnerAlgorithm
 from rl_plugins.sb3._bridge import observation_tensors
 from rl_plugins.sb3._replay_buffers import Draw, IndexedDictReplayBuffer, IndexedReplayBuffer, as_indexed
+from rl_plugins.sb3._saved_replay import SavedReplay
 
 
-class ReplayTraining(LearnerAlgorithm, OffPolicyAlgorithm):
+class ReplayTraining(LearnerAlgorithm, SavedReplay):
     """Owns the replay buffer, and trains on uniform or prioritized samples of it."""
 
     prioritized = False
