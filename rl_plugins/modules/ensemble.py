@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torchrl.envs import ExplorationType, exploration_type
 
+from rl_plugins._memory import require_memory
 from rl_plugins.functional import scaled_noise
 from rl_plugins.modules.q_networks import Dueling
 
@@ -64,8 +65,14 @@ class EnsembleMLP(nn.Sequential):
         noisy: bool = False,
         index_input: bool = False,
     ) -> None:
+        sizes = list(zip((in_features, *hidden), (*hidden, out_features), strict=True))
+        n_weights = (
+            copies * int(n_members) * sum((int(inputs) + 1) * int(outputs) for inputs, outputs in sizes)
+        )
+        # Each float32 weight also has a target, a gradient and Adam's two moments.
+        require_memory(5 * 4 * n_weights, f"Training an ensemble of n_members={n_members}")
         layers: list[nn.Module] = []
-        for inputs, outputs in zip((in_features, *hidden), (*hidden, out_features), strict=True):
+        for inputs, outputs in sizes:
             layers += [EnsembleLinear(inputs, outputs, n_members, copies, noisy), activation()]
         super().__init__(*layers[:-1])
         self.index_input = index_input

@@ -8,6 +8,7 @@ from gpytorch.constraints import GreaterThan, Interval
 from gpytorch.kernels import Kernel, RBFKernel, ScaleKernel
 from torch import Tensor, nn
 
+from rl_plugins._memory import require_memory
 from rl_plugins.functional import sparse_gp
 from rl_plugins.functional.minimize import minimize
 from rl_plugins.functional.tensors import require_shape
@@ -86,6 +87,7 @@ class RewardGP(nn.Module):
             raise ValueError(f"noise must exceed 1e-6, got {noise}.")
         if not 0 <= n_unscaled <= input_dim:
             raise ValueError(f"n_unscaled must be in [0, {input_dim}], got {n_unscaled}.")
+        require_memory(2 * 8 * int(capacity) ** 2, f"A GP with capacity={capacity} inducing points")
         super().__init__()
         self.n_unscaled = n_unscaled
         self.input_dim, self.capacity = input_dim, capacity
