@@ -12,6 +12,7 @@ from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn
 from stable_baselines3.common.vec_env import VecEnv
 
 from rl_plugins.sb3._base import LearnerAlgorithm
+from rl_plugins.sb3._normalized_integers import mend_final_observations
 
 
 class _EnvClock(BaseCallback):
@@ -55,6 +56,8 @@ class OffPolicyCollection(LearnerAlgorithm, OffPolicyAlgorithm):
     ) -> None:
         self._check_step(new_obs, reward, infos)
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        if self._vec_normalize_env is not None:
+            mend_final_observations(replay_buffer, self._vec_normalize_env, infos)
         self._last_episode_starts = dones
         self._on_stored(infos)
 
