@@ -68,6 +68,8 @@ class ActorCriticRollouts(AdvantageTraining, OnPolicyAlgorithm):
                 clipped_actions = self._for_environment(actions)
             with self._timed("env"):
                 new_obs, rewards, dones, infos = env.step(clipped_actions)
+            # A SubprocVecEnv passes integer rewards on, which would truncate what a timeout adds.
+            rewards = rewards.astype(np.float32, copy=False)
             self._check_step(new_obs, rewards, infos)
             self.num_timesteps += env.num_envs
             callback.update_locals(locals())
