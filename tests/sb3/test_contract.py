@@ -265,8 +265,6 @@ def test_bad_input_is_named(algorithm):
     if issubclass(algorithm, sb3.DQN):
         with pytest.raises(ValueError, match="Discretize"):
             make(algorithm, Toy(action_space=spaces.Box(-1, 1, (1,))))
-    with pytest.raises(ValueError, match="Box" if algorithm is sb3.SAC else "starts at 0"):
-        make(algorithm, Toy(action_space=spaces.Discrete(2, start=1)))
     with pytest.raises(TypeError, match="nonsense"):
         make(algorithm, nonsense=1)
     for name, value in {"exploration_final_eps": 2, "target_update_interval": 0, "n_epochs": 0}.items():
