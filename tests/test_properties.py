@@ -8,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchrl.objectives import ValueEstimators
 
+from rl_plugins.functional import masked_argmax
+from rl_plugins.functional.task_inference import gaussian_factor_sums, gaussian_product
 from rl_plugins.modules import EnsembleQNetwork, OptionCriticNetwork
 from rl_plugins.objectives import EnsembleDQNLoss, OptionCriticLoss
 from rl_plugins.sb3._replay_buffers import IndexedReplayBuffer
@@ -114,6 +116,32 @@ def test_sb3s_n_step_samples_across_episode_ends_and_wrap_around(
         assert samples.next_observations[i].tolist() == [last + 0.5, env + 0.5]
         assert samples.dones[i].item() == (ends[last, env] == "terminated")
         assert n_steps == 1 or samples.discounts[i].item() == 0.5 ** (last - first + 1)
+
+
+@given(seed=seeds, shape=shapes, n=st.integers(1, 4))
+def test_the_product_of_a_padded_contexts_gaussians(seed, shape, n):
+    torch.manual_seed(seed)
+    mean, variance, mask = (
+        torch.randn(*shape, n, 1),
+        0.1 + torch.rand(*shape, n, 1),
+        torch.rand(*shape, n) < 0.7,
+    )
+    found = torch.cat(gaussian_product(*gaussian_factor_sums(mean, variance, mask)), -1)
+    for task in np.ndindex(shape):
+        factors = [(mean[task][i].item(), variance[task][i].item()) for i in range(n) if mask[task][i]]
+        m, v = factors[0] if factors else (0, 1)
+        for other_m, other_v in factors[1:]:
+            m, v = (m * other_v + other_m * v) / (v + other_v), v * other_v / (v + other_v)
+        assert found[task].tolist() == pytest.approx([m, v], abs=1e-5)
+
+
+@given(seed=seeds, shape=shapes, n=st.integers(1, 4))
+def test_the_best_valid_action(seed, shape, n):
+    torch.manual_seed(seed)
+    scores, mask = torch.randn(*shape, n), (torch.rand(*shape, n) < 0.5) | (torch.arange(n) == seed % n)
+    found = masked_argmax(scores, mask)
+    for state in np.ndindex(shape):
+        assert found[state] == max((a for a in range(n) if mask[state][a]), key=scores[state].__getitem__)
 
 
 starts = st.integers(-3, 3)

@@ -80,10 +80,9 @@ class FiniteAlgorithm(BaseAlgorithm):
     @torch.no_grad()
     def _extractor_copes_with(self, observations: Any) -> bool:
         """A user's own features extractor may give NaN a meaning, such as a missing reading."""
-        kind = self.policy.features_extractor_class
-        if kind.__module__.startswith("stable_baselines3."):
+        extractor = next((x for x in self.policy.modules() if isinstance(x, BaseFeaturesExtractor)), None)
+        if extractor is None or type(extractor).__module__.startswith("stable_baselines3."):
             return False
-        extractor: BaseFeaturesExtractor = next(x for x in self.policy.modules() if isinstance(x, kind))
         tensors = self.policy.obs_to_tensor(observations)[0]
         was_training = extractor.training
         features = extractor.eval()(

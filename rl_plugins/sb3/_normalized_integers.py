@@ -7,6 +7,8 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
+from rl_plugins.sb3._sizes import stores_plain_arrays
+
 
 def store_as_floats(buffer: RolloutBuffer, normalizer: VecNormalize) -> None:
     """A rollout holds normalized observations, in the dtype of its space."""
@@ -31,7 +33,7 @@ def mend_final_observations(
     buffer: ReplayBuffer, normalizer: VecNormalize, infos: list[dict[str, Any]]
 ) -> None:
     """Rewrite those of the newest row, which SB3 has passed through an array of the environment's dtype."""
-    if not (normalizer.norm_obs and hasattr(buffer, "next_observations")):
+    if not normalizer.norm_obs or buffer.optimize_memory_usage or not stores_plain_arrays(type(buffer)):
         return
     for env, info in enumerate(infos):
         if (final := info.get("terminal_observation")) is None:

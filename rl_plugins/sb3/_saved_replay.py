@@ -10,6 +10,7 @@ from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 from stable_baselines3.her import HerReplayBuffer
 
 from rl_plugins.sb3._files import BUFFER, FORMAT_VERSION, check_format, damaged, name_of, reading, replacing
+from rl_plugins.sb3._sizes import stores_plain_arrays
 
 
 class SavedReplay(OffPolicyAlgorithm):
@@ -44,7 +45,7 @@ class SavedReplay(OffPolicyAlgorithm):
         if not buffer.size():
             return True
         now = self._last_obs if self._vec_normalize_env is None else self._last_original_obs
-        if now is None or buffer.n_envs != self.n_envs:
+        if now is None or buffer.n_envs != self.n_envs or not stores_plain_arrays(type(buffer)):
             return False
         shared = buffer.optimize_memory_usage
         store, row = (

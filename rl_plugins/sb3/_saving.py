@@ -81,7 +81,7 @@ class SavedAlgorithm(CheckedAlgorithm):
     def _check_names(cls, given: Iterable[str], settings: dict[str, Any]) -> None:
         """SB3 makes an attribute of any keyword, so a misspelt one would change nothing."""
         arguments = (inspect.signature(kind.__init__).parameters for kind in cls.__mro__)  # type: ignore[misc]
-        known = set(settings).union(dir(cls), *arguments)
+        known = {"replay_buffer", *settings}.union(dir(cls), *arguments)
         for name in sorted(set(given) - known):
             if meant := difflib.get_close_matches(name, known, 1, 0.85):
                 raise TypeError(f"{cls.__name__} has no setting {name!r}. Did you mean {meant[0]!r}?")

@@ -28,13 +28,13 @@ def check_sizes(model: Any) -> None:
         require_memory(rows * transition, "A batch of tasks_per_update × (batch_size + context_size)")
         return
     require_memory(int(model.batch_size) * transition, f"A batch of batch_size={model.batch_size}")
-    if model.replay_buffer is None and _stores_plain_arrays(model.replay_buffer_class):
+    if model.replay_buffer is None and stores_plain_arrays(model.replay_buffer_class):
         masks = int(getattr(model, "n_members", 0))
         stored = transition + masks - model.optimize_memory_usage * sum(parts)
         _check_replay_buffer(int(model.buffer_size), stored, max(*parts, masks), masks)
 
 
-def _stores_plain_arrays(kind: type | None) -> bool:
+def stores_plain_arrays(kind: type | None) -> bool:
     """A user's class may compress its data or keep it on disk."""
     return kind is None or kind.__module__.startswith(("stable_baselines3.", "rl_plugins."))
 

@@ -56,7 +56,7 @@ def tidy_observation(observation: Any, space: spaces.Space) -> Any:
     """An observation of ``space``, or a batch of them, as one of ``tidy_observation_space(space)``."""
     if (parts := parts_of(space)) is not None:
         return {_module_name(key): tidy_observation(observation[key], part) for key, part in parts.items()}
-    array = np.asarray(observation)
+    array = np.array(observation)  # a copy: tidy observations are told from the others by identity
     if isinstance(space, spaces.Discrete):
         return np.asarray(array.astype(np.int64) - space.start)
     if isinstance(space, spaces.MultiDiscrete):

@@ -8,7 +8,6 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import (
     VecEnv,
-    VecTransposeImage,
     unwrap_vec_normalize,
     unwrap_vec_wrapper,
 )
@@ -53,10 +52,7 @@ class TranslatedAlgorithm(BaseAlgorithm):
                 f"VecNormalize would hand the model {wrapped.observation_space} unconverted. Under "
                 f"VecNormalize, {_FLATTEN} first."
             )
-        if wrapped is not env and isinstance(wrapped, VecTransposeImage):
-            wrapped = wrapped.venv  # SB3 transposes again below, once a Tuple's images can be seen too
-        tidied = VecTidySpaces(wrapped, tidy_observation_space(wrapped.observation_space), tidy[1])
-        return BaseAlgorithm._wrap_env(tidied, verbose)
+        return BaseAlgorithm._wrap_env(VecTidySpaces(wrapped, *tidy), verbose)  # transposes a Tuple's images
 
     def _tidy_env(self) -> VecTidySpaces | None:
         return None if self.env is None else unwrap_vec_wrapper(self.env, VecTidySpaces)  # type: ignore[return-value]

@@ -94,10 +94,10 @@ def stored(model):
     return leaves({**found, "priorities": buffer.priorities and buffer.priorities.state_dict()})
 
 
-def assert_same(found, expected):
+def assert_same(found, expected, tolerance=0):
     assert found.keys() == expected.keys() and found
     for path, value in expected.items():
-        np.testing.assert_array_equal(found[path], value, err_msg=path)
+        np.testing.assert_allclose(found[path], value, rtol=0, atol=tolerance, err_msg=path)
 
 
 def assert_only_true_transitions(model):

@@ -147,7 +147,7 @@ OUT_OF_RANGE = {
     "max_grad_norm": [0],
     "max_grad_value": [-1],
     "vf_coef": [-1],
-    "ent_coef": [-1, math.inf],
+    "ent_coef": [math.inf],
     "clip_range": [-0.1],
     "target_kl": [-1],
     "n_options": [0],
@@ -176,6 +176,19 @@ def test_every_number_has_a_range(algorithm):
         for value in [math.nan, *OUT_OF_RANGE.get(name, [])]:
             with pytest.raises((ValueError, AssertionError), match=name.removeprefix("rms_prop_")):
                 tiny(algorithm, env, **{name: value})
+
+
+def test_unusual_settings_that_train_are_not_refused():
+    subclass = type("Own", (sb3.A2C,), {"tau": "mine"})
+    assert (
+        subclass("MlpPolicy", Counter(sb3.A2C), ent_coef=-0.1, max_grad_norm=math.inf)
+        .learn(5)
+        .learner.n_updates
+    )
+    model = tiny(
+        sb3.DQN, learning_starts=-1, target_update_interval=1e4, batch_size=np.int64(2), gradient_steps=-1
+    )
+    assert model.learn(8).learner.n_updates == 8
 
 
 @every_algorithm

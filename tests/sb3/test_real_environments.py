@@ -87,12 +87,9 @@ def test_whole_numbers_under_vec_normalize_and_frame_stacking_change_nothing(alg
         return trained(algorithm, wrap, policy, lambda env: VecNormalize(VecFrameStack(env, 2)))
 
     whole, real = run(np.int64), run(np.float64)
-    expected = weights(real)
-    for path, value in weights(whole).items():
-        np.testing.assert_allclose(value, expected[path], atol=1e-4, err_msg=path)
+    assert_same(weights(whole), weights(real), tolerance=1e-4)
     if algorithm in OFF_POLICY:
-        for path, value in stored(whole).items():
-            np.testing.assert_allclose(value, stored(real)[path], atol=1e-4, err_msg=path)
+        assert_same(stored(whole), stored(real), tolerance=1e-4)
 
 
 TIDY_PARTS = spaces.Dict(
@@ -192,17 +189,28 @@ def test_every_action_lies_in_the_environments_space(algorithm, space):
     assert len({action.tobytes() for action in taken}) > 2
 
 
-def test_a_tuples_images_are_transposed_like_a_dicts():
-    image = spaces.Box(0, 255, (36, 36, 1), np.uint8)
-
+@every_algorithm
+def test_images_may_have_their_channels_last_and_lie_in_a_tuple(algorithm):
     def picture(x):
-        return np.full(image.shape, 40 * x[1], np.uint8)
+        return np.outer(np.arange(36), np.arange(36) % (2 + x[1])).astype(np.uint8)
 
-    runs = [
-        seen_as(spaces.Tuple([image]), lambda x: (picture(x),)),
-        seen_as(spaces.Dict({"0": image}), lambda x: {"0": picture(x)}),
+    first, last = (spaces.Box(0, 255, shape, np.uint8) for shape in ((1, 36, 36), (36, 36, 1)))
+    wraps = [
+        seen_as(spaces.Dict({"0": first}), lambda x: {"0": picture(x)[None]}),
+        seen_as(spaces.Tuple([last]), lambda x: (picture(x)[..., None],)),
     ]
-    assert_same(*(weights(trained(sb3.A2C, wrap, "MultiInputPolicy")) for wrap in runs))
+    settings = {"policy_kwargs": {"net_arch": [4], "features_extractor_kwargs": {"cnn_output_dim": 4}}}
+    if algorithm is sb3.GPBoundedDQN:
+        settings["gp_features"] = lambda observation: observation["0"][:, 0, 1].float()
+    runs = [weights(trained(algorithm, wrap, "MultiInputPolicy", **settings)) for wrap in wraps]
+    assert_same(*runs, tolerance=1e-5)  # another layout in memory rounds differently
+
+
+def test_predict_translates_what_a_frame_stack_gives_in_the_array_that_it_reuses():
+    model = trained(sb3.A2C, odd_actions, stack=partial(VecFrameStack, n_stack=2))
+    observation = model.get_env().reset()
+    actions = [model.predict(x, deterministic=True)[0].tolist() for x in (observation, observation.copy())]
+    assert actions[0] == actions[1]
 
 
 def test_a_model_follows_the_spaces_of_a_new_environment():
