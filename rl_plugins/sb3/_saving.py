@@ -2,11 +2,14 @@
 
 import difflib
 import inspect
+import json
 import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
+from gymnasium import spaces
+from stable_baselines3.common.save_util import json_to_data
 
 from rl_plugins.sb3._checks import CheckedAlgorithm
 from rl_plugins.sb3._files import (
@@ -67,7 +70,18 @@ class SavedAlgorithm(CheckedAlgorithm):
             check_format(file, settings.get("format_version", 1))
             cls._check_algorithm(name_of(file), settings)
             cls._check_names(kwargs, settings)
+            if env is not None:
+                custom_objects = {**cls._tidied_actions(settings, custom_objects), **(custom_objects or {})}
             return super().load(file, env, device, custom_objects, print_system_info, force_reset, **kwargs)
+
+    @classmethod
+    def _tidied_actions(
+        cls, settings: dict[str, Any], custom_objects: dict[str, Any] | None
+    ) -> dict[str, Any]:
+        """SB3 trains on scalar and integer Boxes as they are. The same networks serve their tidy forms."""
+        entry = json.dumps({"action_space": settings.get("action_space")})
+        space = json_to_data(entry, custom_objects).get("action_space")
+        return {"action_space": cls._tidy_action_space(space)} if isinstance(space, spaces.Box) else {}
 
     @classmethod
     def _check_algorithm(cls, file_name: str, settings: dict[str, Any]) -> None:

@@ -43,7 +43,7 @@ class TranslatedAlgorithm(BaseAlgorithm):
         wrapped = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
         tidy = (
             tidy_observation_space(wrapped.observation_space),
-            tidy_action_space(wrapped.action_space, rescaled=issubclass(cls, OffPolicyAlgorithm)),
+            cls._tidy_action_space(wrapped.action_space),
         )
         if tidy[0] is wrapped.observation_space and tidy[1] is wrapped.action_space:
             return wrapped
@@ -53,6 +53,10 @@ class TranslatedAlgorithm(BaseAlgorithm):
                 f"VecNormalize, {_FLATTEN} first."
             )
         return BaseAlgorithm._wrap_env(VecTidySpaces(wrapped, *tidy), verbose)  # transposes a Tuple's images
+
+    @classmethod
+    def _tidy_action_space(cls, space: spaces.Space) -> spaces.Space:
+        return tidy_action_space(space, rescaled=issubclass(cls, OffPolicyAlgorithm))
 
     def _tidy_env(self) -> VecTidySpaces | None:
         return None if self.env is None else unwrap_vec_wrapper(self.env, VecTidySpaces)  # type: ignore[return-value]

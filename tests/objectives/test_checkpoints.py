@@ -17,7 +17,7 @@ from rl_plugins.data import (
 )
 from rl_plugins.learner import Learner, TargetUpdate
 from rl_plugins.modules import EnsembleQNetwork, GaussianContextEncoder, RewardModel
-from rl_plugins.objectives import EnsembleDQNLoss, PEARLLoss, SACLoss
+from rl_plugins.objectives import DQNLoss, EnsembleDQNLoss, PEARLLoss, SACLoss
 from tests.meta_support import continuous_transitions, sac_networks
 from tests.objectives.test_contract import CASES
 from tests.support import snapshot, transitions
@@ -56,6 +56,21 @@ def test_every_loss_resumes_bit_for_bit(case, tmp_path):
         return {"learner": learner_for(loss, case.has_targets)}
 
     assert_resumes_exactly(build, lambda learner: learner.update(case.batch()), tmp_path / "saved")
+
+
+def test_a_checkpoint_passes_between_compiled_and_eager_learners(tmp_path, trace_only):
+    compiled, eager = (learner_for(DQNLoss(torch.nn.Linear(3, 2))) for _ in range(2))
+    compiled.compile = True
+    for source, target in ((compiled, eager), (eager, compiled)):
+        for _ in range(3):
+            source.update(transitions())
+        Checkpoint(learner=source).save(tmp_path / "saved")
+        Checkpoint(learner=target).load(tmp_path / "saved")
+        batch = transitions()
+        for learner in (source, target):
+            learner.update(batch.clone())
+        assert_close(snapshot(target.loss), snapshot(source.loss))
+    assert (compiled.n_graphs, eager.n_graphs) == (1, 0)
 
 
 @formats

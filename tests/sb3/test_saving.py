@@ -10,6 +10,7 @@ import zipfile
 import pytest
 import stable_baselines3
 import torch
+from gymnasium import spaces
 
 from rl_plugins import sb3
 from rl_plugins.sb3._files import FORMAT_VERSION
@@ -126,6 +127,14 @@ def test_sb3s_files_are_told_apart_and_a_subclass_opens_its_parents(tmp_path):
         sb3.SAC.load(tmp_path / "td3")
     subclass = type("PPO", (sb3.A2C,), {})
     assert type(subclass.load(FILES / "A2C")) is subclass
+
+
+@pytest.mark.parametrize("space", [spaces.Box(-1, 1, ()), spaces.Box(-2, 2, (2,), int)], ids=str)
+def test_sb3s_files_open_with_an_environment_whose_actions_are_now_converted(space, tmp_path):
+    env = Counter(sb3.A2C, action_space=space)
+    stable_baselines3.A2C("MlpPolicy", env).save(tmp_path / "model")
+    model = sb3.A2C.load(tmp_path / "model", env).learn(5)
+    assert space.contains(model.predict(env.reset()[0])[0])
 
 
 @each(OFF_POLICY)
