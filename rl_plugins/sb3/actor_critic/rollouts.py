@@ -70,6 +70,8 @@ class ActorCriticRollouts(AdvantageTraining, OnPolicyAlgorithm):
             new_obs, rewards, dones, infos = env.step(clipped_actions)
             self._seconds["acting"] += acted - start
             self._seconds["env"] += time.perf_counter() - acted
+            # A SubprocVecEnv passes integer rewards on, which would truncate what a timeout adds.
+            rewards = rewards.astype(np.float32, copy=False)
             self._check_step(new_obs, rewards, infos)
             self.num_timesteps += env.num_envs
             callback.update_locals(locals())
