@@ -1,7 +1,7 @@
 """A batch as plain tensors."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
@@ -27,7 +27,7 @@ class FlatBatch(NamedTuple):
         return leaves, self.shape, self.names if any(self.names or ()) else None
 
 
-Batch = TensorDictBase | FlatBatch
+Batch: TypeAlias = TensorDictBase | FlatBatch
 
 
 def as_tensordict(batch: Batch) -> TensorDictBase:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rl_plugins._torch_internals import is_tracing, without_distribution_checks
 from rl_plugins.learner.recorder import Pack, Recorder
+from rl_plugins.sb3._translation import Translating
 
 _REPLAY_AFTER = 500  # recording takes about as long as this many steps
 _STOCK_PACKAGES = ("rl_plugins.", "stable_baselines3.", "torch.nn.", "torchrl.")
@@ -44,11 +45,11 @@ class DirectActing(BaseAlgorithm):
         return (
             is_stock(self.policy)
             and type(self).predict.__module__.startswith(_STOCK_PACKAGES)
-            and "predict" not in vars(self)
+            and ("predict" not in vars(self) or isinstance(self.predict, Translating))
             and "predict" not in vars(self.policy)
         )
 
-    def _act(self, observation: Any, *state: np.ndarray) -> Sequence[Tensor]:
+    def _act(self, observation: Any, *state: np.ndarray | Tensor) -> Sequence[Tensor]:
         if self.policy.training:
             self.policy.set_training_mode(False)
         parts = [observation[key] for key in keys] if (keys := self._observation_keys()) else [observation]

@@ -69,8 +69,8 @@ class TranslatedAlgorithm(BaseAlgorithm):
             vars(self).pop("_original_spaces", None)
         for name in _TAKE_OBSERVATIONS:
             if self._original_spaces is not None and hasattr(self, name):
-                setattr(self, name, _Translating(self, name))
-            elif isinstance(vars(self).get(name), _Translating):
+                setattr(self, name, Translating(self, name))
+            elif isinstance(vars(self).get(name), Translating):
                 delattr(self, name)
 
     def get_env(self) -> VecEnv | None:
@@ -90,7 +90,7 @@ class TranslatedAlgorithm(BaseAlgorithm):
         return [*super()._excluded_save_params(), *_TAKE_OBSERVATIONS, "_translated"]
 
 
-class _Translating:
+class Translating:
     """A method of ``model`` that takes the environment's own observations, and returns its own actions."""
 
     def __init__(self, model: TranslatedAlgorithm, name: str) -> None:

@@ -282,8 +282,7 @@ class PEARL(TrialCollection):
         """Take ``gradient_steps`` updates, once some task has context."""
         if not len(self.replay_buffer.ready_tasks):
             return
-        with self._timed("optimizing"):
-            self._prepare_updates()
+        with self._updating():
             for _ in range(gradient_steps):
                 self._update(self._sample(batch_size))
 

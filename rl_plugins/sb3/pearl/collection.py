@@ -1,5 +1,6 @@
 """PEARL's collection: trials on the training tasks, into a buffer by task."""
 
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -123,8 +124,10 @@ class TrialCollection(LearnerAlgorithm, OffPolicyAlgorithm):
                 with self._timed("env"):
                     trial = self._start_trial(env)
             with self._timed("acting"):
-                warming_up = self.num_timesteps < self.learning_starts
-                actions = self._random_actions() if warming_up else trial.act(deterministic=False)
+                if self.num_timesteps < self.learning_starts:
+                    actions = self._random_actions()
+                else:
+                    actions = self._act(trial.observation, trial.latent)[0].cpu().numpy()
             with self._timed("env"):
                 new_obs, rewards, dones, infos = trial.step(actions)
             with self._timed("acting"):
@@ -145,6 +148,9 @@ class TrialCollection(LearnerAlgorithm, OffPolicyAlgorithm):
                 self.dump_logs()
         callback.on_rollout_end()
         return True
+
+    def _acting_step(self, observation: Any, *state: torch.Tensor) -> Sequence[torch.Tensor]:
+        return [self.policy.act(observation, state[0], deterministic=False)]
 
     def _random_actions(self) -> np.ndarray:
         actions = np.array([self.action_space.sample() for _ in range(self.n_envs)])
