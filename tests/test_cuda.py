@@ -42,6 +42,25 @@ def test_compiled_on_the_gpu_agrees_with_eager_on_the_cpu(case, monkeypatch):
     assert gpu.n_graphs == 1
 
 
+@pytest.mark.filterwarnings("error:The compiled update runs without a CUDA graph")
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_an_update_never_waits_for_the_gpu_and_a_compiled_one_is_a_cuda_graph(case, compile):
+    loss = case.loss(to="cuda")
+    optimizer = torch.optim.Adam(loss.parameters(), fused=True)
+    learner = Learner(loss, optimizer, max_grad_norm=0.5, target_updater=case.updater(loss), compile=compile)
+    batches = [case.batch().cuda() for _ in range(5)]
+    for batch in batches[:3]:
+        learner.update(batch)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for batch in batches[3:]:
+            learner.update(batch, wait=False)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(set(learner.wait())) == 2
+
+
 @pytest.mark.parametrize("algorithm", SETTINGS)
 @pytest.mark.parametrize("policy", ["MlpPolicy", "CnnPolicy"])
 def test_sb3_trains_compiled_and_loads_on_either_device(algorithm, policy, tmp_path):

@@ -1,6 +1,6 @@
 """A batch as plain tensors."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from tensordict import NestedKey, TensorDict, TensorDictBase
@@ -42,3 +42,11 @@ def as_tensordict(batch: Batch) -> TensorDictBase:
             branch = branch.setdefault(group, {})
         branch[name] = leaf
     return TensorDict(tree, batch.shape, names=batch.names)
+
+
+def with_leaves(batch: Batch, leaves: Sequence[Tensor]) -> TensorDictBase:
+    """A new TensorDict like ``batch``, that holds ``leaves`` in the order of ``FlatBatch.of``."""
+    result = as_tensordict(batch)
+    for key, leaf in zip(FlatBatch.of(batch).leaves, leaves, strict=True):
+        result.set(key, leaf)
+    return result

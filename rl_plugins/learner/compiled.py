@@ -7,12 +7,11 @@ import warnings
 from collections.abc import Callable, Hashable
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from rl_plugins import _torch_internals
 from rl_plugins.learner import optimizers
-from rl_plugins.learner.batch import Batch, FlatBatch, as_tensordict
+from rl_plugins.learner.batch import Batch, FlatBatch, with_leaves
 from rl_plugins.learner.graph import Graph, restoring
 from rl_plugins.learner.result import UpdateResult
 from rl_plugins.learner.step import Step
@@ -128,10 +127,9 @@ class _TracedStep:
         self._device = state[0].device
         self._last_numbers: tuple[list[float], Tensor] = ([], torch.empty(0))
         # Each leaf gets its own memory, or two keys that share a tensor today would share an input for good.
-        batch: TensorDictBase = as_tensordict(given)
-        keys = list(FlatBatch.of(given).leaves)
-        for key in keys:
-            batch.set(key, batch.get(key).detach().clone(memory_format=torch.contiguous_format))
+        leaves = FlatBatch.of(given).leaves.values()
+        data = [leaf.detach().clone(memory_format=torch.contiguous_format) for leaf in leaves]
+        batch = with_leaves(given, data)
         numbers = self._numbers(target_weight)
 
         def update() -> list[Tensor]:
@@ -152,7 +150,7 @@ class _TracedStep:
             priority = [] if found.priority is None else [found.priority]
             return [found.health, *priority, *found.outputs.values(), *found.raw]
 
-        self._graph = Graph(update, state, [*(batch.get(key) for key in keys), numbers])
+        self._graph = Graph(update, state, [*data, numbers])
 
     def bind(self, state: list[Tensor], example: FlatBatch) -> _Update:
         """The update on these very tensors."""

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torchrl.objectives import LossModule
 
 from rl_plugins._torch_internals import copy_all, without_distribution_checks
-from rl_plugins.learner.batch import Batch, FlatBatch, as_tensordict
+from rl_plugins.learner.batch import Batch, FlatBatch, as_tensordict, with_leaves
 from rl_plugins.learner.gradients import Gradients, compute_gradients, priority_key
 from rl_plugins.learner.optimizers import apply_gradients, optimized_parameters
 from rl_plugins.learner.recorder import Pack, Recorder
@@ -63,17 +63,15 @@ class Step:
             raise
 
     def _recorded_gradients(self, batch: Batch) -> Gradients:
-        if self.recorder is None or not isinstance(batch, FlatBatch):
+        if self.recorder is None:
             return self.gradients(batch)
 
         def function(leaves: Sequence[Tensor]) -> tuple[Sequence[Tensor], Pack]:
-            return self.gradients(
-                batch._replace(leaves=dict(zip(batch.leaves, leaves, strict=True)))
-            ).flatten()
+            return self.gradients(with_leaves(batch, leaves)).flatten()
 
-        parameters = tuple(map(id, optimized_parameters(self.optimizer)))
-        key = (tuple(batch.leaves), batch.shape, batch.names, self.clipping, parameters)
-        return self.recorder(function, list(batch.leaves.values()), key)
+        flat, parameters = FlatBatch.of(batch), tuple(map(id, optimized_parameters(self.optimizer)))
+        key = (tuple(flat.leaves), flat.shape, flat.names, self.clipping, parameters)
+        return self.recorder(function, list(flat.leaves.values()), key)
 
     def __call__(self, batch: Batch, target_weight: float | None, wait: bool) -> UpdateResult:
         # The first update creates the optimizer's state, so there would be none to go back to.

@@ -128,9 +128,14 @@ class LearnerAlgorithm(SavedAlgorithm, DirectActing):
             getattr(loss, name).fill_(value)
 
     def _update(self, batch: Batch) -> UpdateResult:
-        result = self._last_update = self.learner.update(batch, wait=self._waits)
-        self._last_input = batch
-        if self._waits:
+        learner = self.learner
+        is_wrapped = "update" in vars(learner)  # a user's wrapper takes a TensorDict, and nothing else
+        if is_wrapped:
+            result = learner.update(batch := as_tensordict(batch))
+        else:
+            result = learner.update(batch, wait=self._waits)
+        self._last_update, self._last_input = result, batch
+        if self._waits or is_wrapped:
             self._note_loss(result.loss)
         self._n_updates += 1
         return result

@@ -21,6 +21,7 @@ from rl_plugins.sb3._files import (
     replacing,
     saved_settings,
 )
+from rl_plugins.sb3._translation import keeping_observations
 
 __all__ = ["FORMAT_VERSION", "SavedAlgorithm"]
 
@@ -70,18 +71,15 @@ class SavedAlgorithm(CheckedAlgorithm):
             check_format(file, settings.get("format_version", 1))
             cls._check_algorithm(name_of(file), settings)
             cls._check_names(kwargs, settings)
-            if env is not None:
-                custom_objects = {**cls._tidied_actions(settings, custom_objects), **(custom_objects or {})}
-            return super().load(file, env, device, custom_objects, print_system_info, force_reset, **kwargs)
-
-    @classmethod
-    def _tidied_actions(
-        cls, settings: dict[str, Any], custom_objects: dict[str, Any] | None
-    ) -> dict[str, Any]:
-        """SB3 trains on scalar and integer Boxes as they are. The same networks serve their tidy forms."""
-        entry = json.dumps({"action_space": settings.get("action_space")})
-        space = json_to_data(entry, custom_objects).get("action_space")
-        return {"action_space": cls._tidy_action_space(space)} if isinstance(space, spaces.Box) else {}
+            entries = {name: settings.get(name) for name in ("observation_space", "action_space")}
+            saved = {} if env is None else json_to_data(json.dumps(entries), custom_objects)
+            # SB3 trains on scalar and integer Boxes as they are. The same networks serve the tidy forms.
+            if isinstance(actions := saved.get("action_space"), spaces.Box):
+                custom_objects = {"action_space": cls._tidy_action_space(actions), **(custom_objects or {})}
+            with keeping_observations(saved.get("observation_space")):
+                return super().load(
+                    file, env, device, custom_objects, print_system_info, force_reset, **kwargs
+                )
 
     @classmethod
     def _check_algorithm(cls, file_name: str, settings: dict[str, Any]) -> None:

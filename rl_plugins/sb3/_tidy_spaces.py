@@ -25,6 +25,15 @@ def tidy_observation_space(space: spaces.Space) -> spaces.Space:
     return spaces.Dict(list(tidy.items()))
 
 
+def only_lacks_axes(space: Any) -> bool:
+    """Whether ``space`` would be tidy if its scalar Boxes had an axis."""
+    parts = dict(space.spaces) if isinstance(space, spaces.Dict) else {"": space}
+    return all(
+        key == _module_name(key) and (isinstance(part, spaces.Box) or tidy_observation_space(part) is part)
+        for key, part in parts.items()
+    )
+
+
 def tidy_action_space(space: spaces.Space, rescaled: bool) -> spaces.Space:
     """Likewise. An agent whose actions are ``rescaled`` divides by a Box's width, which must not be 0."""
     if isinstance(space, spaces.MultiBinary) and not isinstance(space.n, int):

@@ -1,11 +1,15 @@
 """Training on tidy spaces, while the user deals in the environment's own."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import (
     VecEnv,
     unwrap_vec_normalize,
@@ -16,6 +20,7 @@ from rl_plugins.sb3._normalized_integers import store_as_floats
 from rl_plugins.sb3._tidy_spaces import (
     ARRAY_SPACES,
     VecTidySpaces,
+    only_lacks_axes,
     original_action,
     parts_of,
     tidy_action_space,
@@ -25,6 +30,18 @@ from rl_plugins.sb3._tidy_spaces import (
 
 _TAKE_OBSERVATIONS = ("predict", "q_bounds", "reward_bounds", "action_probability_bounds")
 _FLATTEN = "wrap the environment in gymnasium.wrappers.FlattenObservation"
+# Not an attribute, because SB3 wraps a loaded model's environment before there is a model.
+_KEPT: ContextVar[bool] = ContextVar("observations_kept", default=False)
+
+
+@contextmanager
+def keeping_observations(space: spaces.Space | None) -> Iterator[None]:
+    """If networks were made for ``space`` although it is untidy, environments are left as they are."""
+    token = _KEPT.set(_KEPT.get() or (space is not None and tidy_observation_space(space) is not space))
+    try:
+        yield
+    finally:
+        _KEPT.reset(token)
 
 
 class TranslatedAlgorithm(BaseAlgorithm):
@@ -36,6 +53,16 @@ class TranslatedAlgorithm(BaseAlgorithm):
     _original_spaces: tuple[spaces.Space, spaces.Space] | None = None
     _translated: Any = None
 
+    if not TYPE_CHECKING:  # type checkers keep each class's own signature
+
+        def __init__(self, policy: Any, env: Any, *args: Any, **kwargs: Any) -> None:
+            space = getattr(env, "observation_space", None)
+            extractor = (kwargs.get("policy_kwargs") or {}).get("features_extractor_class", FlattenExtractor)
+            # A user's own extractor was written for the environment's scalars.
+            is_own = not getattr(extractor, "__module__", "").startswith("stable_baselines3.")
+            with keeping_observations(space if is_own and only_lacks_axes(space) else None):
+                super().__init__(policy, env, *args, **kwargs)
+
     @classmethod
     def _wrap_env(cls, env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:  # type: ignore[override]
         if isinstance(space := getattr(env, "observation_space", None), spaces.Space):
@@ -45,7 +72,7 @@ class TranslatedAlgorithm(BaseAlgorithm):
             tidy_observation_space(wrapped.observation_space),
             cls._tidy_action_space(wrapped.action_space),
         )
-        if tidy[0] is wrapped.observation_space and tidy[1] is wrapped.action_space:
+        if (_KEPT.get() or tidy[0] is wrapped.observation_space) and tidy[1] is wrapped.action_space:
             return wrapped
         if tidy[0] is not wrapped.observation_space and unwrap_vec_normalize(wrapped) is not None:
             raise ValueError(
@@ -78,7 +105,8 @@ class TranslatedAlgorithm(BaseAlgorithm):
         return self.env if (tidy := self._tidy_env()) is None else tidy.venv
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
-        super().set_env(env, force_reset)
+        with keeping_observations(self.observation_space):
+            super().set_env(env, force_reset)
         self._follow_env_spaces()
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:

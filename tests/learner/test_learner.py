@@ -237,13 +237,17 @@ def stock_learner(name, compile):
         loss = objectives.SACLoss(
             gaussian_actor(), ValueOperator(MLP(4, 1, num_cells=[4]), ["observation", "action"])
         )
+    elif name == "TD3":
+        actor = TensorDictModule(nn.Sequential(nn.Linear(3, 1), nn.Tanh()), ["observation"], ["action"])
+        critic = ValueOperator(MLP(4, 1, num_cells=[4]), ["observation", "action"])
+        loss = objectives.TD3Loss(actor, critic, bounds=(-1, 1))
     else:
         loss = objectives.ClipPPOLoss(gaussian_actor(), ValueOperator(nn.Linear(3, 1)))
     updater = None if name == "PPO" else SoftUpdate(loss, tau=0.3)
     return Learner(loss, ADAM(loss.parameters()), max_grad_norm=1, target_updater=updater, compile=compile)
 
 
-@pytest.mark.parametrize("name", ["DQN", "SAC", "PPO"])
+@pytest.mark.parametrize("name", ["DQN", "SAC", "TD3", "PPO"])
 def test_stock_losses_compile(name, request):
     if name != "SAC":
         request.getfixturevalue("trace_only")

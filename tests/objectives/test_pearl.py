@@ -217,6 +217,7 @@ def test_compiled_updates_equal_eager_ones(base, encoder, trace_only):
 
 def test_dynamo_traces_one_graph():
     loss, batch = pearl(), task_batch()
+    torch.compiler.reset()  # earlier tests may have used up the recompiles of a hook that all losses share
     assert_close(call(torch.compile(loss, fullgraph=True, backend="eager"), batch), call(loss, batch))
 
 

@@ -258,7 +258,6 @@ def test_separate_learning_rates(moving):
         ({"policy_kwargs": {"latent_dim": 3}}, "itself"),
         ({"env": Echo(spaces.MultiBinary(2))}, "Box or Discrete"),
     ],
-    ids=str,
 )
 def test_bad_settings_are_named(settings, message):
     with pytest.raises(ValueError, match=message):

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from gymnasium.wrappers import TransformAction, TransformObservation, TransformReward
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 
 from rl_plugins import sb3
@@ -22,6 +23,8 @@ from tests.sb3.runs import (
     tiny,
     weights,
 )
+from tests.sb3.test_contract import make
+from tests.support import Toy
 
 STEPS = 24
 
@@ -258,3 +261,26 @@ def test_what_cannot_be_taken_is_refused_with_what_can(algorithm):
     shifted = seen_as(spaces.Discrete(6, start=1), None)
     with pytest.raises(ValueError, match=r"VecNormalize.*FlattenObservation"):
         trained(algorithm, shifted, stack=partial(VecNormalize, norm_obs=False))
+
+
+class ScalarExtractor(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 1)
+
+    def forward(self, observation):
+        assert observation.ndim == 1
+        return observation.unsqueeze(-1)
+
+
+@pytest.mark.parametrize("kind", [sb3.DQN, sb3.BootstrappedDQN, sb3.OptionCritic, sb3.PPO])
+def test_a_users_extractor_gets_scalars_as_they_are(kind, tmp_path):
+    def env():
+        return Toy(spaces.Box(-1, 1, ()))
+
+    model = make(kind, env(), policy_kwargs={"features_extractor_class": ScalarExtractor}).learn(16)
+    model.save(tmp_path / "model")
+    loaded = kind.load(tmp_path / "model", env())
+    model.set_env(env())
+    for each in (model, loaded):
+        assert each.learn(16).observation_space.shape == ()
+    assert make(kind, env()).observation_space.shape == (1,)
