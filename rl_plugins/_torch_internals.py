@@ -25,7 +25,9 @@ def is_tracing() -> bool:
 
 def record(function: Callable[[], Any]) -> GraphModule:
     """Run ``function`` once and return its operations. The tensors it touches become graph attributes."""
-    with without_distribution_checks(), _TraceableOneHot():
+    # TorchRL's PPO branches on its entropy's value, unless it takes the tracer for Dynamo.
+    as_dynamo = patch("torchrl.objectives.ppo.is_dynamo_compiling", lambda: True)
+    with without_distribution_checks(), _TraceableOneHot(), as_dynamo:
         return make_fx(function)()
 
 

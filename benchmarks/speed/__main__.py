@@ -1,6 +1,7 @@
 """Print the tables of docs/speed.md. Run nothing else meanwhile."""
 
 import argparse
+import logging
 import os
 import warnings
 
@@ -28,6 +29,7 @@ if __name__ == "__main__":
     os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
     if hasattr(os, "sched_setaffinity"):  # JAX would still use other cores
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    logging.getLogger("torchrl").setLevel(logging.WARNING)
     warnings.simplefilter("ignore", DeprecationWarning)
     for table in arguments.tables:
         print(f"\n{table}", flush=True)

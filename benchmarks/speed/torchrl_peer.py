@@ -108,7 +108,8 @@ def training_loop(case: Case, compile: bool) -> Callable[[], None]:
     width = case.settings.get("batch_size", 64)
     agent = make_agent(case.algorithm, width)
     update = usual_update(agent, max_norm, compile)
-    collector = iter(Collector(agent.env, agent.policy, frames_per_batch=n_frames, total_frames=-1))
+    sizes = {"frames_per_batch": n_frames, "total_frames": -1}
+    collector = iter(Collector(agent.env, agent.policy, **sizes, auto_register_policy_transforms=False))
     size, sampler = (n_frames, SamplerWithoutReplacement()) if agent.advantage else (100_000, None)
     buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(size), sampler=sampler, batch_size=width)
 

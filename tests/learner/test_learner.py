@@ -8,6 +8,7 @@ from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
 from torch._inductor import config as inductor_config
+from torch.distributions import Categorical
 from torch.testing import assert_close
 from torchrl import objectives
 from torchrl.data import Bounded
@@ -227,6 +228,10 @@ def continuous_transitions():
     return transitions().update({**extras, "advantage": torch.randn(6, 1), "value_target": torch.randn(6, 1)})
 
 
+def discrete_transitions():
+    return continuous_transitions().set("action", torch.randint(2, (6,)))
+
+
 def stock_learner(name, compile):
     torch.manual_seed(1)
     if name == "DQN":
@@ -241,18 +246,25 @@ def stock_learner(name, compile):
         actor = TensorDictModule(nn.Sequential(nn.Linear(3, 1), nn.Tanh()), ["observation"], ["action"])
         critic = ValueOperator(MLP(4, 1, num_cells=[4]), ["observation", "action"])
         loss = objectives.TD3Loss(actor, critic, bounds=(-1, 1))
-    else:
+    elif name == "PPO":
         loss = objectives.ClipPPOLoss(gaussian_actor(), ValueOperator(nn.Linear(3, 1)))
-    updater = None if name == "PPO" else SoftUpdate(loss, tau=0.3)
+    else:
+        logits = TensorDictModule(nn.Linear(3, 2), ["observation"], ["logits"])
+        actor = ProbabilisticActor(logits, ["logits"], distribution_class=Categorical, return_log_prob=True)
+        kind = objectives.A2CLoss if name == "discrete A2C" else objectives.ClipPPOLoss
+        loss = kind(actor, ValueOperator(nn.Linear(3, 1)))
+    updater = SoftUpdate(loss, tau=0.3) if name in ("DQN", "SAC", "TD3") else None
     return Learner(loss, ADAM(loss.parameters()), max_grad_norm=1, target_updater=updater, compile=compile)
 
 
-@pytest.mark.parametrize("name", ["DQN", "SAC", "TD3", "PPO"])
+@pytest.mark.parametrize("name", ["DQN", "SAC", "TD3", "PPO", "discrete PPO", "discrete A2C"])
 def test_stock_losses_compile(name, request):
     if name != "SAC":
         request.getfixturevalue("trace_only")
     eager, compiled = stock_learner(name, False), stock_learner(name, True)
-    assert_in_step(eager, compiled, 5, transitions if name == "DQN" else continuous_transitions)
+    assert_in_step(
+        eager, compiled, 5, continuous_transitions if name in ("SAC", "TD3", "PPO") else discrete_transitions
+    )
     assert compiled.n_graphs == 1
 
 

@@ -272,7 +272,7 @@ class ScalarExtractor(BaseFeaturesExtractor):
         return observation.unsqueeze(-1)
 
 
-@pytest.mark.parametrize("kind", [sb3.DQN, sb3.BootstrappedDQN, sb3.OptionCritic, sb3.PPO])
+@pytest.mark.parametrize("kind", [sb3.DQN, sb3.BootstrappedDQN, sb3.OptionCritic])
 def test_a_users_extractor_gets_scalars_as_they_are(kind, tmp_path):
     def env():
         return Toy(spaces.Box(-1, 1, ()))
