@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 from unittest.mock import patch
 
@@ -14,6 +14,8 @@ from torch.distributions import Distribution
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.overrides import TorchFunctionMode
+
+from rl_plugins._source import without_calls
 
 Slot = tuple[dict[Any, Any], Any]  # a dictionary, and a key into it
 
@@ -54,6 +56,7 @@ class GeneratedCode:
 
     def __init__(self, call: Any) -> None:
         self._call = call
+        self._rewritten: dict[tuple[bool, ...], CodeType] = {}
         self.allocate, self.view = (call.__globals__[name] for name in self._NAMES)
 
     @classmethod
@@ -80,8 +83,17 @@ class GeneratedCode:
 
     def using(self, allocate: Any, view: Any) -> Callable[[list[Tensor]], Sequence[Tensor]]:
         """A copy of the function that gets its buffers and views from these."""
-        names = {**self._call.__globals__, **dict(zip(self._NAMES, (allocate, view), strict=True))}
-        function = FunctionType(self._call.__code__, names)
+        return self._copy(self._call.__code__, dict(zip(self._NAMES, (allocate, view), strict=True)))
+
+    def reusing(self, kept: Sequence[Tensor | None]) -> Callable[[list[Tensor]], Sequence[Tensor]]:
+        """A copy in which the i-th buffer or view is ``kept[i]``, unless that is None."""
+        pattern = tuple(tensor is not None for tensor in kept)
+        if pattern not in self._rewritten:
+            self._rewritten[pattern] = without_calls(self._call, self._NAMES, pattern)
+        return self._copy(self._rewritten[pattern], {f"kept_{i}": tensor for i, tensor in enumerate(kept)})
+
+    def _copy(self, code: CodeType, names: dict[str, Any]) -> Callable[[list[Tensor]], Sequence[Tensor]]:
+        function = FunctionType(code, {**self._call.__globals__, **names})
         return MethodType(function, self._call.__self__) if isinstance(self._call, MethodType) else function
 
 

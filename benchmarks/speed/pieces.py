@@ -57,6 +57,16 @@ def gp_bounds(device: str) -> Row:
     return contenders, UPDATES, pairs
 
 
+def gp_learning(device: str) -> Row:
+    """Whole ``learn`` calls, where the GP also takes in rewards: milliseconds per update and two steps."""
+    contenders: Contenders = {}
+    for mode, compile in MODES.items():
+        for name, algorithm in {"DQN": sb3.DQN, "GP": sb3.GPBoundedDQN}.items():
+            model = cartpole(algorithm, 64, device, train_freq=2, compile=compile).learn(1200)
+            contenders[f"{name} {mode}"] = partial(model.learn, 512, reset_num_timesteps=False)
+    return contenders, 256, [(f"GP {mode}", f"DQN {mode}") for mode in MODES]
+
+
 def option_critic(device: str) -> Row:
     """Whole ``learn`` calls: milliseconds per rollout of 8 steps in 16 environments."""
     makers = {mode: partial(sb3.OptionCritic, compile=compile) for mode, compile in MODES.items()}
@@ -86,7 +96,13 @@ def pearl(device: str) -> Row:
     return contenders, UPDATES, pairs
 
 
-ROWS = {"ensemble": ensemble, "gp": gp_bounds, "option-critic": option_critic, "pearl": pearl}
+ROWS = {
+    "ensemble": ensemble,
+    "gp": gp_bounds,
+    "gp-learn": gp_learning,
+    "option-critic": option_critic,
+    "pearl": pearl,
+}
 
 
 def main(options: Options) -> None:

@@ -1,6 +1,6 @@
 """Keep the small tensors that a compiled graph makes on the CPU from one call to the next."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -22,22 +22,10 @@ class PooledCode:
 
     def __init__(self, code: GeneratedCode, constant: Sequence[Tensor], n_scratch: int) -> None:
         self._code, self._constant, self._n_scratch = code, constant, n_scratch
-        self._kept: list[Tensor | None] | None = None
-        self._remaining: Iterator[Tensor | None] = iter(())
-        self._run = code.using(self._reusing(code.allocate), self._reusing(code.view))
+        self._run: Callable[[list[Tensor]], Sequence[Tensor]] = self._first_call
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        if self._kept is None:
-            return self._first_call(list(inputs))
-        self._remaining = iter(self._kept)
         return self._run(list(inputs))
-
-    def _reusing(self, make: Any) -> Any:
-        def reuse(*arguments: Any) -> Tensor:
-            kept = next(self._remaining)
-            return make(*arguments) if kept is None else kept
-
-        return reuse
 
     def _first_call(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         made: list[tuple[Tensor, Tensor | None]] = []
@@ -52,13 +40,14 @@ class PooledCode:
 
         outputs = self._code.using(allocate, view)(inputs)
         given_away = {_address(tensor) for tensor in outputs[self._n_scratch :]}
-        lasting, self._kept = set(map(id, self._constant)), []
+        lasting, kept = set(map(id, self._constant)), []
         for tensor, base in made:
             stays = tensor.nbytes <= _LARGEST_KEPT if base is None else id(base) in lasting
             keep = stays and _address(tensor) not in given_away
-            self._kept.append(tensor if keep else None)
+            kept.append(tensor if keep else None)
             if keep:
                 lasting.add(id(tensor))
+        self._run = self._code.reusing(kept)
         return outputs
 
 

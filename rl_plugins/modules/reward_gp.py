@@ -140,7 +140,7 @@ class RewardGP(nn.Module):
         if n and len(x):
             cross = self._covariance(x, self._standardized(self.inducing[:n]))
             mean = cross @ self.mean_weights[:n]
-            variance = variance - (cross @ self.variance_factor[:n, :n].T).square().sum(-1)
+            variance = variance - (cross @ self.variance_factor[:n, :n].T).square_().sum(-1)
         shift, scale = self.reward_scale
         moments = (shift + scale * mean, scale * variance.clamp_min(0).sqrt())
         mean, std = (moment.reshape(inputs.shape[:-1]).to(inputs.device) for moment in moments)

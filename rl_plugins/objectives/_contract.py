@@ -144,7 +144,7 @@ class TemporalDifferenceLoss(LossModule):
         if discount is not None:
             raise ValueError("The batch already holds n-step transitions; use the TD0 value estimator.")
         time_dim = _time_dim(data, estimator)
-        done = done | self._trajectory_breaks(data, shape, time_dim)
+        done = self._with_breaks(done, data, time_dim)
         if valid is not None:  # a return must not run on into padding
             done = done | ~valid.roll(-1, time_dim)
             reward = torch.where(valid.unsqueeze(-1), reward, 0)
@@ -152,15 +152,14 @@ class TemporalDifferenceLoss(LossModule):
         done = done.unsqueeze(-1).expand_as(reward)
         return lambda_returns(reward, next_value, done, cut, estimator.gamma, lmbda, time_dim)
 
-    def _trajectory_breaks(self, data: TensorDictBase, shape: Sequence[int], time_dim: int) -> Tensor | bool:
-        """Steps that the next one does not continue, as where a flattened batch joins two environments."""
-        breaks: Tensor | bool = False
+    def _with_breaks(self, done: Tensor, data: TensorDictBase, time_dim: int) -> Tensor:
+        """Adds the steps that the next does not continue, as where a flat batch joins two environments."""
         if data.get(key := ("collector", "traj_ids"), None) is not None:
-            trajectory = self._read_per_item(data, key, shape)
-            breaks = trajectory.roll(-1, time_dim) != trajectory
+            trajectory = self._read_per_item(data, key, done.shape)
+            done = done | (trajectory.roll(-1, time_dim) != trajectory)
         if data.get(is_init := getattr(self.tensor_keys, "is_init", "is_init"), None) is not None:
-            breaks = self._read_per_item(data, is_init, shape).bool().roll(-1, time_dim) | breaks
-        return breaks
+            done = done | self._read_per_item(data, is_init, done.shape).bool().roll(-1, time_dim)
+        return done
 
     def _read_discount(self, data: TensorDictBase, shape: Sequence[int]) -> Tensor | None:
         """Each transition's own discount, if the batch holds n-step transitions."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rl_plugins._torch_internals import is_tracing, without_distribution_checks
 from rl_plugins.learner.recorder import Pack, Recorder
+from rl_plugins.sb3._bridge import as_tensor
 from rl_plugins.sb3._translation import Translating
 
 _REPLAY_AFTER = 500  # recording takes about as long as this many steps
@@ -52,8 +53,10 @@ class DirectActing(BaseAlgorithm):
     def _act(self, observation: Any, *state: np.ndarray | Tensor) -> Sequence[Tensor]:
         if self.policy.training:
             self.policy.set_training_mode(False)
-        parts = [observation[key] for key in keys] if (keys := self._observation_keys()) else [observation]
-        tensors = [torch.as_tensor(array, device=self.device) for array in (*parts, *state)]
+        parts = (
+            map(observation.get, self._observation_keys()) if isinstance(observation, dict) else [observation]
+        )
+        tensors = [as_tensor(array, self.device) for array in (*parts, *state)]
         if not (self._is_acting_traceable() and (self.compile or self._is_all_stock)):
             return self._act_on_parts(tensors)[0]
         module, recorder = self._acting_module(), self._acting_recorder

@@ -15,6 +15,17 @@ from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
 Observation = np.ndarray | dict[str, np.ndarray]
+_CPU = torch.device("cpu")
+
+
+def as_tensor(array: Any, device: Any) -> Tensor:
+    """``torch.as_tensor``, in half the time where nothing has to move."""
+    if device == _CPU:
+        if type(array) is np.ndarray:
+            return torch.from_numpy(array)
+        if type(array) is Tensor and array.is_cpu:
+            return array
+    return torch.as_tensor(array, device=device)
 
 
 def observation_tensors(observation: Any, space: spaces.Space, shape: Sequence[int], device: Any) -> Any:
@@ -23,7 +34,7 @@ def observation_tensors(observation: Any, space: spaces.Space, shape: Sequence[i
         return {
             key: observation_tensors(observation[key], part, shape, device) for key, part in space.items()
         }
-    tensor, wanted = torch.as_tensor(observation, device=device), (*shape, *(space.shape or ()))
+    tensor, wanted = as_tensor(observation, device), (*shape, *(space.shape or ()))
     return tensor if tensor.shape == wanted else tensor.reshape(wanted)
 
 

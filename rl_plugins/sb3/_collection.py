@@ -109,6 +109,8 @@ class OffPolicyCollection(LearnerAlgorithm, OffPolicyAlgorithm):
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
         self._clock = _EnvClock(self._seconds)
+        if callback is None:
+            return super()._init_callback(self._clock, progress_bar)
         listed = callback if isinstance(callback, list) else [_as_callback(callback)]
         return super()._init_callback(CallbackList([self._clock, *listed]), progress_bar)
 

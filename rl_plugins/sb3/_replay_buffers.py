@@ -12,6 +12,7 @@ from torch import Tensor
 from rl_plugins.data.priorities import Priorities
 from rl_plugins.functional import bootstrap_mask, n_step_window
 from rl_plugins.functional.returns import discounted_sum
+from rl_plugins.sb3._bridge import as_tensor
 
 
 class Draw(NamedTuple):
@@ -92,7 +93,8 @@ class IndexedReplayBuffer(ReplayBuffer):
     ) -> None:
         row = self.pos
         super().add(obs, next_obs, action, reward, done, infos)
-        self.reward_observed[row] = [info.get("reward_observed", True) for info in infos]
+        for env, info in enumerate(infos):
+            self.reward_observed[row, env] = info.get("reward_observed", True)
         if (masks := self.bootstrap_masks) is not None:
             masks[row] = bootstrap_mask((self.n_envs,), masks.shape[-1], self.mask_probability).numpy()
         self.n_unread += 1
@@ -170,7 +172,7 @@ class IndexedReplayBuffer(ReplayBuffer):
     def _tensors(self, arrays: Any) -> Any:
         if isinstance(arrays, dict):
             return {key: self._tensors(array) for key, array in arrays.items()}
-        return torch.as_tensor(arrays, device=self.device)
+        return as_tensor(arrays, self.device)
 
     def _admit(self, rows: Any) -> None:
         if self.priorities is not None:

@@ -1,6 +1,7 @@
 """A recorded pass gives what the module would give now."""
 
 import warnings
+from types import FunctionType
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
+from rl_plugins._source import without_calls
 from rl_plugins._torch_internals import record
 from rl_plugins.learner.buffer_pool import PooledCode
 from rl_plugins.learner.recorder import Recorder
@@ -106,7 +108,19 @@ def test_compiled_code_reuses_its_scratch_memory_but_never_an_output(monkeypatch
     assert_close(torch.stack(outputs), module(inputs))
     module.layers[0].weight.data.mul_(2)
     assert_close(run(inputs[0]), module(inputs[0]))
-    assert len(pools) == 1 and any(kept is not None for kept in pools[0]._kept)
+    assert len(pools) == 1 and any(name.startswith("kept_") for name in pools[0]._run.__code__.co_names)
+
+
+def test_calls_are_replaced_in_the_order_in_which_they_run_or_not_at_all():
+    def straight(x):
+        return abs(abs(x) - 10), abs(x)
+
+    def looping(x):
+        return [abs(x) for _ in range(2)]
+
+    code = without_calls(straight, ["abs"], [True, False, True])
+    assert FunctionType(code, {"kept_0": 3, "kept_2": "kept"})(-1) == (7, "kept")
+    assert without_calls(looping, ["abs"], [True, True]) is looping.__code__
 
 
 def rewritten(function):

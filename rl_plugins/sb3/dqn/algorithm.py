@@ -234,8 +234,10 @@ class DQN(ReplayTraining, OffPolicyCollection, stable_baselines3.DQN):
             return actions, state
         return self._explore(observation, actions, self._draw_explorers(actions.size)), state
 
-    def _draw_explorers(self, n: int) -> np.ndarray:
-        return np.random.rand(n) < self.exploration_rate
+    def _draw_explorers(self, n: int) -> list[int]:
+        """The environments that take a random action."""
+        rate = self.exploration_rate
+        return [env for env, draw in enumerate(np.random.rand(n).tolist()) if draw < rate]
 
     def _choose_action(self, learning_starts: int, *args: Any) -> tuple[np.ndarray, np.ndarray]:
         """SB3's own loop passes ``predict`` neither ``state`` nor ``episode_start``."""
@@ -251,12 +253,12 @@ class DQN(ReplayTraining, OffPolicyCollection, stable_baselines3.DQN):
             )
         return actions, actions
 
-    def _policy_actions(self, exploring: np.ndarray) -> np.ndarray:
+    def _policy_actions(self, exploring: Sequence[int]) -> np.ndarray:
         """The policy's choice at the last observation, for the environments that are not ``exploring``."""
         self._check_mask()
-        if not self.noisy and np.count_nonzero(exploring) == self.n_envs:
+        if not self.noisy and len(exploring) == self.n_envs:
             return np.zeros(self.n_envs, np.int64)
-        return self._act(self._last_obs)[0].cpu().numpy()
+        return self._act(self._last_obs)[0].numpy(force=True)
 
     def _check_mask(self) -> None:
         """A compiled acting step cannot."""
@@ -267,21 +269,21 @@ class DQN(ReplayTraining, OffPolicyCollection, stable_baselines3.DQN):
         return [self.policy(observation, deterministic=False)]
 
     def _warm_up_action(self) -> np.ndarray:
-        return self._explore(self._last_obs, np.zeros(self.n_envs, np.int64), np.ones(self.n_envs, bool))
+        return self._explore(self._last_obs, np.zeros(self.n_envs, np.int64), range(self.n_envs))
 
     def _cut_trajectories(self) -> None:
         self._last_state = None
         super()._cut_trajectories()
 
-    def _explore(self, observation: Any, actions: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    def _explore(self, observation: Any, actions: np.ndarray, chosen: Sequence[int]) -> np.ndarray:
         """Draws from the action space as SB3 does, so that one seed gives the same run in both."""
-        if not np.count_nonzero(chosen):  # several times faster than any()
+        if not chosen:
             return actions
         flat = actions.reshape(-1).copy()
         masks = None
         if self.action_mask_key is not None:
             masks = self.policy.layout.mask(observation).reshape(len(flat), -1).numpy()
-        for env in np.flatnonzero(chosen):
+        for env in chosen:
             flat[env] = self.action_space.sample(None if masks is None else masks[env].astype(np.int8))
         return flat.reshape(actions.shape)
 

@@ -50,7 +50,7 @@ class EnsembleDQN(DQN):
         self.policy.set_rule(self.act, self.kappa)
         return super().predict(*args, **kwargs)
 
-    def _policy_actions(self, exploring: np.ndarray) -> np.ndarray:
+    def _policy_actions(self, exploring: Sequence[int]) -> np.ndarray:
         self._check_mask()
         if (self.act, self.kappa) != (self.policy.rule, self.policy.kappa):
             self.policy.set_rule(self.act, self.kappa)

@@ -1,6 +1,6 @@
 """DQN with bounds on Q, from a Gaussian process over rewards."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -199,7 +199,7 @@ class GPBoundedDQN(EnsembleDQN):
             return super()._warm_up_action()
         return self.predict(self._last_obs)[0]
 
-    def _explore(self, observation: Any, actions: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    def _explore(self, observation: Any, actions: np.ndarray, chosen: Sequence[int]) -> np.ndarray:
         """Safe acting does its own exploring: a uniformly random action could be anything."""
         return actions if self.act == "safe" else super()._explore(observation, actions, chosen)
 
