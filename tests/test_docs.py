@@ -25,7 +25,9 @@ def blocks(page, language):
     return found
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/composing.md", "docs/moving-from-sb3.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/composing.md", "docs/moving-from-sb3.md", "docs/stock-losses.md"]
+)
 def test_each_python_block_runs_alone(page):
     for block in blocks(page, "python"):
         exec(re.sub(r"\d+_000", "128", block).replace("compile=True", "compile=False"), {})
