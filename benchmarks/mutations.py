@@ -126,7 +126,7 @@ SAC = [
 ]
 SAVED_SAC = [
     Mistake(f"a reloaded model has {name}", "sb3/_saving.py",
-            "force_reset, **kwargs)", f"force_reset, **kwargs).spoilt()\n\n    def spoilt(model):\n"
+            "**kwargs\n                )", "**kwargs).spoilt()\n\n    def spoilt(model):\n"
             f"        {spoil}\n        return model")
     for name, spoil in {
         "targets that copy the critics": "model.critic_target.load_state_dict(model.critic.state_dict())",
