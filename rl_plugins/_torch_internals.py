@@ -14,6 +14,7 @@ from torch.distributions import Distribution
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.overrides import TorchFunctionMode
+from torchrl.objectives import LossModule
 
 from rl_plugins._source import without_calls
 
@@ -142,6 +143,11 @@ def own_tensors(modules: Sequence[nn.Module]) -> list[Tensor]:
     ]
 
 
+def children(module: nn.Module) -> dict[str, Any]:
+    """The dictionary in which ``module`` keeps its children."""
+    return module._modules
+
+
 def registered_slots(modules: Sequence[nn.Module]) -> list[Slot]:
     """Where ``modules`` keep their parameters, buffers and children."""
     slots: list[Slot] = []
@@ -149,9 +155,8 @@ def registered_slots(modules: Sequence[nn.Module]) -> list[Slot]:
         for name in ("_parameters", "_buffers", "_modules"):
             registry = getattr(module, name)
             slots += [(registry, key) for key in registry]
-            if not type(module).__module__.startswith(
-                "torch.nn."
-            ):  # TensorDictParams replaces its registries
+            # TensorDictParams replaces its registries.
+            if not type(module).__module__.startswith("torch.nn."):
                 slots.append((vars(module), name))
     return slots
 
@@ -164,9 +169,13 @@ class Hooks:
         self._registries = [getattr(module, f"_{kind}") for module in modules for kind in kinds]
         self._registries += [getattr(nn.modules.module, f"_global_{kind}") for kind in kinds]
         self._tensors = tensors
+        # Every TorchRL loss has one that only warns.
+        hooks = (hook for registry in self._registries for hook in registry.values())
+        self._harmless = sum(getattr(hook, "__module__", "") == LossModule.__module__ for hook in hooks)
 
     def any(self) -> bool:
-        return any(self._registries) or any(map(attrgetter("_backward_hooks"), self._tensors))
+        hooked = sum(map(len, self._registries)) > self._harmless
+        return hooked or any(map(attrgetter("_backward_hooks"), self._tensors))
 
 
 def set_mode(module: nn.Module, training: bool) -> None:

@@ -89,7 +89,7 @@ class CompiledStep:
         module, optimized = ModuleState(loss), optimizers.optimizer_tensors(optimizer)
         signature = (form, module.signature, layout(optimized), optimizers.frozen_values(optimizer))
         state = optimized + module.tensors
-        return signature, state, Watch(module.slots + optimizers.slots(optimizer), state)
+        return signature, state, Watch(module.slots + optimizers.slots(optimizer), state, module.closed)
 
     def _can_compile(self) -> bool:
         if self._eager_reason is None:

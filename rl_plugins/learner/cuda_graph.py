@@ -22,7 +22,9 @@ def captured(function: Call, data: Sequence[Tensor]) -> Call:
                 function(inputs)
         torch.cuda.current_stream().wait_stream(stream)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=stream):
+        # The outer context restores the stream if capturing fails. Other threads may go on using the GPU.
+        capturing = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+        with torch.cuda.stream(stream), capturing:
             outputs = function(inputs)
 
     @torch.no_grad()

@@ -34,6 +34,7 @@ class Graph:
         tensors = [*state, *data]
         with restoring(tensors):
             graph = record(function)
+        self._draws_on_cpu = any(map(_draws_on_cpu, graph.graph.nodes))
         if compile:
             fuse_small_operations(graph.graph)
         used, self._others = _lift_attributes(graph, tensors)
@@ -67,8 +68,8 @@ class Graph:
 
         if capture_on is None:
             return run
-        reason = "part of its state or batch is on the CPU"
-        if all(tensor.is_cuda for tensor in (*fixed, *capture_on)):
+        reason = "one of its tensors is on the CPU"
+        if not self._draws_on_cpu and all(tensor.is_cuda for tensor in (*fixed, *others, *capture_on)):
             try:
                 with restoring([*fixed, *others]):
                     return captured(run, capture_on)
@@ -87,7 +88,8 @@ def restoring(tensors: Sequence[Tensor]) -> Iterator[None]:
             yield
         finally:
             for tensor, value in zip(tensors, saved, strict=True):
-                tensor.detach().copy_(value)
+                if not torch.equal(tensor, value):  # an expanded constant cannot be written
+                    tensor.detach().copy_(value)
 
 
 def _lift_attributes(module: GraphModule, tensors: Sequence[Tensor]) -> tuple[list[int], list[Tensor]]:
@@ -139,6 +141,11 @@ def _return_writes(graph: torch.fx.Graph) -> list[int]:
     (output,) = graph.find_nodes(op="output")
     output.args = ([*copies, *output.args[0]],)
     return positions
+
+
+def _draws_on_cpu(node: Node) -> bool:
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_random and getattr(node.meta.get("val"), "is_cpu", False)
 
 
 def _is_in_place(node: Node) -> bool:

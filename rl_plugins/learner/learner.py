@@ -92,7 +92,7 @@ class Learner:
         return len(self._compiled_step.graphs)
 
     def _allow_replay(self) -> None:
-        """For a loss made of known code alone: eager updates replay a record of its operations."""
+        """Let eager updates replay a record, if the loss is library code alone. Functions are not checked."""
         self._step.recorder = Recorder(self.loss, compile=False, patience=_REPLAY_AFTER)
 
     def set_clipping(self, max_grad_norm: float | None, max_grad_value: float | None = None) -> None:

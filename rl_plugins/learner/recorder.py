@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rl_plugins import _torch_internals
 from rl_plugins.learner.cuda_graph import Call
 from rl_plugins.learner.graph import Graph
+from rl_plugins.learner.stock import is_stock
 from rl_plugins.learner.watch import ModuleState, Watch
 
 _MAX_GRAPHS = 4
@@ -22,8 +23,8 @@ Pass = Callable[[Sequence[Tensor]], tuple[Sequence[Tensor], Pack]]
 class Recorder:
     """Keeps a graph for each form of input and each set of ``module``'s settings, and follows its weights.
 
-    It runs the function itself while a hook, autocast or anomaly detection is on, and, after a warning,
-    wherever it cannot record.
+    It runs the function itself while a hook, autocast or anomaly detection is on. It does so for good once
+    ``module`` holds a user's code, whose Python state a graph would freeze, or if it cannot record.
 
     Args:
         compile: hand each record to Inductor. If not, a replay calls the same kernels in the same order as
@@ -63,7 +64,10 @@ class Recorder:
         if self._calls[form] <= self.patience or self._hooks.any():
             return None
         state = ModuleState(self.module)
-        self._hooks = _torch_internals.Hooks(state.networks, state.tensors)
+        if not all(map(is_stock, state.parts)):
+            self._gave_up = True
+            return None
+        self._hooks = _torch_internals.Hooks(state.parts, state.tensors)
         if self._hooks.any():
             return None
         if (recorded := self.graphs.get((form, state.signature))) is None:
@@ -72,7 +76,7 @@ class Recorder:
                 return None
             state = ModuleState(self.module)  # recording may have rebound attributes
             self.graphs[form, state.signature] = recorded
-        self._watch = Watch(state.slots, state.tensors)
+        self._watch = Watch(state.slots, state.tensors, state.closed)
         self._ready[form] = recorded[0].bind(state.tensors), recorded[1]
         return self._ready[form]
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from rl_plugins.learner.result import UpdateResult
 from rl_plugins.learner.targets import TargetPairs
 
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_Saved = list[tuple[Tensor, Tensor]]  # each tensor, and a copy from before
 
 
 class Step:
@@ -53,10 +54,10 @@ class Step:
         return compute_gradients(self.loss, batch, optimized_parameters(self.optimizer), *self.clipping)
 
     @contextmanager
-    def keeping_statistics_on_error(self) -> Iterator[None]:
+    def keeping_statistics_on_error(self) -> Iterator[_Saved]:
         saved = [(tensor, tensor.clone()) for tensor in self.statistics()]
         try:
-            yield
+            yield saved
         except Exception:
             for tensor, before in saved:
                 tensor.copy_(before)
@@ -67,18 +68,20 @@ class Step:
             return self.gradients(batch)
 
         def function(leaves: Sequence[Tensor]) -> tuple[Sequence[Tensor], Pack]:
-            return self.gradients(with_leaves(batch, leaves)).flatten()
+            return self.gradients(batch if leaves is given else with_leaves(batch, leaves)).flatten()
 
         flat, parameters = FlatBatch.of(batch), tuple(map(id, optimized_parameters(self.optimizer)))
         key = (tuple(flat.leaves), flat.shape, flat.names, self.clipping, parameters)
-        return self.recorder(function, list(flat.leaves.values()), key)
+        given = list(flat.leaves.values())
+        return self.recorder(function, given, key)
 
     def __call__(self, batch: Batch, target_weight: float | None, wait: bool) -> UpdateResult:
-        # The first update creates the optimizer's state, so there would be none to go back to.
-        if not wait and self.optimizer.state:
-            return self._without_waiting(batch, target_weight)
-        with self.keeping_statistics_on_error():
-            found = self._recorded_gradients(batch)
+        with self.keeping_statistics_on_error() as statistics:
+            with nullcontext() if wait else without_distribution_checks():
+                found = self._recorded_gradients(batch)
+            # A parameter's first step creates its state, so there would be none to go back to.
+            if not wait and all(map(self.optimizer.state.get, found.parameters)):
+                return self._without_waiting(found, statistics, target_weight)
             result = UpdateResult(found.health.item(), found.outputs, found.priority, found.raw)
             if math.isnan(result.loss):
                 if self.recorder is not None:  # only the loss itself can explain a bad batch
@@ -89,20 +92,18 @@ class Step:
             self.targets.blend(target_weight)
         return result
 
-    def _without_waiting(self, batch: Batch, target_weight: float | None) -> UpdateResult:
+    def _without_waiting(self, found: Gradients, statistics: _Saved, weight: float | None) -> UpdateResult:
         """Takes the step whatever the gradients are, and undoes it on the device if they were not finite."""
-        parameters, states = optimized_parameters(self.optimizer), self.optimizer.state.values()
-        moments = [x for state in states for x in state.values() if isinstance(x, Tensor)]
-        guarded = [tensor.detach() for tensor in (*parameters, *moments, *self.statistics())]
+        states = self.optimizer.state
+        moments = [x for parameter in found.parameters for x in states[parameter].values()]
+        guarded = [x.detach() for x in (*found.parameters, *moments) if isinstance(x, Tensor)]
         before = [torch.empty_like(tensor) for tensor in guarded]
         copy_all(before, guarded)
-        with self.keeping_statistics_on_error(), without_distribution_checks():
-            found = self._recorded_gradients(batch)
         accepted = ~found.health.isnan()
         apply_gradients(self.optimizer, found.parameters, found.clipped)
-        for tensor, old in zip(guarded, before, strict=True):
+        for tensor, old in (*zip(guarded, before, strict=True), *statistics):
             if tensor.device == accepted.device:  # a step count on the host advances regardless
                 torch.where(accepted, tensor, old, out=tensor)
-        if target_weight:
-            self.targets.blend(accepted.double() * target_weight)
+        if weight:
+            self.targets.blend(accepted.double() * weight)
         return UpdateResult(found.health, found.outputs, found.priority, found.raw)

@@ -1,9 +1,10 @@
 """Notice when something that a graph froze has changed."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sized
 from operator import attrgetter, is_
 from typing import Any
 
+import numpy as np
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.objectives import LossModule
@@ -11,18 +12,21 @@ from torchrl.objectives import LossModule
 from rl_plugins import _torch_internals
 from rl_plugins._torch_internals import Slot
 
-_PLAIN = (bool, int, float, str)
+_PLAIN = (bool, int, float, str, np.generic)
 _WITHOUT_SETTINGS = (nn.Linear, nn.ReLU, nn.Sequential, nn.Tanh)  # most layers: skipping them halves a check
 requires_grad = attrgetter("requires_grad")
 
 
 class Watch:
-    """Whether ``slots`` hold the same objects, and ``tensors`` the same memory, as when it was made.
+    """Whether ``slots`` hold the same objects, ``tensors`` the same memory, and ``closed`` as many keys.
 
     This runs before every call of a graph, so all of its loops are in C.
     """
 
-    def __init__(self, slots: Iterable[Slot] = (), tensors: Iterable[Tensor] = ()) -> None:
+    def __init__(
+        self, slots: Iterable[Slot] = (), tensors: Iterable[Tensor] = (), closed: Iterable[Sized] = ()
+    ) -> None:
+        self._closed = list(closed)
         slots = list(slots)
         self._holders, self._names = [slot[0] for slot in slots], [slot[1] for slot in slots]
         self._values = list(map(dict.get, self._holders, self._names))
@@ -33,8 +37,9 @@ class Watch:
         now = map(dict.get, self._holders, self._names)
         return all(map(is_, now, self._values)) and self._read_memory() == self._memory
 
-    def _read_memory(self) -> tuple[list[int], list[bool]]:
-        return list(map(Tensor.data_ptr, self._tensors)), list(map(requires_grad, self._tensors))
+    def _read_memory(self) -> list[int]:
+        tensors = self._tensors
+        return [*map(Tensor.data_ptr, tensors), *map(requires_grad, tensors), *map(len, self._closed)]
 
 
 class ModuleState:
@@ -53,9 +58,13 @@ class ModuleState:
             for name, value in vars(part).items()
             if isinstance(value, (*_PLAIN, Tensor)) or (value is None and not name.startswith("_"))
         ]
-        self.networks = [part for part in configured if not isinstance(part, LossModule | TensorDictBase)]
+        self.parts = [part for part in dict.fromkeys(configured) if not isinstance(part, TensorDictBase)]
+        children = [_torch_internals.children(part) for part in self.parts]
+        self.closed = [*map(vars, self.parts), *filter(None, children)]
         self.tensors = _torch_internals.own_tensors(holders)
         self.slots = settings + _torch_internals.registered_slots(holders)
+        outside = [found for part, found in zip(self.parts, children, strict=True) if part not in holders]
+        self.slots += [(found, name) for found in outside for name in found]
         keys = None
         if isinstance(module, LossModule):
             keys = (str(list(vars(module.tensor_keys).values())), module.loss_mask_key)
@@ -65,7 +74,7 @@ class ModuleState:
         # The signature keeps the modules alive, so a new one, such as a value estimator, cannot pass as old.
         self.signature: Hashable = (
             tuple(_frozen(holder[name]) for holder, name in settings),
-            tuple(part for part in configured if not isinstance(part, TensorDictBase)),
+            tuple(self.parts),
             layout(self.tensors),
             keys,
         )

@@ -10,23 +10,17 @@ from torch import Tensor, nn
 
 from rl_plugins._torch_internals import is_tracing, without_distribution_checks
 from rl_plugins.learner.recorder import Pack, Recorder
+from rl_plugins.learner.stock import is_library_code
 from rl_plugins.sb3._bridge import as_tensor
 from rl_plugins.sb3._translation import Translating
 
 _REPLAY_AFTER = 500  # recording takes about as long as this many steps
-_STOCK_PACKAGES = ("rl_plugins.", "stable_baselines3.", "torch.nn.", "torchrl.")
-
-
-def is_stock(module: nn.Module) -> bool:
-    """Whether a module runs library code alone, which keeps no Python state that a graph would freeze."""
-    return type(module).__module__.startswith(_STOCK_PACKAGES) and "forward" not in vars(module)
 
 
 class DirectActing(BaseAlgorithm):
     """Acts on a ``VecEnv``'s observations, which need none of the checks and reshaping of ``predict``."""
 
     compile: bool
-    _is_all_stock = False
     _acting_recorder: Recorder | None = None
 
     def _acting_step(self, observation: Any, *state: Tensor) -> Sequence[Tensor]:
@@ -44,8 +38,8 @@ class DirectActing(BaseAlgorithm):
     def _has_stock_acting(self) -> bool:
         """Whether the user has left ``predict`` and the policy's class alone."""
         return (
-            is_stock(self.policy)
-            and type(self).predict.__module__.startswith(_STOCK_PACKAGES)
+            is_library_code(type(self.policy))
+            and is_library_code(type(self).predict)
             and ("predict" not in vars(self) or isinstance(self.predict, Translating))
             and "predict" not in vars(self.policy)
         )
@@ -56,8 +50,11 @@ class DirectActing(BaseAlgorithm):
         parts = (
             map(observation.get, self._observation_keys()) if isinstance(observation, dict) else [observation]
         )
-        tensors = [as_tensor(array, self.device) for array in (*parts, *state)]
-        if not (self._is_acting_traceable() and (self.compile or self._is_all_stock)):
+        # Arrays are copied, since a features extractor may work in place on what is yet to be stored.
+        tensors = [
+            as_tensor(x if isinstance(x, Tensor) else np.array(x), self.device) for x in (*parts, *state)
+        ]
+        if not self._is_acting_traceable():
             return self._act_on_parts(tensors)[0]
         module, recorder = self._acting_module(), self._acting_recorder
         if recorder is None or recorder.module is not module or recorder.compile != self.compile:
@@ -85,4 +82,4 @@ class DirectActing(BaseAlgorithm):
         return list(getattr(self.observation_space, "spaces", ()))
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_acting_recorder", "_is_all_stock"]
+        return [*super()._excluded_save_params(), "_acting_recorder"]

@@ -12,7 +12,7 @@ from torchrl.objectives import LossModule
 from rl_plugins._torch_internals import without_distribution_checks
 from rl_plugins.learner import Learner, TargetUpdate, UpdateResult
 from rl_plugins.learner.batch import Batch, as_tensordict
-from rl_plugins.sb3._acting import DirectActing, is_stock
+from rl_plugins.sb3._acting import DirectActing
 from rl_plugins.sb3._saving import FORMAT_VERSION, SavedAlgorithm
 
 _LOSS_SMOOTHING = 0.01
@@ -79,9 +79,7 @@ class LearnerAlgorithm(SavedAlgorithm, DirectActing):
             target_updater=target_updater,
             compile=self.compile,
         )
-        self._is_all_stock = all(map(is_stock, (loss, *self.policy.modules())))
-        if self._is_all_stock:
-            self._learner._allow_replay()
+        self._learner._allow_replay()
 
     @contextmanager
     def _timed(self, activity: str) -> Iterator[None]:

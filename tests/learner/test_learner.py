@@ -368,3 +368,11 @@ def test_the_graph_given_to_inductor_never_writes_to_its_inputs(monkeypatch):
     eager, compiled = dqn_learner(False), dqn_learner(True)
     assert_in_step(eager, compiled)
     assert compiled.n_graphs == 1
+
+
+def test_a_loss_may_hold_an_expanded_constant(trace_only):
+    scale = torch.tensor([2.0]).expand(2)
+    learner = linear_learner(Linear(lambda w, x: (w * x * scale).sum()), compile=True)
+    for _ in range(3):
+        learner.update(pull(1.0, 0.0))
+    assert learner.loss.weight.tolist() == [-6, 0] and learner.n_graphs == 1

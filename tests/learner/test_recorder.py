@@ -3,6 +3,7 @@
 import warnings
 from types import FunctionType
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -19,15 +20,20 @@ from rl_plugins.learner.rewrites import fuse_small_operations
 aten = torch.ops.aten
 
 
+@pytest.fixture(autouse=True)
+def trusting_these_modules(monkeypatch):
+    monkeypatch.setattr("rl_plugins.learner.recorder.is_stock", lambda module: True)
+
+
 class Scaled(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 2))
-        self.scale, self.calls = 1.0, []
+        self.scale, self.calls = np.float32(1), []
 
     def forward(self, x):
         self.calls.append(None)
-        return self.scale * self.layers(x)
+        return self.layers(x) * self.scale
 
 
 def recorded(module, compile=False, patience=0):
@@ -61,6 +67,7 @@ def test_a_replay_starts_after_its_patience_and_gives_the_same_bits():
         lambda module: setattr(module.layers[0], "weight", nn.Parameter(torch.randn(8, 3))),
         lambda module: module.load_state_dict(Scaled().state_dict(), assign=True),
         lambda module: module.layers.__setitem__(1, nn.ReLU()),
+        lambda module: module.layers.append(nn.Tanh()),
         lambda module: setattr(module, "scale", 3.0),
         lambda module: module.layers[2].register_forward_hook(lambda layer, inputs, output: -output),
     ],

@@ -72,3 +72,15 @@ def test_nothing_is_read_inside_an_update(case, compile, trace_only):
     with Reads() as waiting:
         learner.update(batches[3])
     assert not ahead.found and waiting.found
+
+
+def test_a_bad_update_creates_no_state_for_a_layer_that_was_frozen():
+    learner, bad = dqn_learner(False, FUSED), transitions()
+    weight = learner.optimizer.param_groups[0]["params"][0].requires_grad_(False)
+    learner.update(transitions())
+    weight.requires_grad_(True)
+    bad["observation"][0] = torch.nan
+    with pytest.raises(NonFiniteError):
+        learner.update(bad, wait=False)
+    learner.update(transitions())
+    assert weight.isfinite().all()

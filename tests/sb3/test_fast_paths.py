@@ -1,5 +1,6 @@
 """Recorded acting and updates change the speed and nothing else."""
 
+import numpy as np
 import pytest
 import torch
 from stable_baselines3.common.torch_layers import FlattenExtractor
@@ -47,17 +48,57 @@ def test_running_ahead_as_on_a_gpu_changes_nothing(algorithm, monkeypatch):  # n
     assert ahead._running_loss == pytest.approx(plain._running_loss)
 
 
-def test_a_users_own_module_is_never_replayed(replay_soon):
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_users_own_module_runs_at_every_step(compile, replay_soon, trace_only):
     class Counting(FlattenExtractor):
         calls = 0
 
         def forward(self, observation):
-            Counting.calls += 1
+            Counting.calls += not self.training
             return super().forward(observation)
 
     replay_soon()
-    model = make(sb3.A2C, policy_kwargs={"features_extractor_class": Counting}).learn(80)
-    assert records(model) == [0, 0] and Counting.calls >= 40 + 10
+    settings = {"compile": compile, "policy_kwargs": {"features_extractor_class": Counting}}
+    model = make(sb3.A2C, **settings).learn(80)
+    assert records(model) == [0, 0] and Counting.calls >= 40
+
+
+def noisy(method):
+    return lambda *args, **kwargs: method(*args, **kwargs) * np.random.randint(2)
+
+
+LIVE_CHANGES = {
+    "a method of the policy": lambda x: setattr(x.policy, "_predict", noisy(x.policy._predict)),
+    "a network's forward": lambda x: setattr(x.q_net, "forward", noisy(x.q_net.forward)),
+    "a hook on the loss": lambda x: x.learner.loss.register_forward_pre_hook(lambda *_: np.random.seed(1)),
+    "a swapped layer": lambda x: x.q_net.q_net.__setitem__(1, torch.nn.Tanh()),
+    "an added layer": lambda x: x.q_net.q_net.append(torch.nn.Softmax(-1)),
+}
+
+
+@pytest.mark.parametrize("change", LIVE_CHANGES)
+@pytest.mark.parametrize("after", [0, 24])
+def test_a_replay_never_hides_a_change_to_a_live_model(change, after, replay_soon):
+    def run():
+        plain = dict.fromkeys(("dueling", "noisy", "prioritized"), False)
+        model = make(sb3.DQN, train_freq=1, **plain).learn(after)
+        LIVE_CHANGES[change](model)
+        return tensors(model.learn(24, reset_num_timesteps=False))
+
+    expected = run()
+    replay_soon()
+    assert_close(run(), expected, atol=0, rtol=0)
+
+
+def test_an_extractor_that_works_in_place_leaves_the_stored_observations_alone(algorithm):  # noqa: F811
+    class Scaling(FlattenExtractor):
+        def forward(self, observation):
+            return super().forward(observation.mul_(100) if len(observation) == 2 else observation)
+
+    model = make(algorithm, policy_kwargs={"features_extractor_class": Scaling})
+    seen = []
+    model.learn(24, lambda *_: seen.append(np.abs(model._last_obs).max()) is None)
+    assert max(seen) <= 1
 
 
 def test_a_users_own_predict_chooses_the_actions(trace_only):

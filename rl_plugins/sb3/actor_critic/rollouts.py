@@ -63,7 +63,7 @@ class ActorCriticRollouts(AdvantageTraining, OnPolicyAlgorithm):
             if self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
                 self._draw_exploration_noise()
             obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
-            chosen, values, log_probs = self._act(obs_tensor)
+            chosen, values, log_probs = self._act(self._last_obs)
             actions = chosen.cpu().numpy()
             clipped_actions = self._for_environment(actions)
             acted = time.perf_counter()
@@ -86,7 +86,7 @@ class ActorCriticRollouts(AdvantageTraining, OnPolicyAlgorithm):
             self._bootstrap_timeouts(rewards, dones, infos)
             rollout_buffer.add(before[0], actions, rewards, before[1], values, log_probs)
         with self._timed("optimizing"), torch.no_grad():
-            values = self.policy.predict_values(obs_as_tensor(new_obs, self.device))  # type: ignore[arg-type]
+            values = self.policy.predict_values(self.policy.obs_to_tensor(new_obs)[0])  # type: ignore[arg-type]
             rollout_buffer.compute_returns_and_advantage(last_values=values, dones=dones)
         callback.update_locals(locals())
         callback.on_rollout_end()
