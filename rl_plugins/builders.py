@@ -184,7 +184,7 @@ class _Features(nn.Module):
 
     def __init__(self, env: EnvBase, extra_size: int = 0) -> None:
         super().__init__()
-        specs = env.full_observation_spec_unbatched
+        specs = _torchrl_env(env).full_observation_spec_unbatched
         spec = specs.get("observation", None)
         if spec is None or spec.dtype is None or (spec.dtype == torch.uint8 and spec.ndim == 3):
             raise ValueError(
@@ -246,7 +246,7 @@ def _actor(
 
 
 def _action_spec(env: EnvBase) -> TensorSpec:
-    spec = env.full_action_spec_unbatched.get("action", None)
+    spec = _torchrl_env(env).full_action_spec_unbatched.get("action", None)
     if (type(spec), getattr(spec, "ndim", None)) in ((Categorical, 0), (OneHot, 1)):
         return spec
     if spec is None or spec.dtype is None or not _is_continuous(spec) or spec.ndim != 1:
@@ -271,3 +271,12 @@ def _is_continuous(spec: TensorSpec) -> bool:
 
 def _width(spec: TensorSpec) -> int:
     return int(spec.shape[-1] if _is_continuous(spec) else spec.space.n)
+
+
+def _torchrl_env(env: EnvBase) -> EnvBase:
+    if not hasattr(env, "full_action_spec_unbatched"):
+        raise TypeError(
+            f"The builders take a TorchRL environment, got {type(env).__name__}. "
+            "Wrap a Gymnasium one in torchrl.envs.GymWrapper."
+        )
+    return env

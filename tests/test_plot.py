@@ -80,3 +80,11 @@ def test_adaptation_paths_draw_each_path():
 def test_mistakes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_folder_without_evaluations_is_left_out(tmp_path):
+    with pytest.warns(UserWarning, match="left out"):
+        figure = plot.learning_curves({"a": [tmp_path, ([0, 1], [2.0, 3.0])]})
+    assert figure.axes[0].lines[0].get_ydata().tolist() == [2, 3]
+    with pytest.warns(UserWarning), pytest.raises(ValueError, match="eval-freq"):
+        plot.learning_curves({"a": [tmp_path]})

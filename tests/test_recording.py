@@ -109,3 +109,8 @@ def test_a_collectors_batches_come_back_whole_and_stay_on_disk(tmp_path):
     loaded = load_recording(moved)
     loaded["next", "reward"].zero_()
     assert (load_recording(moved)["next", "reward"] == 1).all()
+
+
+def test_a_plain_environment_is_told_how_to_be_recorded(tmp_path):
+    with pytest.raises(TypeError, match="make_vec_env"):
+        sb3.VecRecorder(gym.make("CartPole-v1"), tmp_path, 10)

@@ -257,3 +257,12 @@ def test_worker_processes_act_with_the_newest_weights_and_keep_state(name, tmp_p
 def test_builders_name_what_they_cannot_build(build, env_id, message):
     with pytest.raises(ValueError, match=message):
         build(GymEnv(env_id))
+
+
+@pytest.mark.parametrize("build", [builders.build_option_critic, builders.build_ensemble])
+def test_an_environment_that_is_not_ready_is_told_what_it_lacks(build):
+    with pytest.raises(TypeError, match="GymWrapper"):
+        build(gym.make("CartPole-v1"))
+    env = GymEnv("CartPole-v1")
+    with pytest.raises(KeyError, match="InitTracker"):
+        env.rollout(2, build(env)[0])

@@ -26,6 +26,16 @@ def unclipped_key(action_key: NestedKey) -> NestedKey:
     return sibling(action_key, "unclipped_action")
 
 
+def read_carried(data: TensorDictBase, key: NestedKey) -> Tensor:
+    """An entry that the environment's transforms supply."""
+    if (value := data.get(key, None)) is None:
+        raise KeyError(
+            f"{key!r} is missing. Append InitTracker() and get_primers_from_module(policy) to the "
+            "environment, or give the Collector auto_register_policy_transforms=True."
+        )
+    return value
+
+
 class Actor(TensorDictModuleBase):
     """Writes actions as the environment's spec wants them: indices, one-hot vectors, or within bounds."""
 
@@ -45,7 +55,7 @@ class Actor(TensorDictModuleBase):
 
     def _read_is_init(self, data: TensorDictBase, key: NestedKey, like: Tensor) -> Tensor:
         """An episode starts for all agents at once, so one flag may serve them all."""
-        flag = data[key]
+        flag = read_carried(data, key)
         require_shape(key, flag, (*like.shape, 1), (*data.shape, 1))
         return flag.reshape((*flag.shape[:-1], *[1] * (like.ndim - flag.ndim + 1))).expand_as(like)
 

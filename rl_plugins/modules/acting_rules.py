@@ -12,7 +12,7 @@ from torchrl.envs import TensorDictPrimer
 from torchrl.modules import EGreedyModule
 
 from rl_plugins.functional import anneal, masked_argmax, mean_plus_std, member_values, vote_scores
-from rl_plugins.modules._acting import DiscreteActor, index_primer, is_exploring, sibling
+from rl_plugins.modules._acting import DiscreteActor, index_primer, is_exploring, read_carried, sibling
 from rl_plugins.modules.q_networks import resample_noise
 
 
@@ -72,7 +72,7 @@ class MemberPerEpisode(EnsembleRule):
         return index_primer(self._member_key, self.agent_shape)
 
     def _choose(self, data: TensorDictBase, values: Tensor, mask: Tensor | None) -> Tensor:
-        member = data[self._member_key]
+        member = read_carried(data, self._member_key)
         if is_exploring():
             scores, member = member_values(values, member, self._read_is_init(data, self.is_init_key, member))
         else:

@@ -11,7 +11,7 @@ from torchrl.envs import TensorDictPrimer
 from torchrl.modules import MLP
 
 from rl_plugins.functional import anneal, continue_or_switch, log_prob_and_entropy
-from rl_plugins.modules._acting import Actor, index_primer, is_exploring, sibling, unclipped_key
+from rl_plugins.modules._acting import Actor, index_primer, is_exploring, read_carried, sibling, unclipped_key
 
 HEAD_KEYS = ("option_value", "termination", "action_logits")
 GAUSSIAN_HEAD_KEYS = ("option_value", "termination", "loc", "scale")
@@ -188,7 +188,7 @@ class OptionCriticActor(Actor):
         scale = outputs.pop() if self.continuous else None
         values, termination, logits = outputs[-3:]
         self._require_actions(logits.shape[-1])
-        previous = tensordict[self._previous_key]
+        previous = read_carried(tensordict, self._previous_key)
         is_first = self._read_is_init(tensordict, self.is_init_key, previous)
         exploring = is_exploring()
         action, option, switched = continue_or_switch(

@@ -1,5 +1,6 @@
 """Means with confidence intervals."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,8 +38,10 @@ def learning_curves(
         raise ValueError(f"There is nothing to draw with points={points} and {len(runs)} labels.")
     figure, ax = figure_and_axes(ax)
     for label, seeds in runs.items():
-        if isinstance(seeds, str | Path) or not (curves := [_curve(run, points) for run in seeds]):
+        if isinstance(seeds, str | Path) or not (runs_given := list(seeds)):
             raise ValueError(f"{label!r} needs a list of runs, one for each seed; got {seeds!r}.")
+        if not (curves := [_curve(run, points) for run in runs_given if not _is_unevaluated(run)]):
+            raise ValueError(f"No run of {label!r} has been evaluated. Train for longer than --eval-freq.")
         grid = np.unique(np.concatenate([steps for steps, _ in curves]))
         grid = grid[np.all([(steps[0] <= grid) & (grid <= steps[-1]) for steps, _ in curves], 0)]
         if not len(grid):
@@ -67,6 +70,14 @@ def adaptation_curve(
     if isinstance(returns, Mapping):
         ax.legend()
     return figure
+
+
+def _is_unevaluated(run: Run) -> bool:
+    """Searches, short runs and runs that failed to start all leave such folders."""
+    if isinstance(run, str | Path) and Path(run).is_dir() and not (Path(run) / "evaluations.npz").exists():
+        warnings.warn(f"{run} has no evaluations.npz, and is left out.", stacklevel=4)
+        return True
+    return False
 
 
 def _curve(run: Run, points: int) -> tuple[np.ndarray, np.ndarray]:

@@ -32,6 +32,8 @@ class VecRecorder(VecEnvWrapper):
     def __init__(
         self, venv: VecEnv, folder: str | Path, capacity: int, info_keys: Sequence[str] = ()
     ) -> None:
+        if not isinstance(venv, VecEnv):
+            raise TypeError(f"VecRecorder takes a VecEnv, as from make_vec_env; got {type(venv).__name__}.")
         super().__init__(venv)
         self.recorder, self.info_keys = Recorder(folder, capacity), tuple(info_keys)
         self._steps: list[dict[Any, np.ndarray]] = []

@@ -57,6 +57,13 @@ def checked(settings: dict[Any, Any], algorithm: type[BaseAlgorithm]) -> dict[st
     policy, names = settings.get("policy"), list(algorithm.policy_aliases)
     if isinstance(policy, str) and policy not in names and not re.fullmatch(r"\w+(\.\w+)+", policy):
         raise UsageError(f"policy must be one of {names}, or a module.Class; got {policy!r}.")
+    if isinstance(nested := settings.get("policy_kwargs"), dict):
+        for key, value in nested.items():
+            if isinstance(value, str) and str(key).endswith(("_fn", "_class")):
+                raise UsageError(
+                    f"In a mapping, {key} is only the text {value!r}. To name a class, write Python, as in "
+                    "policy_kwargs: dict(activation_fn=nn.Tanh)."
+                )
     return {key: _converted(key, value, _kinds(hints[key])) for key, value in settings.items()}
 
 

@@ -64,9 +64,23 @@ def run(command: str, flags: list[str]) -> None:
             _require_env(flags)
             _enjoy()
         else:
-            # The plots look for the id in the names of folders, which have a dash for its slash.
-            sys.argv[:] = [x.replace("/", "-") if x in gymnasium.registry else x for x in sys.argv]
-            getattr(importlib.import_module("rl_zoo3.plots"), command)()
+            _plot(command)
+
+
+def _plot(command: str) -> None:
+    # The plots look for the id in the names of folders, which have a dash for its slash.
+    sys.argv[:] = [x.replace("/", "-") if x in gymnasium.registry else x for x in sys.argv]
+    try:
+        getattr(importlib.import_module("rl_zoo3.plots"), command)()
+    except FileNotFoundError as error:
+        raise UsageError(f"{error.filename} does not exist. Train first, or check the flags.") from error
+    except ValueError as error:
+        if command != "plot_from_file" or not str(error).startswith("min()"):
+            raise
+        raise UsageError(
+            "plot_from_file needs two evaluated runs or more of each algorithm. "
+            "rl_plugins.plot.learning_curves can draw a single one."
+        ) from error
 
 
 def _require_env(flags: list[str]) -> None:

@@ -336,3 +336,8 @@ def test_arguments_given_to_load_take_effect(tmp_path):
     assert found == pytest.approx((0.25, 8, 0.5, 2))
     make(Sign(discrete=True), [1, -1], base="dqn").save(tmp_path / "dqn")
     assert PEARL.load(tmp_path / "dqn", exploration_eps=0.5).policy.epsilon == 0.5
+
+
+def test_a_count_in_place_of_the_tasks_is_named():
+    with pytest.raises(TypeError, match="not a count"):
+        sb3.PEARL("MlpPolicy", Sign(), 40)

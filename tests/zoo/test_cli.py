@@ -190,3 +190,13 @@ def test_the_short_help_lists_real_flags(command, capsys):
     (section,) = [part for part in cli.HELP.split("\n\n") if part.startswith(f"{command}:")]
     short, full = (set(re.findall(r"--[\w-]+", text)) for text in (section, capsys.readouterr().out))
     assert short and short <= full
+
+
+def test_plots_of_too_few_runs_say_so():
+    env = SMALL["bootstrapped_dqn"][0]
+    with pytest.raises(SystemExit, match="Train first"):
+        main(f"plot_train -a bootstrapped_dqn -e {env} -f logs".split())
+    train("bootstrapped_dqn", "--eval-freq 20 --eval-episodes 2")
+    main(f"all_plots -a bootstrapped_dqn -e {env} -f logs --no-display -o results".split())
+    with pytest.raises(SystemExit, match="two evaluated runs"):
+        main(["plot_from_file", "-i", "results.pkl", "-o", "figure.png"])

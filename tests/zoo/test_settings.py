@@ -114,3 +114,9 @@ def test_a_typed_file_reaches_the_model_and_the_evaluation(tmp_path, monkeypatch
     model = sb3.OptionCritic.load(run / "best_model.zip")
     assert (model.lr_schedule(1), model.ent_coef(0.5), model.observation_space.n) == (5e-4, 5e-3, 10)
     assert get_saved_hyperparams(str(run / "rl_plugins-DeepSea-v0"))[0]["env_kwargs"] == {"size": 3}
+
+
+def test_a_class_named_in_a_mapping_gets_the_form_that_works(tmp_path):
+    with pytest.raises(UsageError, match="write Python"):
+        settings_in(tmp_path, "default: {policy_kwargs: {activation_fn: nn.Tanh}}")
+    assert settings_in(tmp_path, "default:\n  policy_kwargs: dict(activation_fn=nn.Tanh)")["policy_kwargs"]

@@ -31,6 +31,10 @@ def listed_tasks(env: Any, tasks: Any) -> list[Any]:
     """``tasks`` as a list that is not empty. For a list of factories, the default is all of them."""
     if tasks is None and isinstance(env, list | tuple):
         tasks = range(len(env))
+    if isinstance(tasks, int):
+        raise TypeError(
+            f"Pass the tasks themselves, not a count: for example env.sample_tasks({tasks}, seed)."
+        )
     listed = [] if tasks is None else list(tasks)
     if not listed:
         raise ValueError(
