@@ -54,7 +54,9 @@ def gp_bounds(device: str) -> Row:
         contenders[f"DQN {mode}"] = updates(cartpole(sb3.DQN, 64, device, compile=compile))
         contenders[f"GP {mode}"] = updates(cartpole(sb3.GPBoundedDQN, 64, device, compile=compile))
     pairs = [(f"GP {mode}", plain) for mode in MODES for plain in (f"DQN {mode}", "SB3 DQN")]
-    return contenders, UPDATES, pairs
+    small = cartpole(sb3.GPBoundedDQN, 64, device, gp_kwargs={"capacity": 64}, compile=True)
+    contenders["small GP compiled"] = updates(small)
+    return contenders, UPDATES, [*pairs, ("small GP compiled", "DQN compiled")]
 
 
 def gp_learning(device: str) -> Row:

@@ -340,4 +340,4 @@ def test_arguments_given_to_load_take_effect(tmp_path):
 
 def test_a_count_in_place_of_the_tasks_is_named():
     with pytest.raises(TypeError, match="not a count"):
-        sb3.PEARL("MlpPolicy", Sign(), 40)
+        PEARL("MlpPolicy", Sign(), 40)
