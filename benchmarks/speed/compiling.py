@@ -1,6 +1,5 @@
 """What ``compile=True`` costs at the start, with an empty cache and a full one, and when it has paid."""
 
-import multiprocessing
 import os
 import statistics
 import tempfile
@@ -10,7 +9,7 @@ from functools import partial
 import torch
 
 from benchmarks.speed.cases import CASES
-from benchmarks.speed.timing import Options, interleave
+from benchmarks.speed.timing import Options, in_new_process, interleave
 from rl_plugins import sb3
 
 
@@ -36,8 +35,7 @@ def main(options: Options) -> None:
         with tempfile.TemporaryDirectory() as cache:
             os.environ[variable], found = cache, []
             for rounds in (1, options.rounds):
-                with multiprocessing.get_context("spawn").Pool(1) as pool:
-                    found.append(pool.apply(measure, (row, options.device, rounds)))
+                found.append(in_new_process(measure, row, options.device, rounds))
         (cold, _), (cached, saving) = found
         print(
             f"{row}: {cold:.0f} s cold, {cached:.1f} s cached; ahead of compile=False after",

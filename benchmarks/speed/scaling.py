@@ -1,7 +1,6 @@
 """Time and memory at the usual size and at ten times that, and memory over a long run. Linux only."""
 
 import gc
-import multiprocessing
 import os
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +12,7 @@ import numpy as np
 from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks.speed.cases import CASES
-from benchmarks.speed.timing import Options, interleave, print_milliseconds, repeat
+from benchmarks.speed.timing import Options, in_new_process, interleave, print_milliseconds, repeat
 from rl_plugins import sb3
 
 CALLS = 10
@@ -73,7 +72,8 @@ def added_megabytes(row: str, size: int) -> float:
     return resident_megabytes() - before
 
 
-def long_run(row: str) -> None:
+def long_run(row: str) -> str:
+    """In a new process, where no memory that was freed earlier can hide a leak."""
     case = CASES[row]
     extra = {"buffer_size": 1000} if "buffer_size" in case.settings else {}
     model = case._replace(settings={**case.settings, **extra}).model(sb3, device="cpu", compile=True)
@@ -81,7 +81,7 @@ def long_run(row: str) -> None:
     for rounds in (5, 45):
         model.learn(rounds * case.steps_per_round, reset_num_timesteps=False)
         readings.append(f"{resident_megabytes():.1f} MB after {model.num_timesteps} steps")
-    print(f"{row}: {'; '.join(readings)}", flush=True)
+    return "; ".join(readings)
 
 
 def main(options: Options) -> None:
@@ -94,7 +94,6 @@ def main(options: Options) -> None:
         times = interleave({name: repeat(job, CALLS) for name, job in jobs.items()}, CALLS, options.rounds)
         print_milliseconds(row, times, (str(sizes[1]), str(usual)))
         for size in sizes:
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                print(f"  {size}: {pool.apply(added_megabytes, (row, size)):.1f} MB", flush=True)
+            print(f"  {size}: {in_new_process(added_megabytes, row, size):.1f} MB", flush=True)
     for row in options.chosen(["sac-64", "dqn", "ppo"]):
-        long_run(row)
+        print(f"{row}: {in_new_process(long_run, row)}", flush=True)

@@ -1,8 +1,10 @@
 """Interleaved timing."""
 
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +27,11 @@ def repeat(function: Callable[[], Any], n: int) -> Callable[[], None]:
             function()
 
     return run
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def interleave(contenders: dict[str, Callable[[], Any]], units: int, rounds: int) -> Times:

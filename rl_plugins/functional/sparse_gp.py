@@ -72,6 +72,7 @@ def posterior_factors(evidence: Evidence, kernel: Tensor, noise: Tensor) -> tupl
     return (reduction.T @ whitened).squeeze(-1), reduction
 
 
+@torch.no_grad()
 def select_inducing(kernel: Tensor, preference: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
     """Up to ``capacity`` points, and the weights ``[all, chosen]`` that interpolate every point from them.
 
@@ -83,12 +84,12 @@ def select_inducing(kernel: Tensor, preference: Tensor, capacity: int) -> tuple[
     chosen: list[int] = []
     for rank in range(capacity):
         pivot = int((residual * preference).argmax())
-        if chosen and residual[pivot] <= floor:
+        if chosen and float(residual[pivot]) <= floor:
             break
-        column = kernel[pivot] - factor[:rank, pivot] @ factor[:rank]
-        factor[rank] = column / column[pivot].clamp_min(1e-300).sqrt()
-        residual -= factor[rank].square()
-        residual[pivot] = 0
+        earlier = factor[:rank].T
+        column = torch.addmv(kernel[pivot], earlier, earlier[pivot], alpha=-1, out=factor[rank])
+        column /= math.sqrt(max(float(column[pivot]), 1e-300))
+        residual.addcmul_(column, column, value=-1)[pivot] = 0
         chosen.append(pivot)
     factor = factor[: len(chosen)]
     weights = torch.linalg.solve_triangular(factor[:, chosen], factor, upper=True).T
