@@ -6,6 +6,8 @@ from pathlib import Path
 from tensordict import TensorDict, TensorDictBase
 from torchrl.data import LazyMemmapStorage, ReplayBuffer
 
+from rl_plugins.data.padding import unpadded
+
 __all__ = ["Recorder", "load_recording"]
 
 
@@ -39,9 +41,7 @@ class Recorder:
 
     def extend(self, batch: TensorDictBase) -> None:
         """Append a collector's batch or a rollout, flattened and without its padding."""
-        data = batch.reshape(-1).detach().cpu()
-        if (unpadded := data.get(("collector", "mask"), None)) is not None:
-            data = data[unpadded.reshape(-1)]
+        data = unpadded(batch).detach().cpu()
         if len(self) + len(data) > self.capacity:  # the buffer would overwrite the oldest
             raise ValueError(f"{len(self)} transitions and {len(data)} more exceed capacity={self.capacity}.")
         data.names = None

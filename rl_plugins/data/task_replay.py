@@ -8,6 +8,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 
 from rl_plugins.data.finite import require_finite
+from rl_plugins.data.padding import unpadded
 from rl_plugins.data.task_store import TaskStore
 
 _FORMAT_VERSION = 1
@@ -66,9 +67,7 @@ class TaskReplayBuffer:
         ``task`` and ``is_context`` default to the entries of those names, one for each transition. Without
         either, every transition is context as well. A collector's padding is left out.
         """
-        data = data.reshape(-1)
-        if (unpadded := data.get(("collector", "mask"), None)) is not None:
-            data = data[unpadded.reshape(-1)]
+        data = unpadded(data)
         if task is None and "task" not in data:
             raise KeyError("The transitions have no 'task' entry: pass task=, or wrap the env in TaskCycle.")
         tasks = self._checked(_per_transition(data, "task", task))

@@ -49,21 +49,21 @@ class ModuleState:
         holders = list(module.modules())
         # TorchRL keeps networks outside the module tree, and their parameters inside it.
         networks = [x for part in holders for x in vars(part).values() if isinstance(x, nn.Module)]
-        configured = [part for part in holders if not isinstance(part, TensorDictBase)]
-        configured += [part for network in networks for part in network.modules()]
+        inside = [part for part in holders if not isinstance(part, TensorDictBase)]
+        configured = dict.fromkeys(inside + [part for network in networks for part in network.modules()])
+        self.parts = [part for part in configured if not isinstance(part, TensorDictBase)]
         settings = [
             (vars(part), name)
-            for part in dict.fromkeys(configured)
+            for part in configured
             if type(part) not in _WITHOUT_SETTINGS
             for name, value in vars(part).items()
             if isinstance(value, (*_PLAIN, Tensor)) or (value is None and not name.startswith("_"))
         ]
-        self.parts = [part for part in dict.fromkeys(configured) if not isinstance(part, TensorDictBase)]
-        children = [_torch_internals.children(part) for part in self.parts]
-        self.closed = [*map(vars, self.parts), *filter(None, children)]
+        children = _torch_internals.children
+        self.closed = [*map(vars, self.parts), *filter(None, map(children, self.parts))]
         self.tensors = _torch_internals.own_tensors(holders)
         self.slots = settings + _torch_internals.registered_slots(holders)
-        outside = [found for part, found in zip(self.parts, children, strict=True) if part not in holders]
+        outside = [children(part) for part in self.parts if part not in holders]
         self.slots += [(found, name) for found in outside for name in found]
         keys = None
         if isinstance(module, LossModule):

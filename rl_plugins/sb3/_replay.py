@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.her import HerReplayBuffer
@@ -10,7 +9,7 @@ from stable_baselines3.her import HerReplayBuffer
 from rl_plugins.functional import anneal
 from rl_plugins.learner.batch import FlatBatch
 from rl_plugins.sb3._base import LearnerAlgorithm
-from rl_plugins.sb3._bridge import observation_leaves, observation_tensors
+from rl_plugins.sb3._bridge import as_tensor, observation_leaves, observation_tensors
 from rl_plugins.sb3._replay_buffers import Draw, IndexedDictReplayBuffer, IndexedReplayBuffer, as_indexed
 from rl_plugins.sb3._saved_replay import SavedReplay
 
@@ -118,7 +117,7 @@ class ReplayTraining(LearnerAlgorithm, SavedReplay):
         if getattr(samples, "discounts", None) is not None:
             leaves["n_step_discount"] = samples.discounts
         for key, value in extra.items():
-            leaves[key] = torch.as_tensor(value, device=device)
+            leaves[key] = as_tensor(value, device)
         return FlatBatch(leaves, shape)
 
     def _record_diagnostics(self) -> None:

@@ -9,7 +9,7 @@ from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from tensordict import TensorDict
 
 from rl_plugins.learner.batch import FlatBatch, as_tensordict
-from rl_plugins.sb3._bridge import Observation, observation_leaves, observation_tensors
+from rl_plugins.sb3._bridge import Observation, as_tensor, observation_leaves, observation_tensors
 
 
 class OptionRolloutBuffer(RolloutBuffer):
@@ -65,7 +65,7 @@ class OptionRolloutBuffer(RolloutBuffer):
             ("next", "done"): self.dones,
             ("next", "terminated"): self.terminated,
         }
-        leaves = {key: torch.as_tensor(array, device=device) for key, array in arrays.items()}
+        leaves = {key: as_tensor(array, device) for key, array in arrays.items()}
         return FlatBatch(leaves, shape, ("time", None))
 
     def as_tensordict(self, epsilon: float) -> TensorDict:
