@@ -1,7 +1,11 @@
 import multiprocessing
+import os
 
 import gymnasium
 import matplotlib
+import pytest
+
+pytest_plugins = ["tests.seeding"]
 
 matplotlib.use("Agg")
 # Otherwise every worker process of every test spends seconds importing these.
@@ -13,3 +17,9 @@ def pytest_collection_finish() -> None:
     """Importing RL Zoo replaces Gymnasium's TimeLimit. The tests need the one that other users get."""
     for module in (gymnasium.wrappers, gymnasium.wrappers.common, gymnasium.envs.registration):
         module.TimeLimit = _TIME_LIMIT
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_log_folder(tmp_path_factory: pytest.TempPathFactory) -> None:
+    """Otherwise SB3 leaves an empty folder behind for every call of ``learn``."""
+    os.environ["SB3_LOGDIR"] = str(tmp_path_factory.mktemp("sb3"))

@@ -59,7 +59,8 @@ def export(tests: list[Path], folder: Path) -> list[Path]:
             waiting.append(needed)
     indexes = {parent / "__init__.py": "" for path in sources for parent in path.parents[:-1]}
     indexes |= {index: "".join(sorted(lines)) for index, lines in exports.items()}
-    for path, source in (sources | indexes).items():
+    plugins = {Path("conftest.py"): (ROOT / "tests" / "seeding.py").read_text(encoding="utf-8")}
+    for path, source in (sources | indexes | plugins).items():
         target = folder / str(path).replace(PACKAGE, NEW_PACKAGE)
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_text(re.sub(rf"\b{PACKAGE}\b(?!/)", NEW_PACKAGE, source), encoding="utf-8")

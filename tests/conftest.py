@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -15,12 +14,6 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 torch.set_num_threads(1)
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-    np.random.seed(0)
 
 
 @pytest.fixture

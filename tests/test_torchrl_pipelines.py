@@ -238,6 +238,7 @@ def test_worker_processes_act_with_the_newest_weights_and_keep_state(name, tmp_p
     trainer = make_trainer(
         parts, collector_for([make_env] * 2, parts.policy, num_collectors=2, sync=True), tmp_path
     )
+    trainer.collector.set_seed(int(torch.randint(1000, ())))
     trainer.collector.postproc = lambda batch: seen.append((batch.clone(), deepcopy(parts.policy))) or batch
     trainer.train()
     assert len(seen) == 3 and not weights(seen[0][1]).equal(weights(seen[2][1]))

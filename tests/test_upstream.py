@@ -22,6 +22,7 @@ def test_option_critics_files_pass_their_tests_alone(tmp_path):
         "modules",
         "objectives",
     }
+    (tmp_path / "test_seed.py").write_text("import torch\ndef test(): assert torch.initial_seed() == 0")
     result = subprocess.run([sys.executable, "-c", RUN], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert int(re.search(r"(\d+) passed", result.stdout)[1]) >= 10

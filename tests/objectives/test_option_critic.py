@@ -102,7 +102,9 @@ def test_each_term_reaches_its_own_head():
 
 def test_policy_and_termination_leave_the_real_critic_alone():
     network = OptionCriticNetwork(3, 2, 2)
-    output = OptionCriticLoss(network)(option_transitions())
+    # With no margin, a batch whose previous options are all greedy has no termination gradient.
+    batch = option_transitions().set("is_init", torch.zeros(6, 1, dtype=torch.bool))
+    output = OptionCriticLoss(network, termination_margin=0.01)(batch)
     for term, parts in (
         ("policy", {"actor"}),
         ("termination", {"actor"}),
