@@ -1,7 +1,6 @@
 """What PEARL needs that RL Zoo lacks: tasks, and evaluation after adapting."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,21 +44,19 @@ class TaskEvaluation(AdaptationCallback):
         trial: optuna.Trial | None = None,
         *,
         n_eval_episodes: int,
-        log_path: str | None,
         **kwargs: Any,
     ) -> None:
         super().__init__(eval_env, tasks, n_eval_episodes, verbose=int(trial is None), **kwargs)
-        self.trial, self.is_pruned, self.folder = trial, False, log_path
+        self.trial, self.is_pruned = trial, False
+
+    def _logged_arrays(self) -> dict[str, Any]:
+        returns = np.array(self.evaluations_results)
+        return {"results": returns[..., -1], "by_episode": returns}  # RL Zoo's plots need two dimensions
 
     def _on_step(self) -> bool:
         proceed = super()._on_step()
         if self.n_calls % self.eval_freq:
             return proceed
-        if self.folder is not None:
-            returns = np.array(self.evaluations_results)
-            # RL Zoo's plots need results of two dimensions.
-            arrays: dict[str, Any] = {"results": returns[..., -1], "by_episode": returns}
-            np.savez(Path(self.folder) / "evaluations", timesteps=self.evaluations_timesteps, **arrays)
         if self.trial is not None:
             self.trial.report(self.last_mean_reward, len(self.evaluations_results))
             self.is_pruned = self.trial.should_prune()

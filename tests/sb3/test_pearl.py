@@ -230,6 +230,47 @@ def test_it_warns_if_and_only_if_tasks_change_nothing(name):
     assert sum("appear" in str(warning.message) for warning in caught) == (name is None)
 
 
+@pytest.mark.parametrize(
+    ("tasks", "check", "n_warnings"), [([0, 1], True, 1), ([0, 1], False, 0), ([1, 1], True, 0)]
+)
+def test_an_evaluation_warns_of_an_environment_that_ignores_its_task(tasks, check, n_warnings):
+    model = make(gym.make("CartPole-v1"), [0, 1])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        evaluate_adaptation(model, gym.make("CartPole-v1"), tasks, 1, check_tasks=check)
+    assert sum("appear" in str(warning.message) for warning in caught) == n_warnings
+
+
+def test_checking_the_tasks_changes_no_return_and_the_callback_checks_once():
+    def returns(check_tasks):
+        env = make_vec_env("CartPole-v1", 2, seed=5)
+        return evaluate_adaptation(
+            make(gym.make("CartPole-v1"), [0]), env, [0, 1, 2], check_tasks=check_tasks
+        )
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        np.testing.assert_array_equal(returns(True), returns(False))
+        callback = AdaptationCallback(gym.make("CartPole-v1"), [0, 1], 1, eval_freq=2)
+        make(gym.make("CartPole-v1"), [0]).learn(8, callback)
+    assert len(callback.evaluations_results) == 4
+    assert sum("appear" in str(warning.message) for warning in caught) == 2
+
+
+def test_a_failed_write_leaves_the_earlier_evaluations(tmp_path, monkeypatch):
+    callback = AdaptationCallback(Echo(), [4], eval_freq=8, log_path=tmp_path)
+    model = make().learn(16, callback)
+    before = np.load(tmp_path / "evaluations.npz")["results"]
+
+    def fail(*_, **__):
+        raise OSError("No space left")
+
+    monkeypatch.setattr(np.lib.format, "write_array", fail)
+    with pytest.raises(OSError, match="No space"):
+        model.learn(16, callback, reset_num_timesteps=False)
+    np.testing.assert_array_equal(np.load(tmp_path / "evaluations.npz")["results"], before)
+
+
 @pytest.mark.parametrize("moving", ["actor", "critic", "encoder", "ent_coef"])
 def test_separate_learning_rates(moving):
     parts = ("actor", "critic", "encoder", "ent_coef")

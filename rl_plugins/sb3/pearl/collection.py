@@ -66,7 +66,7 @@ class TrialCollection(LearnerAlgorithm, OffPolicyAlgorithm):
         if self.env is None:
             raise ValueError("PEARL needs an environment to learn: pass one to load() or set_env().")
         if not (self._n_updates or len(self.replay_buffer)):
-            check_task_protocol(self.env, self.train_tasks)
+            check_task_protocol(self.env, self.train_tasks, int(np.random.randint(2**30)))
         self._normalizes_observations = bool(self._vec_normalize_env and self._vec_normalize_env.norm_obs)
         if self._trial is not None and not reset_num_timesteps and self._last_obs is not None:
             self._trial.resume()

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization, un
 
 from rl_plugins.sb3._files import replacing
 from rl_plugins.sb3.pearl.collection import TrialCollection
-from rl_plugins.sb3.pearl.tasks import listed_tasks
+from rl_plugins.sb3.pearl.tasks import check_task_protocol, listed_tasks
 from rl_plugins.sb3.pearl.trial import Trial
 
 
@@ -25,6 +25,7 @@ def run_trials(
     deterministic: bool,
     sample_latent: bool,
     seed: int | None,
+    check_tasks: bool = False,
 ) -> list[tuple[list[float], torch.Tensor]]:
     """For each task, the episodes' returns and the belief after them."""
     if n_episodes < 1:
@@ -35,7 +36,8 @@ def run_trials(
         env.seed(seed)
     policy.set_training_mode(False)
     finished = []
-    with _leaving_no_trace(model, env, int(seeds.integers(2**62))):
+    own_seed = int(seeds.integers(2**62))
+    with _leaving_no_trace(model, env, own_seed):
         for start in range(0, len(tasks), env.num_envs):
             chunk = list(tasks[start : start + env.num_envs])
             padded = chunk + chunk[-1:] * (env.num_envs - len(chunk))
@@ -50,6 +52,8 @@ def run_trials(
             while min(map(len, trial.returns[: len(chunk)])) < n_episodes:
                 trial.end_episodes(trial.step(trial.act(deterministic))[2])
             finished += [(trial.returns[i][:n_episodes], trial.belief(i)) for i in range(len(chunk))]
+        if check_tasks:  # afterwards, since it seeds the environment
+            check_task_protocol(env, tasks, own_seed % 2**30)
     return finished
 
 
@@ -82,6 +86,7 @@ def evaluate_adaptation(
     deterministic: bool = True,
     sample_latent: bool = True,
     seed: int | None = None,
+    check_tasks: bool = True,
 ) -> np.ndarray:
     """Returns, ``[task, episode]``. Each task starts from the prior and sees only its own episodes.
 
@@ -92,8 +97,10 @@ def evaluate_adaptation(
         deterministic: whether actions are the policy's mode.
         sample_latent: whether each episode's z is drawn, as in the paper, or is the posterior's mean.
         seed: seeds the environment and the draws.
+        check_tasks: whether to play a few random episodes afterwards, and warn if ``env`` ignores its task.
     """
-    trials = run_trials(model, env, listed_tasks(env, tasks), n_episodes, deterministic, sample_latent, seed)
+    tasks = listed_tasks(env, tasks)
+    trials = run_trials(model, env, tasks, n_episodes, deterministic, sample_latent, seed, check_tasks)
     return np.array([returns for returns, _ in trials])
 
 
@@ -107,7 +114,7 @@ class AdaptationCallback(EventCallback):
         callback_on_new_best: such as SB3's ``StopTrainingOnRewardThreshold``.
         seed: the same at every evaluation, so that scores differ by the model alone.
 
-    The other arguments are those of ``evaluate_adaptation``.
+    The other arguments are those of ``evaluate_adaptation``. The tasks are checked at the first evaluation.
     """
 
     model: TrialCollection
@@ -171,6 +178,7 @@ class AdaptationCallback(EventCallback):
             deterministic=self.deterministic,
             sample_latent=self.sample_latent,
             seed=self.seed,
+            check_tasks=not self.evaluations_results,
         )
         self._record(returns)
         if not self.last_mean_reward > self.best_mean_reward:
@@ -183,14 +191,17 @@ class AdaptationCallback(EventCallback):
                     pickle.dump(normalizer, file)
         return self._on_event()
 
+    def _logged_arrays(self) -> dict[str, Any]:
+        return {"results": np.array(self.evaluations_results)}
+
     def _record(self, returns: np.ndarray) -> None:
         means = returns.mean(0)
         self.last_mean_reward = float(means[-1])
         self.evaluations_timesteps.append(self.num_timesteps)
         self.evaluations_results.append(returns)
         if self.log_path is not None:
-            path = Path(self.log_path) / "evaluations"
-            np.savez(path, timesteps=self.evaluations_timesteps, results=self.evaluations_results)
+            with replacing(Path(self.log_path) / "evaluations", "npz") as file:
+                np.savez(file, timesteps=self.evaluations_timesteps, **self._logged_arrays())
         if self.verbose:
             print(f"At {self.num_timesteps} steps, mean return by episode: {means.round(2)}", flush=True)
         for episode, mean in enumerate(means, 1):

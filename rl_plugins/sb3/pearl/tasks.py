@@ -54,13 +54,15 @@ def _members(env: VecEnv) -> set[int]:
     return {id(each.unwrapped) for each in base.envs} if isinstance(base, DummyVecEnv) else {id(base)}
 
 
-def check_task_protocol(env: VecEnv, tasks: Sequence[Any]) -> None:
+def check_task_protocol(env: VecEnv, tasks: Sequence[Any], seed: int) -> None:
     """Play the same random actions from the same seed, and warn if tasks change nothing or are not kept."""
-    if len(tasks) < 2:
+    probed: list[Any] = []
+    for task in tasks:
+        if len(probed) < _PROBED_TASKS and not any(_same(task, other) for other in probed):
+            probed.append(task)
+    if len(probed) < 2:
         return
-    base = env.unwrapped  # past any wrapper's running statistics
-    probed, seed = list(tasks[:_PROBED_TASKS]), int(np.random.randint(2**30))
-    play = partial(_play, base, seed, probed)
+    play = partial(_play, env.unwrapped, seed, probed)  # past any wrapper's running statistics
     first = play({"task": probed[0]})
     if all(_same(play({"task": task}), first) for task in probed[1:]):
         warnings.warn(
