@@ -72,25 +72,7 @@ def posterior_factors(evidence: Evidence, kernel: Tensor, noise: Tensor) -> tupl
     return (reduction.T @ whitened).squeeze(-1), reduction
 
 
-@torch.no_grad()
-def select_inducing(kernel: Tensor, preference: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
-    """Up to ``capacity`` points, and the weights ``[all, chosen]`` that interpolate every point from them.
-
-    Greedily takes the point that the others so far explain least, scaled by its ``preference``.
-    """
-    residual = kernel.diagonal().clone()
-    floor = 1e-8 * float(residual.max())
-    factor = kernel.new_zeros(capacity, len(kernel))
-    chosen: list[int] = []
-    for rank in range(capacity):
-        pivot = int((residual * preference).argmax())
-        if chosen and float(residual[pivot]) <= floor:
-            break
-        earlier = factor[:rank].T
-        column = torch.addmv(kernel[pivot], earlier, earlier[pivot], alpha=-1, out=factor[rank])
-        column /= math.sqrt(max(float(column[pivot]), 1e-300))
-        residual.addcmul_(column, column, value=-1)[pivot] = 0
-        chosen.append(pivot)
-    factor = factor[: len(chosen)]
-    weights = torch.linalg.solve_triangular(factor[:, chosen], factor, upper=True).T
-    return torch.tensor(chosen, device=kernel.device), weights
+def rbf_covariance(x1: Tensor, x2: Tensor, variance: Tensor) -> Tensor:
+    """variance · exp(-‖x1 - x2‖² / 2) for every pair of rows, which are in units of the length scales."""
+    exponent = torch.addmm(variance.log() - 0.5 * x2.square().sum(-1), x1, x2.T)
+    return exponent.sub_(x1.square().sum(-1, keepdim=True), alpha=0.5).exp_()

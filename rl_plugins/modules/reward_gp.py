@@ -12,6 +12,7 @@ from rl_plugins._memory import require_memory
 from rl_plugins.functional import sparse_gp
 from rl_plugins.functional.minimize import minimize
 from rl_plugins.functional.tensors import require_shape
+from rl_plugins.modules.inducing_points import select_inducing
 
 _FIRST_FIT = 32
 _FIT_ITERATIONS = 15
@@ -25,6 +26,15 @@ def default_kernel(input_dim: int) -> Kernel:
     """An RBF kernel with a length scale per input, bounded so that a few early rewards cannot collapse it."""
     rbf = RBFKernel(ard_num_dims=input_dim, lengthscale_constraint=Interval(0.05, 50.0, initial_value=1.0))
     return ScaleKernel(rbf, outputscale_constraint=Interval(0.05, 50.0, initial_value=1.0))
+
+
+def _is_scaled_rbf(kernel: Kernel) -> bool:
+    return (
+        type(kernel) is ScaleKernel
+        and type(kernel.base_kernel) is RBFKernel
+        and kernel.active_dims is None
+        and kernel.base_kernel.active_dims is None
+    )
 
 
 class RewardGP(nn.Module):
@@ -135,14 +145,11 @@ class RewardGP(nn.Module):
     @torch.no_grad()
     def predict(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The posterior mean and the latent standard deviation, ``[*]``, in float64 and reward units."""
-        x, n = self._standardized(self._flat(inputs)), int(self.n_inducing)
-        mean, variance = x.new_zeros(len(x)), self.kernel(x, diag=True)
-        if n and len(x):
-            cross = self._covariance(x, self._standardized(self.inducing[:n]))
-            mean = cross @ self.mean_weights[:n]
-            variance = variance - (cross @ self.variance_factor[:n, :n].T).square_().sum(-1)
-        shift, scale = self.reward_scale
-        moments = (shift + scale * mean, scale * variance.clamp_min(0).sqrt())
+        n = int(self.n_inducing)
+        prior_variance, cross = self._prior(self._flat(inputs), n)
+        variance = prior_variance - (cross @ self.variance_factor[:n, :n].T).square_().sum(-1)
+        shift, scale = self.reward_scale.tolist()
+        moments = (shift + scale * (cross @ self.mean_weights[:n]), scale * variance.clamp_min(0).sqrt())
         mean, std = (moment.reshape(inputs.shape[:-1]).to(inputs.device) for moment in moments)
         return mean, std
 
@@ -171,6 +178,15 @@ class RewardGP(nn.Module):
     def _covariance(self, x1: Tensor, x2: Tensor) -> Tensor:
         with gpytorch.settings.lazily_evaluate_kernels(False):
             return self.kernel(x1, x2).to_dense()
+
+    def _prior(self, x: Tensor, n: int) -> tuple[Tensor, Tensor]:
+        """The prior variance at ``x``, and its covariance with the first ``n`` inducing points."""
+        points, kernel = self._standardized(torch.cat([x, self.inducing[:n]])), self.kernel
+        if _is_scaled_rbf(kernel):  # every update asks, and GPyTorch's general path is slower
+            variance, points = kernel.outputscale, points / kernel.base_kernel.lengthscale
+            return variance, sparse_gp.rbf_covariance(points[: len(x)], points[len(x) :], variance)
+        x, inducing = points.split([len(x), n])
+        return kernel(x, diag=True), self._covariance(x, inducing) if n and len(x) else x.new_zeros(len(x), n)
 
     def _evidence(self) -> sparse_gp.Evidence:
         if not (n := int(self.n_inducing)):
@@ -216,10 +232,10 @@ class RewardGP(nn.Module):
         if len(points) > self.capacity:
             preference = x.new_ones(len(points)).index_fill(0, position[:n], _INCUMBENT_PREFERENCE)
             standard = self._standardized(points)
-            kept, weights = sparse_gp.select_inducing(
+            kept, dropped, weights = select_inducing(
                 self._covariance(standard, standard), preference, self.capacity
             )
-            points, design = points[kept], design @ weights
+            points, design = points[kept], design[:, kept] + design[:, dropped] @ weights
         targets = torch.cat([old[:, n:], torch.stack([torch.ones_like(y), y], -1)])
 
         n = len(points)

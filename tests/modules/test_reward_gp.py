@@ -61,6 +61,22 @@ def test_another_kernel_is_exact_after_scheduled_fits():
     assert_close(gp.predict(queries), exact_gp(gp, x, y, Matern)[1](queries), atol=1e-6, rtol=0)
 
 
+class GeneralRBF(kernels.RBFKernel):
+    """A subclass, which takes GPyTorch's own path."""
+
+
+@pytest.mark.parametrize("settings", [{}, {"ard_num_dims": 2}, {"active_dims": [1]}], ids=str)
+@pytest.mark.parametrize(("n_observed", "n_queries"), [(0, 5), (60, 5), (60, 0)])
+def test_the_shortcut_for_rbf_kernels_agrees_with_gpytorch(settings, n_observed, n_queries):
+    data, queries, predictions = sample(n_observed), sample(n_queries)[0], []
+    for base in (kernels.RBFKernel, GeneralRBF):
+        gp = RewardGP(2, capacity=40, kernel=kernels.ScaleKernel(base(**settings)))
+        gp.observe(*data)
+        predictions.append(gp.predict(queries))
+    assert predictions[0][0].shape == (n_queries,)
+    assert_close(*predictions, atol=1e-6, rtol=0)
+
+
 def test_fit_reaches_scikit_learns_optimum():
     x, y = sample(80)
     gp = RewardGP(2)
