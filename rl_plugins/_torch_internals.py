@@ -110,7 +110,8 @@ def replay_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[..., 
         )
 
     def replay(*given: Tensor) -> Sequence[Tensor]:
-        with torch.jit.optimized_execution(False):  # fusing would change the rounding
+        # Fusing would change the rounding. Autograd has nothing to do here, and its layers cost a sixth.
+        with torch.jit.optimized_execution(False), torch._C._AutoDispatchBelowADInplaceOrView():
             return traced(*given)
 
     return replay

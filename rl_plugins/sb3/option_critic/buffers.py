@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from tensordict import TensorDict
@@ -38,16 +37,17 @@ class OptionRolloutBuffer(RolloutBuffer):
         """Store a ``decision`` of (actions, options, switched) and its ``outcome``, from ``VecEnv.step``."""
         row = self.pos
         actions, self.options[row], self.switched[row] = decision
-        following, rewards, self.dones[row], infos = outcome
-        self.previous_options[row] = previous_option
+        following, self.rewards[row], self.dones[row], infos = outcome
+        self.previous_options[row], self.episode_starts[row] = previous_option, episode_start
+        _write(self.observations, row, observation)
+        _write(self.actions, row, actions)
         _write(self.next_observations, row, following)
         for env in np.flatnonzero(self.dones[row]):
             self.terminated[row, env] = not infos[env].get("TimeLimit.truncated", False)
             if not self.terminated[row, env]:
                 _write(self.next_observations, (row, env), infos[env]["terminal_observation"])
-        unused = torch.zeros(self.n_envs)
-        copy: Any = dict(observation) if isinstance(observation, dict) else observation  # add() reshapes it
-        self.add(copy, actions, rewards, episode_start, unused, unused)
+        self.pos += 1
+        self.full = self.pos == self.buffer_size
 
     def as_batch(self, epsilon: float) -> FlatBatch:
         """The rollout, ``[time, env]``."""
