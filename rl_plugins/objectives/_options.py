@@ -56,6 +56,7 @@ class OptionLoss(TemporalDifferenceLoss):
     network: TensorDictModuleBase
     network_params: TensorDictParams
     target_network_params: TensorDictParams
+    delay_value = True  # right for any pickled loss that lacks it, at the cost of a second pass
 
     def _init_options(
         self, network: TensorDictModuleBase, delay_value: bool, state_value: str, **coefficients: float
@@ -63,7 +64,7 @@ class OptionLoss(TemporalDifferenceLoss):
         if state_value not in ("max", "epsilon_greedy"):
             raise ValueError(f"state_value must be 'max' or 'epsilon_greedy', got {state_value!r}.")
         self.convert_to_functional(network, "network", create_target_params=delay_value)
-        self.state_value = state_value
+        self.delay_value, self.state_value = delay_value, state_value
         self._register_coefficients(**coefficients)
 
     def _option_keys(self, *others: NestedKey) -> list[NestedKey]:
@@ -107,7 +108,7 @@ class OptionLoss(TemporalDifferenceLoss):
         keys, following = self.tensor_keys, data.get("next")
         with frozen(self.network):
             values, termination, *_ = self._heads(self.target_network_params, following)
-            if "target_network_params" in dict(self.named_children()):  # β is that of the network that acts
+            if self.delay_value:  # β is that of the network that acts
                 termination = self._heads(self.network_params, following).termination
         shape = values.shape[:-1]
         option, switched, is_first, reward = (
