@@ -1,4 +1,4 @@
-"""PEARL's mean return in each of three episodes, on test tasks. --set encoder=None holds z at zero."""
+"""PEARL's mean return in each episode of a trial, on test tasks. --set encoder=None holds z at zero."""
 
 from functools import partial
 from pathlib import Path
@@ -39,11 +39,13 @@ class Family(NamedTuple):
     trials_per_task: int = 25
     n_envs: int = 8
     normalize: bool = False
+    n_episodes: int = 3
 
 
 SHORT = {"gamma": 0.8, "tau": 0.02}
 POINT = {**SHORT, "latent_dim": 12, "kl_coef": 3e-5, "context_buffer_size": 800}
 SMALL = {**SHORT, "policy_kwargs": {"net_arch": [64, 64]}}
+WEAK_KL = {**SMALL, "gamma": 0.9, "kl_coef": 1e-4}
 SPARSE = {
     **SMALL,
     "critic_reward_key": "dense_reward",
@@ -76,10 +78,10 @@ cheetah = partial(Family, trials_per_task=3, n_envs=4)
 FAMILIES = {
     "point": Family("Point", 100_000, POINT),
     "point-true-goal": Family(GoalShown, 30_000, {**SHORT, "encoder": None}),
-    "sparse": Family("SparsePoint", 48_000, SPARSE),
-    "discrete": Family("DiscretePoint", 24_000, SMALL),
-    "discrete-dqn": Family("DiscretePoint", 24_000, {**SMALL, "base": "dqn"}),
-    "dynamics": Family("RotatedPoint", 24_000, SMALL),
+    "sparse": Family("SparsePoint", 48_000, SPARSE, n_episodes=8),
+    "discrete": Family("DiscretePoint", 24_000, WEAK_KL),
+    "discrete-dqn": Family("DiscretePoint", 24_000, {**WEAK_KL, "base": "dqn"}),
+    "dynamics": Family("RotatedPoint", 24_000, {**WEAK_KL, "context_size": 20}),
     "defaults": Family(SampledThermostat, 30_000, {"compile": False}),
     "cheetah-velocity": cheetah("CheetahVelocity", 400_000, CHEETAH, (100, 30), normalize=True),
     "cheetah-direction": cheetah("CheetahDirection", 100_000, CHEETAH, (2, 2), normalize=True),
@@ -109,7 +111,8 @@ def run(variant: str, seed: int, save: str | None = None, **settings: Any) -> di
     if save is not None:
         model.save(Path(save) / f"{variant}-{seed}")
     trials = tasks[n_train:] * family.trials_per_task
-    return by_episode(evaluate_adaptation(model, test_env, trials, seed=EVALUATION_SEED).mean(0))
+    returns = evaluate_adaptation(model, test_env, trials, family.n_episodes, seed=EVALUATION_SEED)
+    return by_episode(returns.mean(0))
 
 
 def by_episode(returns: Any) -> dict[str, float]:

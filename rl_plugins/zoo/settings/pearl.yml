@@ -17,17 +17,20 @@ rl_plugins/Point-v0:
 rl_plugins/DiscretePoint-v0: &small
   <<: *default
   n_timesteps: 24_000
-  gamma: 0.8
+  gamma: 0.9
   tau: 0.02
+  kl_coef: 1.0e-4
   policy_kwargs: {net_arch: [64, 64]}
 
-rl_plugins/RotatedPoint-v0: *small
+rl_plugins/RotatedPoint-v0:
+  <<: *small
+  context_size: 20
 
 rl_plugins/SparsePoint-v0:
   <<: *small
   n_timesteps: 48_000
+  gamma: 0.8
   critic_reward_key: dense_reward
-  kl_coef: 1.0e-4
   posterior_episodes: 4
   rl_episodes: 0
   context_buffer_size: 100
