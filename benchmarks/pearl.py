@@ -31,6 +31,25 @@ class SampledThermostat(Thermostat):
         return np.random.default_rng(seed).uniform(-1, 1, n).tolist()
 
 
+class Cruise(gym.Env):
+    """Hold an unknown speed against drag. It tests the defaults, so nothing may be tuned on it."""
+
+    observation_space = gym.spaces.Box(-2, 2, (1,))
+    action_space = gym.spaces.Box(-1, 1, (1,))
+    sample_tasks = SampledThermostat.sample_tasks
+    wanted = 0.0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        super().reset(seed=seed)
+        self.wanted = (options or {}).get("task", self.wanted)
+        self.speed, self.steps = np.zeros(1, np.float32), 0
+        return self.speed, {}
+
+    def step(self, action: np.ndarray) -> Any:
+        self.speed, self.steps = self.speed / 2 + action, self.steps + 1
+        return self.speed, -((self.speed[0] - self.wanted) ** 2), False, self.steps == 30, {}
+
+
 class Family(NamedTuple):
     env: Any
     steps: int
@@ -83,6 +102,7 @@ FAMILIES = {
     "discrete-dqn": Family("DiscretePoint", 24_000, {**WEAK_KL, "base": "dqn"}),
     "dynamics": Family("RotatedPoint", 24_000, {**WEAK_KL, "context_size": 20}),
     "defaults": Family(SampledThermostat, 30_000, {"compile": False}),
+    "defaults-cruise": Family(Cruise, 30_000, {"compile": False}),
     "cheetah-velocity": cheetah("CheetahVelocity", 400_000, CHEETAH, (100, 30), normalize=True),
     "cheetah-direction": cheetah("CheetahDirection", 100_000, CHEETAH, (2, 2), normalize=True),
     "cheetah-velocity-full": cheetah("CheetahVelocity", 1_000_000, FULL_SIZE, (100, 30)),
