@@ -23,8 +23,15 @@ _LARGEST_BLOCK = 256
 
 
 def default_kernel(input_dim: int) -> Kernel:
-    """An RBF kernel with a length scale per input, bounded so that a few early rewards cannot collapse it."""
-    rbf = RBFKernel(ard_num_dims=input_dim, lengthscale_constraint=Interval(0.05, 50.0, initial_value=1.0))
+    """An RBF kernel with a length scale per input, bounded so that a few early rewards cannot collapse it.
+
+    Standardized points lie about √(2d) apart. From length scales much below that, all covariances and their
+    gradients vanish, and the fit never starts.
+    """
+    start = input_dim**0.5
+    rbf = RBFKernel(
+        ard_num_dims=input_dim, lengthscale_constraint=Interval(0.05, 50 * start, initial_value=start)
+    )
     return ScaleKernel(rbf, outputscale_constraint=Interval(0.05, 50.0, initial_value=1.0))
 
 

@@ -198,3 +198,13 @@ def test_repeating_one_input_leaves_the_scale_of_the_others_alone():
     gp, (x, y) = RewardGP(2, fit_interval=None), sample(10)
     gp.observe(torch.cat([x, x[:1].expand(500, 2)]), torch.cat([y, y[:1].expand(500)]))
     assert_close(gp.input_variance, x.var(0, correction=0))
+
+
+def test_with_30_inputs_it_finds_the_one_that_matters_and_clears_no_unsafe_point():
+    gp, x, test = RewardGP(30, capacity=128), torch.randn(520, 30), torch.randn(1000, 30)
+    assert gp.kernel.base_kernel.lengthscale.flatten().tolist() == pytest.approx([30**0.5] * 30)
+    gp.observe(x, x[:, 0] + 0.1 * torch.randn(len(x)))
+    mean, std = gp.predict(test)
+    assert (mean - test[:, 0]).square().mean() < 0.02
+    cleared = mean - 2 * std >= -1
+    assert not cleared[test[:, 0] < -1.2].any() and cleared[test[:, 0] > 0].all()
