@@ -91,6 +91,18 @@ def snapshot(module):
     return {name: x.clone() for name, x in module.state_dict().items() if isinstance(x, torch.Tensor)}
 
 
+def with_other_rounding(module):
+    """Moves every layer's output by a rounding error, as another processor's kernels would."""
+    generator = torch.Generator().manual_seed(0)
+
+    def nudge(_layer, _inputs, output):
+        return output + 1e-7 * torch.randn(output.shape, generator=generator)
+
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear):
+            layer.register_forward_hook(nudge)
+
+
 def logged(model):
     """What an SB3 model would write to its logs now."""
     with patch.object(model.logger, "dump"):

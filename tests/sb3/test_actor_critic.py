@@ -19,7 +19,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from rl_plugins import sb3
-from tests.support import Clock, Toy, logged, snapshot
+from tests.support import Clock, Toy, logged, snapshot, with_other_rounding
 
 SMALL = {"PPO": {"n_steps": 8, "batch_size": 8, "n_epochs": 2}, "A2C": {"n_steps": 8}}
 BOX = spaces.Box(-2, 1, (2,))
@@ -114,12 +114,14 @@ class Doubling(RolloutBuffer):
 DICT = partial(Toy, spaces.Dict(cell=spaces.Discrete(4), speed=spaces.Box(-1, 1, (2,))))
 
 
-@pytest.mark.parametrize("compile", [False, True])
-@pytest.mark.parametrize(
+runs_like_sb3s = pytest.mark.parametrize(
     ("name", "settings"),
     [
         *(("PPO", {"action_space": space, **extra}) for space, extra in list(ACTIONS.values())[3:]),
-        ("PPO", {"clip_range": lambda left: 0.01 * left, "clip_range_vf": lambda left: 0.01 + left / 10}),
+        (
+            "PPO",
+            {"clip_range": lambda left: 0.005 + left / 100, "clip_range_vf": lambda left: 0.01 + left / 10},
+        ),
         ("PPO", {"batch_size": 5, "learning_rate": lambda left: 1e-3 * left, "vf_coef": 0, "ent_coef": -0.1}),
         ("PPO", {"target_kl": 2e-4, "n_epochs": 5, "learning_rate": 2e-3, "normalize_advantage": False}),
         ("PPO", {"policy_kwargs": {"features_extractor_class": Normalizing}}),
@@ -129,6 +131,24 @@ DICT = partial(Toy, spaces.Dict(cell=spaces.Discrete(4), speed=spaces.Box(-1, 1,
         ("A2C", {"action_space": BOX, "n_steps": 1, "n_envs": 1}),
     ],
 )
+
+
+@runs_like_sb3s
+@pytest.mark.filterwarnings("ignore:You have specified a mini-batch size")
+def test_the_runs_that_are_compared_do_not_amplify_rounding(name, settings):
+    """Otherwise the next test would pass on one processor and fail on another.
+
+    A clip range that falls to 0 does: a ratio of 1 then lies on the bend, and its last bit decides whether
+    the transition has a gradient.
+    """
+    plain = make(name, library=stable_baselines3, **settings).learn(48)
+    rounded = make(name, library=stable_baselines3, **settings)
+    with_other_rounding(rounded.policy)
+    assert_close(snapshot(rounded.learn(48).policy), snapshot(plain.policy), atol=4e-6, rtol=2e-5)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@runs_like_sb3s
 @pytest.mark.filterwarnings("ignore:You have specified a mini-batch size")
 def test_one_seed_gives_the_same_run_as_sb3(name, settings, compile, trace_only):
     theirs = make(name, library=stable_baselines3, **settings).learn(48)
