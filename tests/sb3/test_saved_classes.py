@@ -1,0 +1,54 @@
+"""Every class that a released file names by its path is still there, and opens that file."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from rl_plugins import sb3
+from tests.sb3.runs import OFF_POLICY, weights
+from tests.support import Toy
+
+FOLDER = Path(__file__).parent / "saved" / "format_1" / "policies"
+IMAGE = spaces.Box(0, 255, (1, 4, 4), np.uint8)  # the files flatten it: a real CNN would take megabytes
+SPACES = {
+    "MlpPolicy": spaces.Box(-1, 1, (3,)),
+    "CnnPolicy": IMAGE,
+    "MultiInputPolicy": spaces.Dict(cell=spaces.Discrete(4), speed=spaces.Box(-1, 1, (2,))),
+}
+# The other classes share these policies and buffers.
+ALGORITHMS = [sb3.OptionCritic, sb3.PPO, sb3.DQN, sb3.BootstrappedDQN, sb3.SAC, sb3.PEARL]
+pytestmark = pytest.mark.filterwarnings("error:Could not deserialize")
+
+
+def environment(algorithm, policy):
+    return Toy(SPACES[policy], spaces.Box(-1, 1, (1,)) if algorithm is sb3.SAC else None)
+
+
+def outputs(model):
+    model.observation_space.seed(0)
+    actions = [model.predict(model.observation_space.sample(), deterministic=True)[0] for _ in range(8)]
+    found = {
+        "actions": np.array(actions),
+        "sum": sum(np.abs(x).sum(dtype=float) for x in weights(model).values()),
+    }
+    if isinstance(model, sb3.BootstrappedDQN):
+        found["masks"] = model.replay_buffer.bootstrap_masks
+    if isinstance(model, sb3.DQN | sb3.SAC):
+        found["stored"] = model.replay_buffer.actions
+    return found
+
+
+@pytest.mark.parametrize("policy", SPACES)
+@pytest.mark.parametrize("algorithm", ALGORITHMS, ids=lambda kind: kind.__name__)
+def test_it_opens_whole_and_trains_on(algorithm, policy):
+    path = FOLDER / f"{algorithm.__name__}-{policy}"
+    model = algorithm.load(path, environment(algorithm, policy), "cpu")
+    if algorithm in OFF_POLICY:
+        model.load_replay_buffer(path)
+    assert model.policy_class is algorithm.policy_aliases[policy]
+    with np.load(path.with_suffix(".npz")) as expected:
+        for name, value in outputs(model).items():
+            np.testing.assert_allclose(value, expected[name], atol=1e-5)
+    assert model.learn(16, reset_num_timesteps=False).learner.n_updates > 0
