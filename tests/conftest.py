@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from rl_plugins.learner import graph
+from rl_plugins.learner.graph import internals
 
 settings.register_profile(
     "quick",
@@ -19,5 +19,4 @@ torch.set_num_threads(1)
 @pytest.fixture
 def trace_only(monkeypatch):
     """Runs the traced graph as it is. That checks all but Inductor, whose builds take 20 s each."""
-    monkeypatch.setattr(graph, "compile_graph", lambda module, inputs: module)
-    monkeypatch.setattr("rl_plugins._torch_internals.has_cpp_compiler", lambda: True)
+    monkeypatch.setattr(internals, "compile_graph", lambda module, inputs: module)

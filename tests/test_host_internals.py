@@ -6,7 +6,6 @@ import inspect
 from pathlib import Path
 
 import stable_baselines3
-import torch
 from stable_baselines3.common.callbacks import EventCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
@@ -15,7 +14,7 @@ from torchrl.envs import Transform
 from torchrl.objectives import DQNLoss, SACLoss
 
 import rl_plugins
-from rl_plugins import _torch_internals
+from rl_plugins.learner.graph import internals
 from tests.meta_support import sac_networks
 from tests.support import Toy
 
@@ -45,7 +44,7 @@ def is_private(name):
 
 def nodes(kind):
     for path in SOURCES:
-        if path.name != "_torch_internals.py":
+        if path.name != "internals.py":
             yield from (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kind))
 
 
@@ -99,19 +98,8 @@ def test_no_private_method_overrides_a_hosts_by_accident():
                 assert {name for name in methods for host in hosts if name in vars(host)} <= listed, ours
 
 
-def test_recording_is_detectable_and_copes_with_one_hot_and_distributions():
-    seen, x = [], torch.tensor([1])
-
-    def function():
-        seen.append(_torch_internals.is_tracing())
-        return torch.distributions.Normal(nn.functional.one_hot(x, 2).float(), 1.0).mean
-
-    assert _torch_internals.record(function)().tolist() == [[0, 1]]
-    assert seen == [True] and not _torch_internals.is_tracing()
-
-
 def test_own_tensors():
     layer = nn.BatchNorm1d(2)
-    assert list(map(id, _torch_internals.own_tensors([layer]))) == list(
+    assert list(map(id, internals.own_tensors([layer]))) == list(
         map(id, layer.state_dict(keep_vars=True).values())
     )

@@ -9,8 +9,7 @@ from torchrl.envs import Transform
 
 from rl_plugins.data.transforms import GP_INPUT_KEY, GP_OBSERVED_KEY, STEPS_KEY
 from rl_plugins.functional import bounded_rewards
-from rl_plugins.functional.bounds import BOUNDS, require_beta
-from rl_plugins.functional.returns import discounted_sum
+from rl_plugins.functional.bounds import BOUNDS, head_rewards, require_beta
 
 
 class RewardPosterior(Protocol):
@@ -83,11 +82,10 @@ class GPRewardBounds(Transform):
         reward, observed = self._reward(source), source[GP_OBSERVED_KEY]
         mean, std = self.model.gp.predict(source[GP_INPUT_KEY])
         bounds = bounded_rewards(mean.to(reward), std.to(reward), self.beta, reward, observed)
-        if steps is not None:
-            bounds = discounted_sum(bounds, steps["weight"])
-        if self.bound == "all":
-            return tensordict.set(self.reward_key, bounds.repeat_interleave(self.n_members, -1))
-        return tensordict.set(self.reward_key, bounds[..., BOUNDS.index(self.bound), None])
+        heads = head_rewards(bounds, None if steps is None else steps["weight"], self.n_members)
+        return tensordict.set(
+            self.reward_key, heads if self.bound == "all" else heads[..., BOUNDS.index(self.bound), None]
+        )
 
     def _reward(self, data: TensorDictBase) -> Tensor:
         reward = data[self.reward_key]

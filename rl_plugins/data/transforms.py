@@ -8,7 +8,7 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torchrl.envs import Transform
 
 from rl_plugins.functional import bootstrap_mask, n_step_window
-from rl_plugins.functional.returns import discounted_sum
+from rl_plugins.functional.returns import discounted_sum, n_step_discount, trajectory_ends
 
 STEPS_KEY = "steps"
 GP_INPUT_KEY = "gp_input"
@@ -94,7 +94,7 @@ class NStep(Transform):
         stored = data[..., :ready].clone(False)
         stored["next"] = data["next"].gather(-1, last)
         stored["next", "reward"] = discounted_sum(steps["next", "reward"], weights)
-        stored["n_step_discount"] = self.gamma**length
+        stored["n_step_discount"] = n_step_discount(length, self.gamma)
         if any(key in steps.keys(True) for key in self.step_keys):
             stored[STEPS_KEY] = TensorDict(steps.set("weight", weights).to_dict(), stored.shape)
         return stored
@@ -102,9 +102,7 @@ class NStep(Transform):
     @staticmethod
     def _ends(data: TensorDictBase) -> torch.Tensor:
         """Steps that the next one does not continue: episode ends, and resets."""
-        ended = data["next", "done"].reshape(data.shape).clone()
-        if (trajectory := data.get(("collector", "traj_ids"), None)) is not None:
-            ended[..., :-1] |= (trajectory[..., 1:] != trajectory[..., :-1]).to(ended.device)
-        if (is_init := data.get("is_init", None)) is not None:
-            ended[..., :-1] |= is_init.reshape(data.shape)[..., 1:]
-        return ended
+        done = data["next", "done"].reshape(data.shape)
+        marks = (data.get(key, None) for key in (("collector", "traj_ids"), "is_init"))
+        trajectory, is_init = (x if x is None else x.reshape(data.shape).to(done.device) for x in marks)
+        return trajectory_ends(done, trajectory, is_init, -1)

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from rl_plugins.functional.tensors import pick_row, require_shape
 
@@ -19,12 +20,23 @@ def anneal(start: float, end: float, fraction: float, decay: str = "linear") -> 
 
 
 def require_valid_action(mask: Tensor) -> None:
-    """Raise if some state's ``mask`` allows no action. This reads the tensor, so it cannot be traced."""
-    if not mask.any(-1).all():
+    """Raise if some state's ``mask`` allows no action. This reads the tensor, so a tracer leaves it out."""
+    if torch.compiler.is_compiling():
+        return
+    if has_torch_function((mask,)):
+        handle_torch_function(require_valid_action, (mask,), mask)
+    elif not mask.any(-1).all():
         raise ValueError(
             "A state has no valid action: its action mask is all false. "
             "Terminate the episode there, or add an action that is always allowed."
         )
+
+
+def valid_actions(mask: Tensor) -> Tensor:
+    """``mask`` as booleans, once it is known to allow an action in every state."""
+    mask = mask.bool()
+    require_valid_action(mask)
+    return mask
 
 
 def mask_scores(scores: Tensor, mask: Tensor | None) -> Tensor:
@@ -67,4 +79,6 @@ def vote_scores(values: Tensor, mask: Tensor | None = None) -> Tensor:
 
 def mean_plus_std(values: Tensor, kappa: float | Tensor) -> Tensor:
     """Mean + κ·std over members, with the population std so that one member gives 0."""
+    if not isinstance(kappa, Tensor) and kappa == 0:
+        return values.mean(-2)
     return values.mean(-2) + kappa * values.std(-2, correction=0)

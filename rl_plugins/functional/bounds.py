@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from rl_plugins.functional.acting import mask_scores, masked_argmax, random_choice
+from rl_plugins.functional.returns import discounted_sum
 from rl_plugins.functional.tensors import require_shape
 
 BOUNDS = ("lower", "middle", "upper")
@@ -39,6 +40,17 @@ def split_bounds(values: Tensor) -> Tensor:
     if values.ndim < 2 or values.shape[-2] % len(BOUNDS):
         raise ValueError(f"Bounded values must be [*, 3 * members, actions], got {tuple(values.shape)}.")
     return values.unflatten(-2, (len(BOUNDS), -1))
+
+
+def select_bound(values: Tensor, bound: str) -> Tensor:
+    """One bound's heads of ``[*, 3 * members, actions]``, as ``[*, members, actions]``."""
+    return split_bounds(values).select(-3, BOUNDS.index(bound))
+
+
+def head_rewards(bounds: Tensor, step_weights: Tensor | None, n_members: int) -> Tensor:
+    """``bounded_rewards`` as each head's reward, ``[*, 3 * members]``. With ``step_weights``, n-step sums."""
+    total = bounds if step_weights is None else discounted_sum(bounds, step_weights)
+    return total.repeat_interleave(n_members, -1)
 
 
 def q_bounds(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical, Distribution, Normal
 
-from rl_plugins.functional.acting import epsilon_greedy
+from rl_plugins.functional.acting import epsilon_greedy, mask_scores
 from rl_plugins.functional.tensors import pick, pick_row, require_shape
 
 
@@ -25,6 +25,14 @@ def termination_advantage(
     """Q(s, ω) - V(s) + ξ, where V is the value of choosing an option ε-greedily."""
     state_value = (1 - epsilon) * values.amax(-1) + epsilon * values.mean(-1)
     return pick(values, option) - state_value + margin
+
+
+def mask_logits(logits: Tensor, mask: Tensor | None) -> Tensor:
+    """Every option's logits, with -inf for the actions that ``mask`` ``[*, actions]`` forbids."""
+    if mask is None:
+        return logits
+    require_shape("action mask", mask, (*logits.shape[:-2], logits.shape[-1]))
+    return mask_scores(logits, mask.unsqueeze(-2).expand_as(logits))
 
 
 def option_policy(logits: Tensor, option: Tensor, scale: Tensor | None = None) -> Distribution:

@@ -47,6 +47,22 @@ def n_step_window(ended: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
     return inside * gamma ** torch.arange(ended.shape[-1], device=ended.device), inside.sum(-1)
 
 
+def n_step_discount(length: Tensor, gamma: float) -> Tensor:
+    """γⁿ, which multiplies the value at the end of a window of ``length`` steps."""
+    return gamma**length
+
+
+def trajectory_ends(done: Tensor, trajectory: Tensor | None, is_init: Tensor | None, dim: int) -> Tensor:
+    """The steps that the next along ``dim`` does not continue: episode ends, and where data was joined."""
+    steps = done.shape[dim] - 1
+    breaks = torch.zeros_like(done.narrow(dim, 1, steps))
+    if trajectory is not None:
+        breaks = breaks | (trajectory.narrow(dim, 1, steps) != trajectory.narrow(dim, 0, steps))
+    if is_init is not None:
+        breaks = breaks | is_init.narrow(dim, 1, steps).bool()
+    return done | torch.cat([breaks, torch.zeros_like(done.narrow(dim, 0, 1))], dim)
+
+
 def discounted_sum(rewards: Tensor, weights: Tensor) -> Tensor:
     """Σ weight · reward over the steps of ``rewards`` ``[*, steps, N]``. A weight of 0 hides even a NaN."""
     require_shape("weights", weights, rewards.shape[:-1])

@@ -1,11 +1,12 @@
-"""From a batch to clipped gradients: the half of an update that changes no weights."""
+"""From a batch to clipped gradients, and from those to an optimizer's step."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torch.optim import Optimizer
 from torchrl.objectives import LossModule
 
 from rl_plugins.learner.result import is_loss
@@ -24,17 +25,17 @@ class Gradients(NamedTuple):
     def flatten(self) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], "Gradients"]]:
         """The computed tensors, and a function that makes ``Gradients`` of another such list."""
         names, parameters, has_priority = list(self.outputs), self.parameters, self.priority is not None
-        start, n = 1 + len(names), len(parameters)
+        start, n, clips = 1 + len(names), len(parameters), self.clipped is not self.raw
 
         def pack(values: Sequence[Tensor]) -> Gradients:
-            outputs = dict(zip(names, values[1:start], strict=True))
-            raw, clipped = list(values[start : start + n]), list(values[start + n : start + 2 * n])
+            outputs, raw = dict(zip(names, values[1:start], strict=True)), list(values[start : start + n])
+            clipped = list(values[start + n : start + 2 * n]) if clips else raw
             return Gradients(
                 values[0], outputs, values[-1] if has_priority else None, parameters, raw, clipped
             )
 
-        priority = [] if self.priority is None else [self.priority]
-        return [self.health, *self.outputs.values(), *self.raw, *self.clipped, *priority], pack
+        rest = [*(self.clipped if clips else []), *([] if self.priority is None else [self.priority])]
+        return [self.health, *self.outputs.values(), *self.raw, *rest], pack
 
 
 def priority_key(loss: LossModule) -> object:
@@ -56,19 +57,19 @@ def compute_gradients(
             for key, value in loss(batch).items(True, True)
         }
         total = _total(outputs)
-    trainable = [parameter for parameter in parameters if parameter.requires_grad]
-    found = torch.autograd.grad(total, trainable, allow_unused=True)
-    reached = [
-        parameter for parameter, gradient in zip(trainable, found, strict=True) if gradient is not None
-    ]
+    for parameter in parameters:
+        parameter.grad = None
+    total.backward(inputs=[parameter for parameter in parameters if parameter.requires_grad])
+    reached = [parameter for parameter in parameters if parameter.grad is not None]
     if not reached:
         raise ValueError("The loss reaches none of the optimizer's parameters; pass it loss.parameters().")
-    raw = [gradient for gradient in found if gradient is not None]
+    raw: list[Any] = [parameter.grad for parameter in reached]
 
-    stacked = {id(parameter) for parameter in getattr(loss, "member_parameters", list)()}
+    stacked = {id(parameter) for parameter in getattr(type(loss), "member_parameters", lambda _: ())(loss)}
     by_member = [id(parameter) in stacked for parameter in reached]
     norms = _norms(raw, by_member)
-    finite = total.isfinite() & torch.stack([norm.sum() for norm in norms.values()]).isfinite().all()
+    total = total.detach()
+    finite = sum((norm.sum() for norm in norms.values()), total).abs() < torch.inf
     clipped = raw
     if max_value is not None:
         clipped = [gradient.clamp(-max_value, max_value) for gradient in raw]
@@ -81,13 +82,28 @@ def compute_gradients(
         ]
     key = priority_key(loss)
     return Gradients(
-        health=torch.where(finite, total.detach(), torch.nan),
+        health=torch.where(finite, total, torch.nan),
         outputs={name: value.detach() for name, value in outputs.items()},
         priority=None if key is None else batch.get(key, None),
         parameters=reached,
         raw=raw,
         clipped=clipped,
     )
+
+
+def apply_gradients(optimizer: Optimizer, parameters: list[Tensor], gradients: list[Tensor]) -> None:
+    """Step on exactly these gradients, whatever ``.grad`` held before. They stay in ``.grad``."""
+    for parameter in optimized_parameters(optimizer):
+        parameter.grad = None
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        if gradient.stride() != parameter.stride():  # fused optimizers assume one layout
+            gradient = torch.empty_like(parameter).copy_(gradient)
+        parameter.grad = gradient
+    optimizer.step()
+
+
+def optimized_parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _total(outputs: dict[str, Tensor]) -> Tensor:

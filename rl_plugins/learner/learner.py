@@ -7,19 +7,19 @@ import torch
 from tensordict import TensorDictBase
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torchrl.envs import exploration_type, set_exploration_type
 from torchrl.objectives import LossModule
 from torchrl.objectives.utils import TargetNetUpdater
 
 from rl_plugins.learner import targets
 from rl_plugins.learner.batch import FlatBatch
-from rl_plugins.learner.compiled import CompiledStep
 from rl_plugins.learner.gradients import priority_key
-from rl_plugins.learner.recorder import Recorder
+from rl_plugins.learner.graph.cache import Mode, checked_mode
+from rl_plugins.learner.graph.update import CompiledStep, TracedStep
 from rl_plugins.learner.result import NonFiniteError, UpdateResult
 from rl_plugins.learner.step import Step
 
 _MAX_UNREAD = 1024
-_REPLAY_AFTER = 100  # recording takes about as long as this many updates
 
 
 class Learner:
@@ -32,7 +32,8 @@ class Learner:
         max_grad_value: the largest gradient entry, applied before the norm.
         target_updater: a ``TargetUpdate``, ``SoftUpdate`` or ``HardUpdate``, stepped with each update.
         scheduler: a learning-rate scheduler, stepped after each update.
-        compile: run the whole update as one graph, from the second batch of each shape on.
+        compile: True runs the whole update as one compiled graph, from the second batch of each shape on.
+            ``"trace"`` needs no compiler: it runs a traced graph of the loss and its gradients.
 
     Examples:
         >>> import torch
@@ -62,7 +63,7 @@ class Learner:
         max_grad_value: float | None = None,
         target_updater: TargetNetUpdater | None = None,
         scheduler: LRScheduler | None = None,
-        compile: bool = False,
+        compile: Mode = False,
     ) -> None:
         if target_updater is not None and target_updater.loss_module is not loss:
             raise ValueError("target_updater was built for a different loss.")
@@ -70,11 +71,11 @@ class Learner:
             raise ValueError("scheduler was built for a different optimizer.")
         self.target_updater = target_updater
         self.scheduler = scheduler
-        self.compile = compile
+        self.compile = checked_mode(compile)
         self.n_updates = 0
         self._unread: list[torch.Tensor] = []
         self._step = Step(loss, optimizer, max_grad_norm, max_grad_value)
-        self._compiled_step = CompiledStep(self._step)
+        self._graph_steps = {True: CompiledStep(self._step), "trace": TracedStep(self._step)}
 
     @property
     def loss(self) -> LossModule:
@@ -88,12 +89,8 @@ class Learner:
 
     @property
     def n_graphs(self) -> int:
-        """How many graphs have been compiled."""
-        return len(self._compiled_step.graphs)
-
-    def _allow_replay(self) -> None:
-        """Let eager updates replay a record, if the loss is library code alone. Functions are not checked."""
-        self._step.recorder = Recorder(self.loss, compile=False, patience=_REPLAY_AFTER)
+        """How many graphs have been built."""
+        return sum(len(step.graphs) for step in self._graph_steps.values())
 
     def set_clipping(self, max_grad_norm: float | None, max_grad_value: float | None = None) -> None:
         """Replace both limits. A compiled learner builds a new graph if either changes."""
@@ -111,8 +108,10 @@ class Learner:
         if len(self._unread) >= _MAX_UNREAD:
             self.wait()
         fused = targets.is_fusable(self.target_updater)
-        step = self._compiled_step if self.compile else self._step
-        result = step(batch, targets.next_weight(self.target_updater) if fused else None, wait)
+        step: Any = self._graph_steps[checked_mode(self.compile)] if self.compile else self._step
+        # A loss sets TorchRL's exploration type, which would otherwise be that of every thread.
+        with set_exploration_type(exploration_type(), thread_local=True):
+            result = step(batch, targets.next_weight(self.target_updater) if fused else None, wait)
         if not wait:
             self._unread.append(torch.as_tensor(result.loss))
         if result.priority is not None and not isinstance(batch, FlatBatch):

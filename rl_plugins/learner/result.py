@@ -33,7 +33,7 @@ class UpdateResult:
         flat = torch.cat([gradient.flatten() for gradient in self.gradients])
         norm = float(flat.norm())
         return {
-            **{name: float(value.double().mean()) for name, value in self.outputs.items()},
+            **{name: float(value.cpu().double().mean()) for name, value in self.outputs.items()},
             "loss": float(self.loss),
             "grad_norm": norm,
             "grad_max": float(flat.abs().max()),

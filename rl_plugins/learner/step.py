@@ -1,19 +1,22 @@
 """One update, run eagerly."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torchrl.objectives import LossModule
 
-from rl_plugins._torch_internals import copy_all, without_distribution_checks
-from rl_plugins.learner.batch import Batch, FlatBatch, as_tensordict, with_leaves
-from rl_plugins.learner.gradients import Gradients, compute_gradients, priority_key
-from rl_plugins.learner.optimizers import apply_gradients, optimized_parameters
-from rl_plugins.learner.recorder import Pack, Recorder
+from rl_plugins.learner.batch import Batch, as_tensordict
+from rl_plugins.learner.gradients import (
+    Gradients,
+    apply_gradients,
+    compute_gradients,
+    optimized_parameters,
+    priority_key,
+)
 from rl_plugins.learner.result import UpdateResult
 from rl_plugins.learner.targets import TargetPairs
 
@@ -29,10 +32,10 @@ class Step:
     ) -> None:
         self.loss = loss
         self.optimizer = optimizer
-        self.recorder: Recorder | None = None
         self.targets = TargetPairs(loss)
         self.set_clipping(max_norm, max_value)
-        self._has_statistics = any(name.endswith(_RUNNING_STATISTICS) for name, _ in loss.named_buffers())
+        self._has_statistics = True
+        self._n_parameters = 0
 
     def set_clipping(self, max_norm: float | None, max_value: float | None) -> None:
         for name, limit in (("max_grad_norm", max_norm), ("max_grad_value", max_value)):
@@ -40,11 +43,19 @@ class Step:
                 raise ValueError(f"{name} must be positive, or None for no clipping; got {limit}.")
         self.clipping = (max_norm, max_value)
 
+    @property
+    def settings(self) -> Hashable:
+        """What ``gradients`` reads, beside the loss, the optimizer and the batch."""
+        return self.clipping
+
     def statistics(self) -> list[Tensor]:
         """Normalization statistics, which a forward pass on a bad batch would spoil."""
-        if not self._has_statistics:
+        n_parameters = sum(len(group["params"]) for group in self.optimizer.param_groups)
+        if not self._has_statistics and n_parameters == self._n_parameters:  # looking is slow
             return []
-        return [buffer for name, buffer in self.loss.named_buffers() if name.endswith(_RUNNING_STATISTICS)]
+        found = [buffer for name, buffer in self.loss.named_buffers() if name.endswith(_RUNNING_STATISTICS)]
+        self._has_statistics, self._n_parameters = bool(found), n_parameters
+        return found
 
     def gradients(self, given: Batch) -> Gradients:
         # Losses write into their input, some in place: keep that away from the caller's batch.
@@ -63,28 +74,22 @@ class Step:
                 tensor.copy_(before)
             raise
 
-    def _recorded_gradients(self, batch: Batch) -> Gradients:
-        if self.recorder is None:
-            return self.gradients(batch)
-
-        def function(leaves: Sequence[Tensor]) -> tuple[Sequence[Tensor], Pack]:
-            return self.gradients(batch if leaves is given else with_leaves(batch, leaves)).flatten()
-
-        flat, parameters = FlatBatch.of(batch), tuple(map(id, optimized_parameters(self.optimizer)))
-        key = (tuple(flat.leaves), flat.shape, flat.names, self.clipping, parameters)
-        given = list(flat.leaves.values())
-        return self.recorder(function, given, key)
-
-    def __call__(self, batch: Batch, target_weight: float | None, wait: bool) -> UpdateResult:
+    def __call__(
+        self,
+        batch: Batch,
+        target_weight: float | None,
+        wait: bool,
+        traced: Callable[[Batch], Gradients] | None = None,
+    ) -> UpdateResult:
+        """``traced`` stands in for ``gradients``."""
         with self.keeping_statistics_on_error() as statistics:
-            with nullcontext() if wait else without_distribution_checks():
-                found = self._recorded_gradients(batch)
+            found = (traced or self.gradients)(batch)
             # A parameter's first step creates its state, so there would be none to go back to.
             if not wait and all(map(self.optimizer.state.get, found.parameters)):
                 return self._without_waiting(found, statistics, target_weight)
             result = UpdateResult(found.health.item(), found.outputs, found.priority, found.raw)
             if math.isnan(result.loss):
-                if self.recorder is not None:  # only the loss itself can explain a bad batch
+                if traced is not None:  # only the loss itself can explain a bad batch
                     self.gradients(batch)
                 raise result.non_finite_error()
         apply_gradients(self.optimizer, found.parameters, found.clipped)
@@ -97,13 +102,12 @@ class Step:
         states = self.optimizer.state
         moments = [x for parameter in found.parameters for x in states[parameter].values()]
         guarded = [x.detach() for x in (*found.parameters, *moments) if isinstance(x, Tensor)]
-        before = [torch.empty_like(tensor) for tensor in guarded]
-        copy_all(before, guarded)
+        before = [tensor.clone() for tensor in guarded]
         accepted = ~found.health.isnan()
         apply_gradients(self.optimizer, found.parameters, found.clipped)
         for tensor, old in (*zip(guarded, before, strict=True), *statistics):
             if tensor.device == accepted.device:  # a step count on the host advances regardless
                 torch.where(accepted, tensor, old, out=tensor)
         if weight:
-            self.targets.blend(accepted.double() * weight)
+            self.targets.blend(accepted.to(found.health.dtype) * weight)
         return UpdateResult(found.health, found.outputs, found.priority, found.raw)

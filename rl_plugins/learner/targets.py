@@ -1,15 +1,18 @@
 """Target networks: hard or Polyak updates at an interval, buffers included."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.objectives import HardUpdate, LossModule, SoftUpdate
 from torchrl.objectives.utils import TargetNetUpdater
 
+from rl_plugins.objectives._networks import live_networks
+
 
 class TargetPairs:
-    """Each target tensor of a loss, with the online tensor that it follows."""
+    """Each target tensor of a loss, with the online tensor that it follows. They are looked up at each use."""
 
     def __init__(self, loss: LossModule) -> None:
         self._trees = [
@@ -17,23 +20,39 @@ class TargetPairs:
             for name, target in loss.named_children()
             if name.startswith("target_") and name.endswith("_params")
         ]
+        self.live = [network for network in live_networks(loss) if network.target is not None]
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for sources, targets in self._trees:
+            yield from ((source, targets.get(key)) for key, source in sources.items(True, True))
+        for network in self.live:
+            yield from _paired(network.network, network.target)
 
     @torch.no_grad()
     def blend(self, weight: float | Tensor) -> None:
-        """Move target weights ``weight`` of the way. Unless that is 0, copy buffers and frozen weights."""
+        """Move target weights ``weight`` of the way. Unless that is 0, copy buffers."""
         moved = set()  # a layer that is registered twice must move once
-        for sources, targets in self._trees:
-            for key, source in sources.items(True, True):
-                target = targets.get(key)
-                if (address := target.data_ptr()) == source.data_ptr() or address in moved:
-                    continue
-                moved.add(address)
-                if source.requires_grad:
-                    target.lerp_(source, weight.to(target.dtype) if isinstance(weight, Tensor) else weight)
-                elif isinstance(weight, Tensor):
-                    target.copy_(torch.where(weight > 0, source, target))
-                elif weight > 0:
-                    target.copy_(source)
+        for source, target in self:
+            if (address := target.data_ptr()) == source.data_ptr() or address in moved:
+                continue
+            moved.add(address)
+            if isinstance(source, nn.Parameter) and source.is_floating_point():
+                target.lerp_(source, weight.to(target.dtype) if isinstance(weight, Tensor) else weight)
+            elif isinstance(weight, Tensor):
+                target.copy_(torch.where(weight > 0, source, target))
+            elif weight > 0:
+                target.copy_(source)
+
+
+def _paired(online: nn.Module, target: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """By position, as in SB3, so that either may be wrapped or scripted."""
+    sources, targets = ([*module.parameters(), *module.buffers()] for module in (online, target))
+    if [x.shape for x in sources] != [x.shape for x in targets]:
+        raise ValueError(
+            "The target network no longer has the parameters and buffers of the network that it follows. "
+            "Make the same change to both."
+        )
+    return zip(sources, targets, strict=True)
 
 
 class TargetUpdate(TargetNetUpdater):
@@ -47,11 +66,17 @@ class TargetUpdate(TargetNetUpdater):
             raise ValueError(f"tau must be in (0, 1], got {tau}.")
         if interval < 1:
             raise ValueError(f"The target update interval must be at least 1, got {interval}.")
-        super().__init__(loss_module)
+        self._pairs = TargetPairs(loss_module)
+        if self._pairs.live:  # TorchRL's constructor would overwrite the targets
+            self.loss_module, self.initialized = loss_module, True
+        else:
+            super().__init__(loss_module)
         self.tau = tau
         self.interval = interval
         self.counter = 0
-        self._pairs = TargetPairs(loss_module)
+
+    def __repr__(self) -> str:
+        return f"TargetUpdate(tau={self.tau}, interval={self.interval})"
 
     def step(self) -> None:
         if weight := next_weight(self):

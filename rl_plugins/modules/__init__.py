@@ -7,6 +7,8 @@ from rl_plugins.modules.acting_rules import (
     MeanPlusStd,
     MemberPerEpisode,
 )
+from rl_plugins.modules.agents.adapter import AgentModule
+from rl_plugins.modules.agents.protocol import Agent, Decision
 from rl_plugins.modules.bound_rules import SafeAction, SelectBound
 from rl_plugins.modules.context_encoders import (
     ContextEncoder,
@@ -24,9 +26,12 @@ from rl_plugins.modules.reward_model import RewardModel
 from rl_plugins.modules.task_latent import TaskLatent
 
 __all__ = [
+    "Agent",
+    "AgentModule",
     "CandidateScorer",
     "ContextEncoder",
     "ContextFeatures",
+    "Decision",
     "DeterministicContextEncoder",
     "EnsembleLinear",
     "EnsembleQNetwork",

@@ -4,19 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDictBase, unravel_key
+from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
-from torchrl.data import TensorSpec
+from torchrl.data import Categorical, OneHot, TensorSpec
 from torchrl.envs import TensorDictPrimer
 from torchrl.modules import EGreedyModule
 
-from rl_plugins.functional import anneal, masked_argmax, mean_plus_std, member_values, vote_scores
-from rl_plugins.modules._acting import DiscreteActor, index_primer, is_exploring, read_carried, sibling
+from rl_plugins.functional import anneal
+from rl_plugins.modules.agents.adapter import Adapter, StatePrimer, is_exploring
+from rl_plugins.modules.agents.protocol import Agent, as_given
+from rl_plugins.modules.agents.values import EnsembleAgent
 from rl_plugins.modules.q_networks import resample_noise
 
 
-class EnsembleRule(DiscreteActor):
+class EnsembleRule(Adapter):
     """Reads ``[*, members, actions]`` values and takes the valid action with the best score."""
 
     def __init__(
@@ -27,22 +29,25 @@ class EnsembleRule(DiscreteActor):
         action_key: NestedKey = "action",
         action_mask_key: NestedKey | None = None,
     ) -> None:
+        if type(spec) not in (OneHot, Categorical):
+            raise TypeError(
+                f"{type(self).__name__} needs one discrete action (a OneHot or Categorical spec), got "
+                f"{type(spec).__name__}. Discretize a continuous one, as with TorchRL's ActionDiscretizer."
+            )
         super().__init__(spec, action_key, action_mask_key)
         self.action_value_key = action_value_key
-        self.in_keys = [action_value_key, *self._mask_keys]
-        self.out_keys = [action_key]
 
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        values = tensordict[self.action_value_key].detach()
-        if values.ndim < tensordict.ndim + 2:
+    def _state_keys(self) -> list[NestedKey]:
+        return []
+
+    def _observation(self, data: TensorDictBase) -> Any:
+        values = data[self.action_value_key]
+        if values.ndim < data.ndim + 2:
             raise ValueError(
                 f"{self.action_value_key!r} has shape {tuple(values.shape)}; expected [*, members, actions]."
             )
         self._require_actions(values.shape[-1])
-        return self._write_action(tensordict, self._choose(tensordict, values, self._read_mask(tensordict)))
-
-    def _choose(self, data: TensorDictBase, values: Tensor, mask: Tensor | None) -> Tensor:
-        raise NotImplementedError
+        return values
 
 
 class MemberPerEpisode(EnsembleRule):
@@ -61,31 +66,34 @@ class MemberPerEpisode(EnsembleRule):
         **keys: Any,
     ) -> None:
         super().__init__(spec, **keys)
-        self.is_init_key = is_init_key
-        self.agent_shape = tuple(agent_shape)
-        self._member_key = sibling(self.action_key, "member")
-        self.in_keys = [*self.in_keys, self._member_key, is_init_key]
-        self.out_keys = [*self.out_keys, self._member_key, unravel_key(("next", self._member_key))]
+        self.is_init_key, self.agent_shape = is_init_key, tuple(agent_shape)
+        self._declare_keys(self.action_value_key)
+        self.out_keys = [self.action_key, *self._state_keys(), *self.out_keys[1:]]
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
         """The transform that makes an environment carry ``member``."""
-        return index_primer(self._member_key, self.agent_shape)
+        return StatePrimer(self._agent(), self._state_keys(), self.agent_shape)
 
-    def _choose(self, data: TensorDictBase, values: Tensor, mask: Tensor | None) -> Tensor:
-        member = read_carried(data, self._member_key)
-        if is_exploring():
-            scores, member = member_values(values, member, self._read_is_init(data, self.is_init_key, member))
-        else:
-            scores = vote_scores(values, mask)
-        data.set(self._member_key, member).set(("next", self._member_key), member.clone())
-        return masked_argmax(scores, mask)
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        (key,) = self._state_keys()
+        return tensordict.set(key, super().forward(tensordict)["next", key].clone())  # the one that acted
+
+    def _agent(self) -> Agent:
+        return EnsembleAgent(as_given, True, "vote")
+
+    def _state_keys(self) -> list[NestedKey]:
+        return Adapter._state_keys(self)
 
 
 class MajorityVote(EnsembleRule):
     """Takes the action that most members rank first. The mean value settles a tie."""
 
-    def _choose(self, data: TensorDictBase, values: Tensor, mask: Tensor | None) -> Tensor:
-        return masked_argmax(vote_scores(values, mask), mask)
+    def __init__(self, spec: TensorSpec, **keys: Any) -> None:
+        super().__init__(spec, **keys)
+        self._declare_keys(self.action_value_key)
+
+    def _agent(self) -> Agent:
+        return EnsembleAgent(as_given, False, "vote")
 
 
 class MeanPlusStd(EnsembleRule):
@@ -96,9 +104,10 @@ class MeanPlusStd(EnsembleRule):
     def __init__(self, spec: TensorSpec, kappa: float = 0.0, **keys: Any) -> None:
         super().__init__(spec, **keys)
         self.register_buffer("kappa", torch.tensor(float(kappa)))
+        self._declare_keys(self.action_value_key)
 
-    def _choose(self, data: TensorDictBase, values: Tensor, mask: Tensor | None) -> Tensor:
-        return masked_argmax(mean_plus_std(values, self.kappa), mask)
+    def _agent(self) -> Agent:
+        return EnsembleAgent(as_given, False, "mean", self.kappa)
 
 
 class ExponentialEGreedy(EGreedyModule):

@@ -1,5 +1,6 @@
 """Acting on Q's lower, middle and upper heads."""
 
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -8,10 +9,10 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.data import TensorSpec
 
-from rl_plugins.functional import safe_action
-from rl_plugins.functional.bounds import BOUNDS, require_beta, split_bounds
-from rl_plugins.modules._acting import is_exploring
+from rl_plugins.functional.bounds import BOUNDS, require_beta, select_bound
 from rl_plugins.modules.acting_rules import EnsembleRule
+from rl_plugins.modules.agents.protocol import Agent
+from rl_plugins.modules.agents.values import EnsembleAgent, SafeAgent
 from rl_plugins.modules.reward_model import RewardModel
 
 
@@ -27,8 +28,7 @@ class SelectBound(TensorDictModuleBase):
         self.out_keys = [action_value_key]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        values = split_bounds(tensordict[self.in_keys[0]])
-        return tensordict.set(self.out_keys[0], values.select(-3, BOUNDS.index(self.bound)))
+        return tensordict.set(self.out_keys[0], select_bound(tensordict[self.in_keys[0]], self.bound))
 
 
 class SafeAction(EnsembleRule):
@@ -59,10 +59,16 @@ class SafeAction(EnsembleRule):
         self.threshold = threshold
         self.beta = require_beta(beta)
         self.observation_key = observation_key
-        self.in_keys = [*self.in_keys, observation_key]
         self.register_buffer("epsilon", torch.tensor(float(epsilon)))
+        self._declare_keys(self.action_value_key)
+        self.in_keys = [*self.in_keys, observation_key]
 
-    def _choose(self, data: TensorDictBase, values: Tensor, mask: Tensor | None) -> Tensor:
-        lower, upper = self.model.action_bounds(data[self.observation_key], self.beta, values.shape[:-2])
-        epsilon = float(self.epsilon) if is_exploring() else 0.0
-        return safe_action(values.mean(-2), lower, upper, self.threshold, epsilon, mask)
+    def _agent(self) -> Agent:
+        values = EnsembleAgent(itemgetter(0), False, "mean")
+        return SafeAgent(values, self._reward_bounds, self.threshold, float(self.epsilon))
+
+    def _observation(self, data: TensorDictBase) -> Any:
+        return super()._observation(data), data[self.observation_key]
+
+    def _reward_bounds(self, observed: Any, shape: torch.Size) -> tuple[Tensor, Tensor]:
+        return self.model.action_bounds(observed[1], self.beta, shape)

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 
 import torch
-from tensordict import NestedKey, TensorDictBase, unravel_key
+from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.data import TensorSpec
 from torchrl.envs import TensorDictPrimer
 from torchrl.modules import MLP
 
-from rl_plugins.functional import anneal, continue_or_switch, log_prob_and_entropy
-from rl_plugins.modules._acting import Actor, index_primer, is_exploring, read_carried, sibling, unclipped_key
+from rl_plugins.functional import anneal
+from rl_plugins.modules.agents.adapter import Adapter, StatePrimer, sibling
+from rl_plugins.modules.agents.options import OptionAgent
+from rl_plugins.modules.agents.protocol import Agent, as_given
 
 HEAD_KEYS = ("option_value", "termination", "action_logits")
 GAUSSIAN_HEAD_KEYS = ("option_value", "termination", "loc", "scale")
@@ -118,7 +120,7 @@ class OptionCriticNetwork(TensorDictModule):
         super().__init__(module, [in_key], [sibling(in_key, name) for name in heads.out_keys])
 
 
-class OptionCriticActor(Actor):
+class OptionCriticActor(Adapter):
     """Follows an option until it ends, then picks the next ε-greedily (call-and-return).
 
     The option travels in the TensorDict: the environment needs an ``InitTracker`` and this module's
@@ -152,7 +154,7 @@ class OptionCriticActor(Actor):
     ) -> None:
         if not (0 <= eps_init <= 1 and 0 <= eps_end <= 1 and annealing_num_steps > 0):
             raise ValueError("eps_init and eps_end must be in [0, 1], and annealing_num_steps positive.")
-        super().__init__(spec, action_key)
+        super().__init__(spec, action_key, None)
         names = [key if isinstance(key, str) else key[-1] for key in network.out_keys]
         if (len(names) < 4 or names[-1] == "action_logits") if self.continuous else names[-1] == "scale":
             raise TypeError(
@@ -166,38 +168,23 @@ class OptionCriticActor(Actor):
         device = next(network.parameters()).device
         self.register_buffer("epsilon", torch.tensor(float(eps_init), device=device))
         self.register_buffer("frames", torch.tensor(0, device=device))
-        self._previous_key = sibling(action_key, "previous_option")
-        self._written = [sibling(action_key, key) for key in ("option", "option_switched", "option_epsilon")]
-        self._written += [unravel_key(("next", self._previous_key)), sibling(action_key, "action_log_prob")]
-        self.in_keys = [*network.in_keys, self._previous_key, is_init_key]
-        self.out_keys = [action_key, *self._written, *[unclipped_key(action_key)] * self.continuous]
+        self._declare_keys(*network.in_keys)
+        self.out_keys[4:6] = self.out_keys[5], self.out_keys[4]  # callers may take the outputs by position
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
         """The transform that makes an environment carry ``previous_option``."""
-        return index_primer(self._previous_key, self.agent_shape)
+        return StatePrimer(self._agent(), self._state_keys(), self.agent_shape)
 
     def step(self, frames: int = 1) -> None:
         """Advance ε's schedule."""
         self.frames += frames
         self.epsilon.fill_(anneal(self.eps_init, self.eps_end, int(self.frames) / self.annealing_num_steps))
 
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        with torch.no_grad():
-            heads = self.network(tensordict.select(*self.network.in_keys).clone(False))
-        outputs = [heads.get(key) for key in self.network.out_keys]
-        scale = outputs.pop() if self.continuous else None
-        values, termination, logits = outputs[-3:]
-        self._require_actions(logits.shape[-1])
-        previous = read_carried(tensordict, self._previous_key)
-        is_first = self._read_is_init(tensordict, self.is_init_key, previous)
-        exploring = is_exploring()
-        action, option, switched = continue_or_switch(
-            values, termination, logits, previous, is_first, self.epsilon, not exploring, scale
-        )
-        epsilon = (self.epsilon * exploring).expand_as(option).clone()
-        log_prob = log_prob_and_entropy(logits, option, action, scale)[0]
-        for key, value in zip(
-            self._written, (option, switched, epsilon, option.clone(), log_prob), strict=True
-        ):
-            tensordict.set(key, value)
-        return self._write_action(tensordict, action)
+    def _agent(self) -> Agent:
+        return OptionAgent(as_given, self.epsilon, with_log_prob=True)
+
+    def _observation(self, data: TensorDictBase) -> list[Tensor]:
+        output = self.network(data.select(*self.network.in_keys).clone(False))
+        heads = [output.get(key) for key in self.network.out_keys[-4 if self.continuous else -3 :]]
+        self._require_actions(heads[2].shape[-1])
+        return heads

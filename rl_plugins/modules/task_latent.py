@@ -3,9 +3,10 @@
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torchrl.data import Unbounded
 from torchrl.envs import TensorDictPrimer
 
+from rl_plugins.modules.agents.adapter import StatePrimer
+from rl_plugins.modules.agents.belief import BeliefAgent
 from rl_plugins.modules.context_encoders import ContextEncoder
 
 
@@ -46,7 +47,7 @@ class TaskLatent(TensorDictModuleBase):
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
         """The transform that adds each transition to the belief, and keeps that from episode to episode."""
-        return _BeliefPrimer(self.encoder, self.latent_key)
+        return StatePrimer(BeliefAgent(self.encoder), ["task_belief", self.latent_key])
 
     @torch.no_grad()
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -57,37 +58,11 @@ class TaskLatent(TensorDictModuleBase):
             )
         episode, is_init, belief, latent = (tensordict[key] for key in self.in_keys)
         belief = torch.where(is_init & (episode == 0), 0, belief)
-        if is_init.any():
-            mean, variance = self.encoder.posterior(torch.where(episode < self.prior_episodes, 0, belief))
-            latent = torch.where(
-                is_init, self.encoder.sample(mean, variance) if self.sample else mean, latent
-            )
+        informed = torch.where(episode < self.prior_episodes, 0, belief)
+        latent = BeliefAgent(self.encoder).episode_latent(
+            (informed, latent), is_init[..., 0], not self.sample
+        )
         is_context = episode < (self.context_episodes or torch.inf)
         for key, value in zip(self.out_keys, (belief, latent, is_context), strict=True):
             tensordict.set(key, value)
         return tensordict
-
-
-class _BeliefPrimer(TensorDictPrimer):
-    def __init__(self, encoder: ContextEncoder, latent_key: NestedKey) -> None:
-        sizes = {"task_belief": encoder.belief_size, latent_key: encoder.latent_dim}
-        dtype = encoder.prior_belief().dtype
-        super().__init__({key: Unbounded((n,), dtype=dtype) for key, n in sizes.items()}, expand_specs=True)
-        self.__dict__["encoder"] = encoder  # not a submodule, or the env would set its device and mode
-        # TorchRL hides the last step from a reset, so this environment's transform hands the belief across.
-        self._latest: torch.Tensor | None = None
-
-    @torch.no_grad()
-    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        step = tensordict.copy().set("next", next_tensordict).to(self.encoder.prior_belief().device)
-        row = self.encoder.features(step).unsqueeze(-2)
-        belief = self.encoder.update(step["task_belief"], row, step.get("is_context", None))
-        belief = belief.to(tensordict["task_belief"].device)
-        self._latest = belief.clone()
-        return super()._step(tensordict, next_tensordict.set("task_belief", belief))
-
-    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        tensordict_reset = super()._reset(tensordict, tensordict_reset)
-        if self._latest is not None:
-            tensordict_reset.set("task_belief", self._latest.clone())
-        return tensordict_reset

@@ -11,7 +11,7 @@ from rl_plugins.functional import pick
 from rl_plugins.functional.policy_gradient import joint
 from rl_plugins.functional.tensors import require_shape
 from rl_plugins.objectives._advantage import AdvantageLoss
-from rl_plugins.objectives._contract import frozen
+from rl_plugins.objectives._networks import frozen
 
 
 class ActorCriticLoss(AdvantageLoss):

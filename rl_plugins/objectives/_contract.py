@@ -1,23 +1,20 @@
 """What all of this package's losses share of TorchRL's loss contract."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
-from tensordict import NestedKey, TensorDictBase, unravel_key
-from tensordict.nn import TensorDictModuleBase
+from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
 from torch import Tensor, nn
-from torchrl.modules import NoisyLinear
 from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.common import AUTO_LOSS_MASK_KEYS
 from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, ValueEstimatorBase
 from torchrl.objectives.value.functional import td0_return_estimate
 
-from rl_plugins._torch_internals import submodules
 from rl_plugins.functional import lambda_returns
+from rl_plugins.functional.returns import trajectory_ends
 from rl_plugins.functional.tensors import masked_reduce, require_shape
-from rl_plugins.modules import resample_noise
+from rl_plugins.objectives._networks import LiveNetwork, Role, frozen, live_networks, run
 
 
 class TemporalDifferenceLoss(LossModule):
@@ -59,6 +56,38 @@ class TemporalDifferenceLoss(LossModule):
         self.value_type = next(name for name, known in self._estimators.items() if known is kind)
         self.set_keys()
         return self
+
+    def convert_to_functional(self, module: Any, module_name: str, *args: Any, **kwargs: Any) -> None:
+        """As in TorchRL, unless the module is to run as it is."""
+        if isinstance(module, nn.Module) and live_networks(module):
+            self.add_module(module_name, module)
+        else:
+            super().convert_to_functional(module, module_name, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """A live network's ``*_params`` are a new view at each use, which cannot fall out of date."""
+        if name.endswith("_params"):
+            owner = name.removeprefix("target_").removesuffix("_params")
+            if owner not in vars(self) and (network := getattr(self, owner, None)) is not None:
+                params = TensorDict.from_module(network)
+                if name.startswith("target_") and getattr(network, "target", None) is not None:
+                    params.set("network", params["target"])
+                return params.exclude("target")
+        return super().__getattr__(name)
+
+    def _run(self, name: str, data: TensorDictBase, role: Role = "online") -> Any:
+        """The outputs, by key, of the network called ``name``. ``data`` is left alone."""
+        network = getattr(self, name)
+        if isinstance(network, LiveNetwork):
+            return network.outputs(data, role)
+        if role in ("online", "fixed"):
+            return run(network, self._params(name, role), data)
+        with frozen(network):
+            return run(network, self._params(name, role), data)
+
+    def _params(self, name: str, role: Role) -> TensorDictBase:
+        params = getattr(self, f"target_{name}_params" if role == "target" else f"{name}_params")
+        return params.detach() if role == "fixed" else params
 
     def _register_coefficients(self, **coefficients: float | None) -> None:
         """As buffers, so that assigning to one takes effect in a compiled update too."""
@@ -154,12 +183,11 @@ class TemporalDifferenceLoss(LossModule):
 
     def _with_breaks(self, done: Tensor, data: TensorDictBase, time_dim: int) -> Tensor:
         """Adds the steps that the next does not continue, as where a flat batch joins two environments."""
-        if data.get(key := ("collector", "traj_ids"), None) is not None:
-            trajectory = self._read_per_item(data, key, done.shape)
-            done = done | (trajectory.roll(-1, time_dim) != trajectory)
-        if data.get(is_init := getattr(self.tensor_keys, "is_init", "is_init"), None) is not None:
-            done = done | self._read_per_item(data, is_init, done.shape).bool().roll(-1, time_dim)
-        return done
+        trajectory, is_init = (
+            None if data.get(key, None) is None else self._read_per_item(data, key, done.shape)
+            for key in (("collector", "traj_ids"), getattr(self.tensor_keys, "is_init", "is_init"))
+        )
+        return trajectory_ends(done, trajectory, is_init, time_dim)
 
     def _read_discount(self, data: TensorDictBase, shape: Sequence[int]) -> Tensor | None:
         """Each transition's own discount, if the batch holds n-step transitions."""
@@ -186,31 +214,6 @@ def checked_reduction(reduction: str | None) -> str:
     if reduction not in (None, "mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}.")
     return reduction or "mean"
-
-
-def run(network: TensorDictModuleBase, params: TensorDictBase, data: TensorDictBase) -> TensorDictBase:
-    """``network``'s outputs under ``params``, with fresh noise in any noisy layer. ``data`` is left alone."""
-    with params.to_module(network, preserve_module_state=False):
-        resample_noise(network)
-        return network(data.select(*network.in_keys, strict=False).clone(False))
-
-
-@contextmanager
-def frozen(network: nn.Module) -> Iterator[None]:
-    """For targets: no gradients, no dropout, and normalization by running statistics."""
-    layers = [
-        layer
-        for layer in submodules(network)
-        if layer.training and not isinstance(layer, NoisyLinear) and next(layer.children(), None) is None
-    ]
-    for layer in layers:
-        vars(layer)["training"] = False
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for layer in layers:
-            vars(layer)["training"] = True
 
 
 def _time_dim(data: TensorDictBase, estimator: ValueEstimatorBase) -> int:

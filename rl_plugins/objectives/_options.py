@@ -14,8 +14,9 @@ from rl_plugins.functional import (
     pick,
     termination_advantage,
 )
-from rl_plugins.modules._acting import unclipped_key
-from rl_plugins.objectives._contract import TemporalDifferenceLoss, frozen, run
+from rl_plugins.modules.agents.adapter import unclipped_key
+from rl_plugins.objectives._contract import TemporalDifferenceLoss
+from rl_plugins.objectives._networks import Role
 
 
 class Heads(NamedTuple):
@@ -74,9 +75,9 @@ class OptionLoss(TemporalDifferenceLoss):
             acted.append(keys.epsilon)
         return self._transition_keys(self.network.in_keys, *acted, *others)
 
-    def _heads(self, params: TensorDictBase, data: TensorDictBase) -> Heads:
+    def _heads(self, data: TensorDictBase, role: Role = "online") -> Heads:
         keys = self.tensor_keys
-        output = run(self.network, params, data)
+        output = self._run("network", data, role)
         values = output[keys.option_value]
         return Heads(
             values,
@@ -106,10 +107,9 @@ class OptionLoss(TemporalDifferenceLoss):
     def _value_targets(self, data: TensorDictBase) -> Tensor:
         """Returns that pay the deliberation cost, and bootstrap from the arrival value."""
         keys, following = self.tensor_keys, data.get("next")
-        with frozen(self.network):
-            values, termination, *_ = self._heads(self.target_network_params, following)
-            if self.delay_value:  # β is that of the network that acts
-                termination = self._heads(self.network_params, following).termination
+        values, termination, *_ = self._heads(following, "target")
+        if self.delay_value:  # β is that of the network that acts
+            termination = self._heads(following, "frozen").termination
         shape = values.shape[:-1]
         option, switched, is_first, reward = (
             self._read_scalar(data, key, shape)

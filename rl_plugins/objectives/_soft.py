@@ -1,5 +1,6 @@
 """What continuous and discrete SAC share."""
 
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 from torchrl.objectives import distance_loss
 
 from rl_plugins.functional.tensors import masked_reduce
-from rl_plugins.objectives._contract import TemporalDifferenceLoss, frozen, run
+from rl_plugins.objectives._contract import TemporalDifferenceLoss
+from rl_plugins.objectives._networks import LiveNetwork, Role, frozen, run
 
 
 class PolicyValue(NamedTuple):
@@ -44,11 +46,9 @@ class SoftActorCritic(TemporalDifferenceLoss):
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         alpha = self._alpha.reshape(())
-        policy = self._policy_value(self._states(tensordict).detach(), self.qvalue_network_params.detach())
-        with frozen(self.actor_network), frozen(self.qvalue_network):
-            following = self._policy_value(
-                self._states(tensordict, "next"), self.target_qvalue_network_params
-            )
+        policy = self._policy_value(self._states(tensordict).detach(), "fixed")
+        with frozen(self.actor_network):
+            following = self._policy_value(self._states(tensordict, "next"), "target")
         shape = policy.value.shape
         valid, weight = self._read_valid(tensordict, shape), self._read_weight(tensordict, shape)
 
@@ -80,7 +80,7 @@ class SoftActorCritic(TemporalDifferenceLoss):
         """
         devices = [self.log_alpha.device] if self.log_alpha.is_cuda else []
         with torch.random.fork_rng(devices), frozen(self.actor_network), frozen(self.qvalue_network):
-            policy = self._policy_value(self._states(tensordict), self.qvalue_network_params)
+            policy = self._policy_value(self._states(tensordict), "online")
             values = self._stored_values(tensordict, policy)
         valid = self._read_valid(tensordict, policy.value.shape)
         named = {f"q{i}": q for i, q in enumerate(values.unbind(-1), 1)}
@@ -99,7 +99,7 @@ class SoftActorCritic(TemporalDifferenceLoss):
     def _make_vmap(self) -> None:
         """TorchRL stores a closure here, which keeps its loss from being pickled."""
 
-    def _policy_value(self, states: TensorDictBase, critic_params: TensorDictBase) -> PolicyValue:
+    def _policy_value(self, states: TensorDictBase, critics: Role) -> PolicyValue:
         raise NotImplementedError
 
     def _stored_values(self, data: TensorDictBase, policy: PolicyValue) -> Tensor:
@@ -114,31 +114,38 @@ class SoftActorCritic(TemporalDifferenceLoss):
 
     def _distribution_parameters(self, states: TensorDictBase) -> dict[str, Tensor]:
         """The arguments of the actor's distribution, by name."""
-        with self.actor_network_params.to_module(self.actor_network, preserve_module_state=False):
-            output = self.actor_network.get_dist_params(states.clone(False))
-        head = self.actor_network[-1]
+        *body, head = self.actor_network.module
+        if isinstance(body[0], LiveNetwork):
+            output = body[0].outputs(states, "online")
+        else:
+            with self.actor_network_params.to_module(self.actor_network, preserve_module_state=False):
+                output = self.actor_network.get_dist_params(states.clone(False))
         return {name: output.get(key) for name, key in zip(head.dist_keys, head.in_keys, strict=True)}
 
-    def _critics(
-        self, inputs: TensorDictBase, params: TensorDictBase, key: NestedKey, like: Tensor
-    ) -> Tensor:
+    def _critics(self, inputs: TensorDictBase, role: Role, key: NestedKey, like: Tensor) -> Tensor:
         """For outputs shaped ``like`` ``[*, N]``, those of all critics as ``[*, critics, N]``."""
-
-        def output(params: TensorDictBase) -> Tensor:
-            return run(self.qvalue_network, params, inputs).get(key)
-
         if self.num_qvalue_nets is None:
-            values = output(params)
-        elif self.deactivate_vmap:
-            values = torch.stack([output(each) for each in params.unbind(0)], -2)
+            values = self._run("qvalue_network", inputs, role).get(key)
         else:
-            values = torch.vmap(output, randomness=self.vmap_randomness)(params).movedim(0, -2)
+            values = self._each_critic(inputs, role, key)
         if values.ndim != like.ndim + 1 or values.shape[:-2] + values.shape[-1:] != like.shape:
             raise ValueError(
                 f"The critics' {key!r} has shape {tuple(values.shape)}; expected {tuple(like.shape)} for "
                 "each, which with num_qvalue_nets=None means a second-to-last dimension over the critics."
             )
         return values
+
+    def _each_critic(self, inputs: TensorDictBase, role: Role, key: NestedKey) -> Tensor:
+        """For the copies that TorchRL makes of a single critic."""
+
+        def output(params: TensorDictBase) -> Tensor:
+            return run(self.qvalue_network, params, inputs).get(key)
+
+        params = self._params("qvalue_network", role)
+        with frozen(self.qvalue_network) if role == "target" else nullcontext():
+            if self.deactivate_vmap:
+                return torch.stack([output(each) for each in params.unbind(0)], -2)
+            return torch.vmap(output, randomness=self.vmap_randomness)(params).movedim(0, -2)
 
 
 def checked_alpha(alpha_init: float) -> float:

@@ -9,6 +9,7 @@ from torchrl import objectives
 
 from rl_plugins.functional.tensors import pick
 from rl_plugins.objectives._contract import checked_reduction
+from rl_plugins.objectives._networks import Role
 from rl_plugins.objectives._soft import PolicyValue, SoftActorCritic, checked_alpha
 
 
@@ -96,10 +97,10 @@ class DiscreteSACLoss(SoftActorCritic, objectives.DiscreteSACLoss):
         self._set_up(reward_scale=reward_scale, qvalue_coeff=qvalue_coeff)
         self.set_keys(action=self._critic_action_key)
 
-    def _policy_value(self, states: TensorDictBase, critic_params: TensorDictBase) -> PolicyValue:
+    def _policy_value(self, states: TensorDictBase, critics: Role) -> PolicyValue:
         log_probs = self._distribution_parameters(states)["logits"].log_softmax(-1)
         probs = log_probs.exp()
-        values = self._critics(states, critic_params, self.tensor_keys.action_value, probs).amin(-2)
+        values = self._critics(states, critics, self.tensor_keys.action_value, probs).amin(-2)
         # An impossible action has log π = -inf, and 0 · -inf must count as 0.
         log_prob = (probs * log_probs.masked_fill(probs == 0, 0)).sum(-1)
         return PolicyValue(log_prob, (probs * values).sum(-1), {"probability": probs})
@@ -107,7 +108,5 @@ class DiscreteSACLoss(SoftActorCritic, objectives.DiscreteSACLoss):
     def _stored_values(self, data: TensorDictBase, policy: PolicyValue) -> Tensor:
         like = policy.outputs["probability"]
         action = self._read_action(data, like.shape[:-1], like.shape[-1])
-        values = self._critics(
-            self._states(data), self.qvalue_network_params, self.tensor_keys.action_value, like
-        )
+        values = self._critics(self._states(data), "online", self.tensor_keys.action_value, like)
         return pick(values, action.unsqueeze(-1).expand(values.shape[:-1]))

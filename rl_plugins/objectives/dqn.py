@@ -10,10 +10,10 @@ from torchrl import objectives
 from torchrl.envs import ExplorationType
 from torchrl.modules import QValueModule
 
-from rl_plugins._torch_internals import is_tracing
 from rl_plugins.functional import greedy_value, masked_reduce, pick
 from rl_plugins.functional.acting import require_valid_action
-from rl_plugins.objectives._contract import TemporalDifferenceLoss, checked_reduction, frozen, run
+from rl_plugins.objectives._contract import TemporalDifferenceLoss, checked_reduction
+from rl_plugins.objectives._networks import Role
 
 
 class DQNLoss(TemporalDifferenceLoss, objectives.DQNLoss):
@@ -98,9 +98,8 @@ class DQNLoss(TemporalDifferenceLoss, objectives.DQNLoss):
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         # Targets come first: fresh noise is written in place, and backward needs the online pass's.
-        with frozen(self.value_network):
-            next_value = self._next_value(tensordict)
-        values = self._values(self.value_network_params, tensordict)
+        next_value = self._next_value(tensordict)
+        values = self._values(tensordict, "online")
         shape, (n_heads, n_actions) = values.shape[:-2], values.shape[-2:]
         valid, weight = self._read_valid(tensordict, shape), self._read_weight(tensordict, shape)
         action = self._read_action(tensordict, shape, n_actions)
@@ -116,9 +115,9 @@ class DQNLoss(TemporalDifferenceLoss, objectives.DQNLoss):
             loss=self._reduce(loss, valid, weight), q_mean=masked_reduce(chosen.detach().mean(-1), valid)
         )
 
-    def _values(self, params: TensorDictBase, data: TensorDictBase) -> Tensor:
+    def _values(self, data: TensorDictBase, role: Role) -> Tensor:
         """Q as ``[*, heads, actions]``."""
-        return run(self.value_network, params, data)[self.tensor_keys.action_value].unsqueeze(-2)
+        return self._run("value_network", data, role)[self.tensor_keys.action_value].unsqueeze(-2)
 
     def _combine_heads(self, data: TensorDictBase, losses: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
         """Each transition's loss and priority, from those of its heads."""
@@ -126,15 +125,15 @@ class DQNLoss(TemporalDifferenceLoss, objectives.DQNLoss):
 
     def _next_value(self, data: TensorDictBase) -> Tensor:
         following = data.get("next")
-        values = self._values(self.target_value_network_params, following)
-        selector = self._values(self.value_network_params, following) if self.double_dqn else None
+        values = self._values(following, "target")
+        selector = self._values(following, "frozen") if self.double_dqn else None
         if self.tensor_keys.action_mask is None:
             return greedy_value(values, selector)
         shape = values.shape[:-2]
         mask = self._read(data, ("next", self.tensor_keys.action_mask), (*shape, values.shape[-1])).bool()
-        if not is_tracing():  # in a graph the target is -inf, and the learner reruns this to say why
-            exempt = self._read_scalar(data, ("next", self.tensor_keys.terminated), shape).bool()
-            if (valid := self._read_valid(data, shape)) is not None:
-                exempt = exempt | ~valid
-            require_valid_action(mask | exempt.unsqueeze(-1))
+        exempt = self._read_scalar(data, ("next", self.tensor_keys.terminated), shape).bool()
+        if (valid := self._read_valid(data, shape)) is not None:
+            exempt = exempt | ~valid
+        # In a graph the target is -inf instead, and the learner runs this again to say why.
+        require_valid_action(mask | exempt.unsqueeze(-1))
         return greedy_value(values, selector, mask.unsqueeze(-2).expand_as(values))

@@ -8,7 +8,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
 from rl_plugins.modules import EnsembleLinear
-from rl_plugins.objectives._contract import run
+from rl_plugins.objectives._networks import LiveNetwork, Role
 from rl_plugins.objectives.dqn import DQNLoss
 
 
@@ -54,6 +54,9 @@ class EnsembleDQNLoss(DQNLoss):
 
     def member_parameters(self) -> list[Tensor]:
         """The parameters whose first dimension is the head. ``Learner`` clips each head on its own."""
+        if isinstance(self.value_network, LiveNetwork):
+            layers = (x for x in self.value_network.network.modules() if isinstance(x, EnsembleLinear))
+            return [parameter for layer in layers for parameter in layer.parameters()]
         return [
             self.value_network_params.get((*path.split("."), name))
             for path, layer in self.value_network.named_modules()
@@ -61,9 +64,9 @@ class EnsembleDQNLoss(DQNLoss):
             for name, _ in layer.named_parameters()
         ]
 
-    def _values(self, params: TensorDictBase, data: TensorDictBase) -> Tensor:
+    def _values(self, data: TensorDictBase, role: Role) -> Tensor:
         key = self.tensor_keys.action_value
-        values = run(self.value_network, params, data)[key]
+        values = self._run("value_network", data, role)[key]
         if values.ndim < data.ndim + 2:
             raise ValueError(f"{key!r} has shape {tuple(values.shape)}; expected [*batch, heads, actions].")
         return values

@@ -87,7 +87,7 @@ class OptionCriticLoss(OptionLoss):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         # Targets come first: fresh noise is written in place, and backward needs the online pass's.
         returns = self._value_targets(tensordict)
-        heads = self._heads(self.network_params, tensordict)
+        heads = self._heads(tensordict)
         value, log_prob, entropy = self._score(tensordict, heads)
         valid, weight = self._read_valid(tensordict, value.shape), self._read_weight(tensordict, value.shape)
         error = returns - value

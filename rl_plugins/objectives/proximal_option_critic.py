@@ -8,7 +8,6 @@ from tensordict.nn import TensorDictModuleBase, dispatch
 from rl_plugins.functional import masked_reduce
 from rl_plugins.functional.option_critic import option_policy
 from rl_plugins.objectives._advantage import CLIPPED_OUTPUTS, ClippedLoss
-from rl_plugins.objectives._contract import frozen
 from rl_plugins.objectives._options import OptionLoss
 
 
@@ -93,7 +92,7 @@ class ProximalOptionCriticLoss(OptionLoss, ClippedLoss):
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         target = self._missing_targets(tensordict)
-        heads = self._heads(self.network_params, tensordict)
+        heads = self._heads(tensordict)
         value, log_prob, entropy = self._score(tensordict, heads)
         valid, weight = self._read_valid(tensordict, value.shape), self._read_weight(tensordict, value.shape)
         return TensorDict(
@@ -108,9 +107,8 @@ class ProximalOptionCriticLoss(OptionLoss, ClippedLoss):
         The policies' parameters go in too, for ``diagnostics``, and ``action_log_prob`` if it is missing.
         """
         keys = self.tensor_keys
-        with frozen(self.network):
-            heads = self._heads(self.network_params, rollout)
-            value, log_prob, _ = self._score(rollout, heads)
+        heads = self._heads(rollout, "frozen")
+        value, log_prob, _ = self._score(rollout, heads)
         rollout.setdefault(keys.sample_log_prob, log_prob)
         if heads.scale is None:
             rollout.set(keys.action_logits, heads.policy)
@@ -120,8 +118,7 @@ class ProximalOptionCriticLoss(OptionLoss, ClippedLoss):
 
     def diagnostics(self, rollout: TensorDictBase) -> dict[str, float]:
         """As ``ClipPPOLoss.diagnostics``, for the options that acted, since ``add_advantages(rollout)``."""
-        with frozen(self.network):
-            heads = self._heads(self.network_params, rollout)
+        heads = self._heads(rollout, "frozen")
         value = self._score(rollout, heads)[0]
         option = self._read_scalar(rollout, self.tensor_keys.option, value.shape)
         old, new = (

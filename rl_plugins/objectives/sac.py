@@ -12,6 +12,7 @@ from torchrl.modules import TanhNormal
 
 from rl_plugins.functional.soft_actor_critic import tanh_gaussian
 from rl_plugins.objectives._contract import checked_reduction
+from rl_plugins.objectives._networks import Role
 from rl_plugins.objectives._soft import PolicyValue, SoftActorCritic, checked_alpha
 
 
@@ -116,22 +117,22 @@ class SACLoss(SoftActorCritic, objectives.SACLoss):
         self.register_buffer("action_centre", ((high + low) / 2).to(self.log_alpha))
         self.register_buffer("action_radius", ((high - low) / 2).to(self.log_alpha))
 
-    def _policy_value(self, states: TensorDictBase, critic_params: TensorDictBase) -> PolicyValue:
+    def _policy_value(self, states: TensorDictBase, critics: Role) -> PolicyValue:
         parameters = self._distribution_parameters(states)
         loc, scale = parameters["loc"], parameters["scale"]
         pre_tanh, log_prob = tanh_gaussian(loc, scale, torch.randn_like(loc))
         action = self.action_centre + self.action_radius * pre_tanh.tanh()
         outputs = {"mu": loc, "log_std": scale.log(), "pre_tanh": pre_tanh}
-        return PolicyValue(log_prob, self._values(states, action, critic_params).amin(-1), outputs)
+        return PolicyValue(log_prob, self._values(states, action, critics).amin(-1), outputs)
 
     def _stored_values(self, data: TensorDictBase, policy: PolicyValue) -> Tensor:
         like = policy.outputs["mu"]
         action = self._read(data, self.tensor_keys.action, like.shape).detach().to(like)
-        return self._values(self._states(data), action, self.qvalue_network_params)
+        return self._values(self._states(data), action, "online")
 
-    def _values(self, states: TensorDictBase, action: Tensor, params: TensorDictBase) -> Tensor:
+    def _values(self, states: TensorDictBase, action: Tensor, role: Role) -> Tensor:
         inputs = states.clone(False).set(self._critic_action_key, action)
-        return self._critics(inputs, params, self.tensor_keys.state_action_value, action[..., :1]).squeeze(-1)
+        return self._critics(inputs, role, self.tensor_keys.state_action_value, action[..., :1]).squeeze(-1)
 
     def _penalty(self, outputs: dict[str, Tensor]) -> Tensor:
         return (

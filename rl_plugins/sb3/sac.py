@@ -1,6 +1,5 @@
 """SB3's SAC, trained by ``SACLoss``."""
 
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,30 +7,30 @@ import stable_baselines3
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.distributions import (
+    SquashedDiagGaussianDistribution,
+    StateDependentNoiseDistribution,
+)
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
 from stable_baselines3.sac import policies
 from stable_baselines3.sac.policies import SACPolicy
-from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
-from rl_plugins._torch_internals import set_mode
-from rl_plugins.learner import TargetUpdate
+from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.learner.optimizer_group import OptimizerGroup
+from rl_plugins.modules import Agent
 from rl_plugins.objectives import SACLoss
-from rl_plugins.sb3._bridge import PlainInputs, share_memory
-from rl_plugins.sb3._collection import OffPolicyCollection
-from rl_plugins.sb3._replay import ReplayTraining
-from rl_plugins.sb3._soft import PENALTIES, parse_ent_coef, tanh_gaussian_actor
+from rl_plugins.objectives._networks import LiveNetwork
+from rl_plugins.sb3.common.acting import PolicyAgent
+from rl_plugins.sb3.common.off_policy import OffPolicy
+from rl_plugins.sb3.common.policy import set_mode
+from rl_plugins.sb3.common.settings import FINITE_OR_TEXT, WEIGHT, setting
+from rl_plugins.sb3.common.soft import PENALTIES, parse_ent_coef, tanh_gaussian_actor
 
-_SB3_LOG_NAMES = {
-    "alpha": "ent_coef",
-    "loss_actor": "actor_loss",
-    "loss_qvalue": "critic_loss",
-    "loss_alpha": "ent_coef_loss",
-}
+_SB3_LOG_NAMES = {"ent_coef": "alpha", "actor_loss": "loss_actor", "critic_loss": "loss_qvalue"}
 
 
 class MlpPolicy(SACPolicy):
@@ -51,7 +50,7 @@ class MultiInputPolicy(MlpPolicy, policies.MultiInputPolicy):
     """For Dict observations."""
 
 
-class SAC(ReplayTraining, OffPolicyCollection, stable_baselines3.SAC):
+class SAC(OffPolicy, stable_baselines3.SAC):
     """SB3's ``SAC``: the same arguments, defaults, policies and files, and these keyword additions.
 
     Args:
@@ -63,7 +62,7 @@ class SAC(ReplayTraining, OffPolicyCollection, stable_baselines3.SAC):
         pre_tanh_penalty: weight of ‖u‖², where the action is tanh(u).
         max_grad_norm: the largest norm of all gradients together, or None.
         max_grad_value: the largest gradient entry, or None.
-        compile: run each update as one compiled graph.
+        compile: True runs updates and acting as compiled graphs, and ``"trace"`` as traced ones.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -71,9 +70,20 @@ class SAC(ReplayTraining, OffPolicyCollection, stable_baselines3.SAC):
         "CnnPolicy": CnnPolicy,
         "MultiInputPolicy": MultiInputPolicy,
     }
-    _action_spaces: ClassVar[tuple[type[spaces.Space], ...]] = (spaces.Box,)
-    _action_space_advice: ClassVar[str] = "For discrete actions, use an algorithm such as DQN or PPO."
+    _name = "SAC"
+    _action_spaces = (spaces.Box,)
+    _action_space_advice = "For discrete actions, use an algorithm such as DQN or PPO."
+    _unsaved = (*OffPolicy._unsaved, "_group")
     _group: OptimizerGroup | None = None
+
+    ent_coef = setting(FINITE_OR_TEXT)
+    target_entropy = setting(FINITE_OR_TEXT)
+    critic_learning_rate: float | Schedule | None = setting(WEIGHT)
+    ent_coef_learning_rate: float | Schedule | None = setting(WEIGHT)
+    reward_scale: float = setting(WEIGHT)
+    mean_penalty: float = setting(WEIGHT)
+    log_std_penalty: float = setting(WEIGHT)
+    pre_tanh_penalty: float = setting(WEIGHT)
 
     def __init__(
         self,
@@ -114,61 +124,52 @@ class SAC(ReplayTraining, OffPolicyCollection, stable_baselines3.SAC):
         pre_tanh_penalty: float = 0.0,
         max_grad_norm: float | None = None,
         max_grad_value: float | None = None,
-        compile: bool = False,
+        compile: Mode = False,
     ) -> None:
         if not parse_ent_coef(ent_coef)[1] and ent_coef_learning_rate is not None:
             raise ValueError(f"ent_coef={ent_coef!r} is fixed, so ent_coef_learning_rate would do nothing.")
-        with self._explaining_action_space():
-            super().__init__(
-                policy,
-                env,
-                learning_rate=learning_rate,
-                buffer_size=buffer_size,
-                learning_starts=learning_starts,
-                batch_size=batch_size,
-                tau=tau,
-                gamma=gamma,
-                train_freq=train_freq,
-                gradient_steps=gradient_steps,
-                action_noise=action_noise,
-                replay_buffer_class=replay_buffer_class,
-                replay_buffer_kwargs=replay_buffer_kwargs,
-                optimize_memory_usage=optimize_memory_usage,
-                n_steps=n_steps,
-                ent_coef=ent_coef,
-                target_update_interval=target_update_interval,
-                target_entropy=target_entropy,
-                use_sde=use_sde,
-                sde_sample_freq=sde_sample_freq,
-                use_sde_at_warmup=use_sde_at_warmup,
-                stats_window_size=stats_window_size,
-                tensorboard_log=tensorboard_log,
-                policy_kwargs=dict(policy_kwargs or {}),  # SB3 writes into it
-                verbose=verbose,
-                seed=seed,
-                device=device,
-                _init_setup_model=False,
-            )
-        self._init_learning(compile, max_grad_value)
-        self.max_grad_norm = max_grad_norm  # type: ignore[assignment]
+        self.max_grad_norm = max_grad_norm
         self.critic_learning_rate, self.ent_coef_learning_rate = critic_learning_rate, ent_coef_learning_rate
         self.reward_scale, self.mean_penalty = reward_scale, mean_penalty
         self.log_std_penalty, self.pre_tanh_penalty = log_std_penalty, pre_tanh_penalty
-        if _init_setup_model:
-            self._setup_model()
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            buffer_size=buffer_size,
+            learning_starts=learning_starts,
+            batch_size=batch_size,
+            tau=tau,
+            gamma=gamma,
+            train_freq=train_freq,
+            gradient_steps=gradient_steps,
+            action_noise=action_noise,
+            replay_buffer_class=replay_buffer_class,
+            replay_buffer_kwargs=replay_buffer_kwargs,
+            optimize_memory_usage=optimize_memory_usage,
+            n_steps=n_steps,
+            ent_coef=ent_coef,
+            target_update_interval=target_update_interval,
+            target_entropy=target_entropy,
+            use_sde=use_sde,
+            sde_sample_freq=sde_sample_freq,
+            use_sde_at_warmup=use_sde_at_warmup,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=dict(policy_kwargs or {}),  # SB3 writes into it
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=_init_setup_model,
+            compile=compile,
+            max_grad_value=max_grad_value,
+        )
 
     def _setup_model(self) -> None:
-        self._check_setup()
-        # Our buffer takes over SB3's arrays and gives the n-step returns, for Dict observations too.
-        given, self.n_steps = (self.n_steps, self.replay_buffer_class), 1
         super()._setup_model()
-        self.n_steps, self.replay_buffer_class = given
-        assert self.replay_buffer is not None
-        self._adopt_buffer(self.replay_buffer)
-        if self.ent_coef_optimizer is not None and self.log_ent_coef is not None:  # a loss needs a Parameter
+        if self.ent_coef_optimizer is not None and self.log_ent_coef is not None:  # so that the loss lists it
             self.log_ent_coef = nn.Parameter(self.log_ent_coef)
             self.ent_coef_optimizer.param_groups[0]["params"] = [self.log_ent_coef]
-        self._reset_learner()
 
     def _optimizer(self) -> OptimizerGroup:
         optimizers = [self.actor.optimizer, self.critic.optimizer, self.ent_coef_optimizer]
@@ -177,32 +178,38 @@ class SAC(ReplayTraining, OffPolicyCollection, stable_baselines3.SAC):
             self._group = OptimizerGroup(present)
         return self._group
 
-    def _build_loss(self) -> tuple[SACLoss, TargetUpdate]:
+    def _loss_parts(self) -> dict[str, Any]:
+        log_alpha = None if self.ent_coef_optimizer is None else self.log_ent_coef
+        return {
+            "actor": self.actor,
+            "critic": self.critic,
+            "target": self.critic_target,
+            "log_alpha": log_alpha,
+        }
+
+    @staticmethod
+    def _build_loss(actor: Any, critic: Any, target: Any, log_alpha: Tensor | None) -> SACLoss:  # type: ignore[override]
         loss = SACLoss(
-            tanh_gaussian_actor(_MeanAndStd(self.actor), ["observation"]),
-            TensorDictModule(_AllCritics(self.critic), ["observation", "action"], ["state_action_value"]),
+            tanh_gaussian_actor(actor, ["observation"], _mean_and_std),
+            LiveNetwork(critic, ["observation", "action"], ["state_action_value"], target, call=_all_critics),
             num_qvalue_nets=None,
             qvalue_coeff=0.5,
-            fixed_alpha=self.ent_coef_optimizer is None,
-            target_entropy=self.target_entropy,
-            **self._loss_coefficients(),
+            fixed_alpha=log_alpha is None,
+            target_entropy=0.0,
         )
-        if self.ent_coef_optimizer is not None:
-            loss.log_alpha = self.log_ent_coef
-        loss.make_value_estimator(gamma=self.gamma)
-        updater = self._target_updater(loss, self.tau, self.target_update_interval)
-        share_memory(self.critic_target, loss.target_qvalue_network_params)
-        return loss, updater
+        if log_alpha is not None:
+            del loss.log_alpha
+            loss.log_alpha = log_alpha
+        return loss
 
-    def _loss_coefficients(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("reward_scale", *PENALTIES)}
-
-    def _update_loss_settings(self) -> None:
-        super()._update_loss_settings()
-        self._set_coefficients(target_entropy=float(self.target_entropy), **self._loss_coefficients())
+    def _loss_coefficients(self) -> dict[str, float]:
+        own = {name: getattr(self, name) for name in ("reward_scale", "target_entropy", *PENALTIES)}
         if self.ent_coef_optimizer is None:
-            self.learner.loss.log_alpha.copy_(self.ent_coef_tensor.log())
-        self._set_target_timetable(self.tau, self.target_update_interval)
+            own["log_alpha"] = float(self.ent_coef_tensor.log())
+        return super()._loss_coefficients() | own
+
+    def _target_timetable(self) -> tuple[float, int]:
+        return self.tau, self.target_update_interval
 
     def _update_learning_rate(self, optimizers: Any) -> None:
         super()._update_learning_rate(optimizers)
@@ -213,44 +220,45 @@ class SAC(ReplayTraining, OffPolicyCollection, stable_baselines3.SAC):
             if optimizer is not None and rate is not None:
                 update_learning_rate(optimizer, FloatSchedule(rate)(self._current_progress_remaining))
 
-    def _choose_action(self, learning_starts: int, *args: Any) -> tuple[np.ndarray, np.ndarray]:
-        if self.num_timesteps < learning_starts or not self._has_stock_acting():
-            return super()._choose_action(learning_starts, *args)
-        noise, _ = args
-        scaled = self._act(self._last_obs)[0].cpu().numpy().reshape(-1, *(self.action_space.shape or ()))
-        if noise is not None:
-            scaled = np.clip(scaled + noise(), -1, 1)
-        return self.policy.unscale_action(scaled), scaled
+    def _agent(self) -> Agent:
+        return PolicyAgent(self.policy.actor)
 
     def _acting_module(self) -> nn.Module:
-        return self.actor
+        return self.policy.actor
 
-    def _acting_step(self, observation: Any, *state: Tensor) -> Sequence[Tensor]:
-        return [self.actor(observation)]
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if self.num_timesteps < learning_starts or not self._has_stock_acting():
+            return super()._sample_action(learning_starts, action_noise, n_envs)
+        scaled = self._agent_actions().reshape(-1, *(self.action_space.shape or ()))
+        if action_noise is not None:
+            scaled = np.clip(scaled + action_noise(), -1, 1)
+        return self.policy.unscale_action(scaled), scaled
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
-        """Take ``gradient_steps`` updates, and record what SB3 does, since callbacks read that."""
-        super().train(gradient_steps, batch_size)
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        if self._last_update is not None:
-            for ours, theirs in _SB3_LOG_NAMES.items():
-                self.logger.record(f"train/{theirs}", float(self._last_update.outputs[ours]))
+        """Take ``gradient_steps`` updates, each on a new sample."""
+        alpha = {} if self.ent_coef_optimizer is None else {"ent_coef_loss": "loss_alpha"}
+        self._record_means(self._train_on_replay(gradient_steps, batch_size), _SB3_LOG_NAMES | alpha)
 
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_group"]
-
-
-class _MeanAndStd(PlainInputs):
-    def compute(self, *inputs: Any) -> tuple[Tensor, Tensor]:
-        actor: Any = self.network
-        mean, log_std, extra = actor.get_action_dist_params(*inputs)
-        if not actor.use_sde:
-            return mean, log_std.exp()
-        # For any one state, gSDE's noise is Gaussian with this variance.
-        variance = extra["latent_sde"].square() @ actor.action_dist.get_std(log_std).square()
-        return mean, (variance + actor.action_dist.epsilon).sqrt()
+    def _record_diagnostics(self) -> None:
+        super()._record_diagnostics()
+        if self._last_batch is not None:
+            self._record("train", self.learner.loss.statistics(self._last_batch))
 
 
-class _AllCritics(PlainInputs):
-    def compute(self, *inputs: Any) -> Tensor:
-        return torch.stack(self.network(*inputs), -2)
+def _mean_and_std(actor: Any, observation: Any) -> tuple[Tensor, Tensor]:
+    if type(actor.action_dist) not in (SquashedDiagGaussianDistribution, StateDependentNoiseDistribution):
+        raise TypeError(
+            f"SAC trains a tanh-Gaussian policy by formula, not a {type(actor.action_dist).__name__}."
+        )
+    mean, log_std, extra = actor.get_action_dist_params(observation)
+    if not actor.use_sde:
+        return mean, log_std.exp()
+    # For any one state, gSDE's noise is Gaussian with this variance.
+    variance = extra["latent_sde"].square() @ actor.action_dist.get_std(log_std).square()
+    return mean, (variance + actor.action_dist.epsilon).sqrt()
+
+
+def _all_critics(critic: nn.Module, *inputs: Any) -> Tensor:
+    return torch.stack(critic(*inputs), -2)

@@ -15,10 +15,10 @@ from torchrl.data import Bounded
 from torchrl.modules import MLP, ProbabilisticActor, QValueActor, TanhNormal, ValueOperator
 from torchrl.objectives import HardUpdate, LossModule, SoftUpdate
 
-from rl_plugins import _torch_internals
 from rl_plugins.learner import Learner, NonFiniteError, TargetUpdate
 from rl_plugins.modules import OptionCriticNetwork
-from rl_plugins.objectives import DQNLoss, OptionCriticLoss
+from rl_plugins.objectives import DiscreteSACLoss, DQNLoss, OptionCriticLoss
+from tests.meta_support import discrete_sac_networks
 from tests.support import option_transitions, snapshot, transitions
 
 pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")
@@ -303,21 +303,52 @@ def test_keys_that_shared_a_tensor_when_traced_can_differ_later(trace_only):
 
 @inductor_config.patch({"cpp.cxx": ("no-such-compiler",)})
 def test_without_a_compiler_it_warns_once_and_runs_eagerly():
-    assert not _torch_internals.has_cpp_compiler()
     eager, compiled = dqn_learner(False), dqn_learner(True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert_in_step(eager, compiled)
-    assert sum("no C++ compiler" in str(warning.message) for warning in caught) == 1
+    assert sum("C++ compiler" in str(warning.message) for warning in caught) == 1
     assert compiled.n_graphs == 0
 
 
-def test_a_loss_that_cannot_be_traced_says_so_and_changes_nothing(trace_only):
-    learner = linear_learner(Linear(lambda w, x: (w * x).sum() * x[0].item()), compile=True)
+@pytest.mark.parametrize("mode", ["trace", True])
+def test_a_loss_that_cannot_be_traced_says_so_and_runs_eagerly(mode, trace_only):
+    learner = linear_learner(Linear(lambda w, x: (w * x).sum() * x[0].item()), compile=mode)
     learner.update(pull(1.0, 1.0))
-    with pytest.raises(RuntimeError, match="compile=False"):
-        learner.update(pull(1.0, 1.0))
-    assert learner.loss.weight.tolist() == [-1, -1]
+    with pytest.warns(UserWarning, match=r"eagerly.*\.item\(\)"):
+        learner.update(pull(2.0, 1.0))
+    assert learner.loss.weight.tolist() == [-5, -3]
+
+
+def test_a_compiler_that_cannot_build_is_quoted_and_updates_run_eagerly(monkeypatch):
+    def fail(*_):
+        raise OSError("C++ compile error\n\nCommand: g++\nx.cpp:1: fatal error: Python.h: No such file")
+
+    monkeypatch.setattr("rl_plugins.learner.graph.internals.compile_graph", fail)
+    with pytest.warns(UserWarning, match=r"eagerly.*Python\.h"):
+        assert_in_step(dqn_learner(False), dqn_learner(True))
+
+
+@pytest.mark.parametrize("mode", ["trace", True])
+def test_discrete_sacs_bounds_on_alpha_hold_in_a_graph(mode, trace_only):
+    def make(compile):
+        torch.manual_seed(1)
+        actor, critic = discrete_sac_networks(stacked=False)
+        bounds = {"min_alpha": 0.9, "max_alpha": 1.1, "target_entropy": 0.1}
+        loss = DiscreteSACLoss(actor, critic, num_actions=2, **bounds)
+        return Learner(loss, ADAM(loss.parameters()), target_updater=TargetUpdate(loss), compile=compile)
+
+    eager, traced = make(False), make(mode)
+    assert_in_step(eager, traced, 8)
+    assert traced.n_graphs == 1 and traced.update(transitions()).outputs["alpha"] == pytest.approx(0.9)
+
+
+@pytest.mark.parametrize("mode", [False, "trace", True])
+def test_grad_holds_the_clipped_gradient(mode, trace_only):
+    learner = linear_learner(max_grad_norm=1, compile=mode)
+    for x in (1.0, 2.0, 3.0):
+        learner.update(pull(x, -4.0))
+    assert learner.loss.weight.grad.tolist() == pytest.approx([0.6, -0.8])
 
 
 def test_bad_wiring_is_named():
@@ -328,6 +359,8 @@ def test_bad_wiring_is_named():
         Learner(Linear(), ADAM(loss.parameters())).update(pull(1.0, 1.0))
     with pytest.raises(ValueError, match="different loss"):
         linear_learner(target_updater=TargetUpdate(loss))
+    with pytest.raises(ValueError, match="'trace'"):
+        linear_learner(compile="fast")
     with pytest.raises(ValueError, match="max_grad_norm"):
         linear_learner(max_grad_norm=0)
     with pytest.raises(ValueError, match="target_updater"):
@@ -364,7 +397,7 @@ def test_the_graph_given_to_inductor_never_writes_to_its_inputs(monkeypatch):
 
         return run
 
-    monkeypatch.setattr("rl_plugins.learner.graph.compile_graph", checked)
+    monkeypatch.setattr("rl_plugins.learner.graph.internals.compile_graph", checked)
     eager, compiled = dqn_learner(False), dqn_learner(True)
     assert_in_step(eager, compiled)
     assert compiled.n_graphs == 1

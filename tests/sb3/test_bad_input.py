@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from rl_plugins import sb3
 from rl_plugins.data import PrioritizedSampler
 from rl_plugins.modules import EnsembleQNetwork, RewardGP
+from rl_plugins.sb3.common.checks import VecCheckFinite
 from tests.sb3.runs import (
     OFF_POLICY,
     Counter,
@@ -128,17 +129,17 @@ def test_nan_is_allowed_in_padding_and_where_the_users_extractor_removes_it():
 
 
 def test_huge_finite_numbers_are_not_mistaken_for_infinite_ones():
-    model = tiny(sb3.A2C)
-    model._check_step(np.full((2, 3), 1e308), np.full(2, 1e308), [{}, {}])
+    checked, dones = VecCheckFinite(counters(sb3.A2C), tiny(sb3.A2C).policy), np.zeros(2, bool)
+    checked._checked(np.full((2, 3), 1e308), np.full(2, 1e308), dones, [{}, {}])
     with pytest.raises(ValueError, match="inf"):
-        model._check_step(np.array([[math.inf, -math.inf, 0]]), np.zeros(1), [{}])
+        checked._checked(np.array([[math.inf, -math.inf, 0]]), np.zeros(1), dones, [{}])
 
 
 OUT_OF_RANGE = {
     "learning_rate": [-1e-3, math.inf, "1e-3"],
     "gamma": [-0.1, 1.5],
     "gae_lambda": [1.5],
-    "tau": [0, 2],
+    "tau": [-0.1, 2],
     "batch_size": [0, 2.5],
     "buffer_size": [0, 1e3],
     "n_steps": [0, 2.5],
@@ -222,7 +223,7 @@ def test_networks_gps_and_priorities_that_cannot_fit_are_refused_in_torchrl_too(
 
 
 def test_a_buffer_larger_than_memory_still_serves_a_short_run(monkeypatch):
-    monkeypatch.setattr("rl_plugins.sb3._sizes.machine_memory", lambda: 1000)
+    monkeypatch.setattr("rl_plugins.sb3.common.sizes.machine_memory", lambda: 1000)
     with pytest.warns(UserWarning, match="run out before it is full"):
         model = tiny(sb3.DQN)
     assert model.learn(16).learner.n_updates

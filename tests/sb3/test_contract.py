@@ -188,12 +188,7 @@ def test_the_policys_target_network_is_the_one_that_the_loss_uses(algorithm):
     before = snapshot(model.policy)
     model.learn(48)
     ours = [x for name, x in model.policy.named_parameters() if "target" in name]
-    theirs = [
-        x
-        for name, x in model.learner.loss.named_buffers(remove_duplicate=False)
-        if name.startswith("target_")
-    ]
-    assert ours and {x.data_ptr() for x in ours} <= {x.data_ptr() for x in theirs}
+    assert ours and set(ours) <= set(model.learner.loss.parameters())
     assert any(
         not torch.equal(x, before[name]) for name, x in snapshot(model.policy).items() if "target" in name
     )
@@ -317,4 +312,4 @@ def test_targets_follow_a_layer_that_is_registered_twice_or_frozen(algorithm, fr
     online.requires_grad_(not frozen).bias.data.fill_(1)
     target.bias.data.fill_(0)
     model.learner.update_targets(0.25)
-    assert target.bias.tolist() == [1 if frozen else 0.25] * 4
+    assert target.bias.tolist() == [0.25] * 4

@@ -6,6 +6,7 @@ import torch
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv
 
+from rl_plugins.learner.batch import as_tensordict
 from rl_plugins.sb3 import OptionCritic
 from tests.support import Clock, Toy
 
@@ -18,7 +19,7 @@ def never_terminating(env, **kwargs):
 
 def test_rollouts_hold_true_transitions_and_untouched_rewards():
     model = never_terminating(DummyVecEnv([partial(Clock, 3), partial(Clock, 4)]), n_steps=24).learn(48)
-    data = model.rollout_buffer.as_tensordict(1.0)
+    data = as_tensordict(model.rollout_buffer.as_batch())
     following, (episode, step) = data["next"], data["observation"].unbind(-1)
     running = ~following["terminated"]
     assert torch.equal(following["observation"][running], torch.stack([episode, step + 1], -1)[running])
@@ -44,7 +45,7 @@ def test_predict_carries_the_option_until_an_episode_starts():
     _, (options,) = model.predict(observations, (np.full(200, 3),), starts)
     assert set(options[:100]) == {3} and set(options[100:]) == {0, 1, 2, 3}
     assert set(model.predict(observations)[1][0]) == {0, 1, 2, 3}
-    with pytest.raises(ValueError, match="200 observations, 2 states"):
+    with pytest.raises(ValueError, match=r"200 observations.*Got \[\(2,\)\]"):
         model.predict(observations, (np.zeros(2),))
     with pytest.raises(ValueError, match="below 4"):
         model.predict(observations, (np.full(200, 4),))

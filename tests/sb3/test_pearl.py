@@ -92,7 +92,7 @@ def test_stopping_resuming_and_adapting_on_the_training_env_store_nothing_false(
 def test_a_trial_has_prior_posterior_and_rl_only_episodes():
     settings = {"prior_episodes": 2, "posterior_episodes": 1, "rl_episodes": 2, "critic_reward_key": "dense"}
     model, latents = make(Echo(), [3], encoder="deterministic", learning_starts=999, **settings), []
-    model.learn(24, lambda variables, _: not latents.append(variables["trial"].latent[0].clone()))
+    model.learn(24, lambda *_: not latents.append(model._trial.state[1][0].clone()))
     steps, context = (
         stored(store, 0) for store in (model.replay_buffer.transitions, model.replay_buffer.context)
     )

@@ -120,15 +120,7 @@ def test_taking_checkpoints_does_not_change_the_run(algorithm, tmp_path):
 
 
 def episode_state(model):
-    trial = getattr(model, "_trial", None)
-    member = getattr(model, "_last_state", None)
-    return leaves(
-        {
-            "option": getattr(model, "_last_options", None),
-            "member": member and member[0],
-            "latent": trial and trial.latent,
-        }
-    )
+    return leaves(dict(enumerate(model._trial.state if isinstance(model, sb3.PEARL) else model._last_state)))
 
 
 @each([sb3.OptionCritic, sb3.ProximalOptionCritic, sb3.BootstrappedDQN, sb3.GPBoundedDQN, sb3.PEARL])

@@ -9,7 +9,7 @@ import torch
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from rl_plugins import sb3
-from rl_plugins.sb3._base import FORMAT_VERSION
+from rl_plugins.sb3.common.files import FORMAT_VERSION
 from tests.meta_support import ALGORITHMS
 
 SAVED = Path(__file__).parent / "saved"

@@ -8,12 +8,15 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
+from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.objectives import A2CLoss
+from rl_plugins.sb3.actor_critic.logs import TrainingLog
 from rl_plugins.sb3.actor_critic.policies import PolicyView
-from rl_plugins.sb3.actor_critic.rollouts import ActorCriticRollouts
+from rl_plugins.sb3.actor_critic.rollouts import ActorCritic
+from rl_plugins.sb3.common.settings import DISTANCE, setting
 
 
-class A2C(ActorCriticRollouts, stable_baselines3.A2C):
+class A2C(ActorCritic, stable_baselines3.A2C):
     """SB3's ``A2C``: the same arguments, defaults and meanings, and these keyword additions.
 
     ``n_steps=1`` gives the online one-step actor-critic.
@@ -21,10 +24,13 @@ class A2C(ActorCriticRollouts, stable_baselines3.A2C):
     Args:
         loss_function: the critic's, ``"l2"``, ``"l1"`` or ``"smooth_l1"`` (Huber).
         max_grad_value: the largest gradient entry, or None.
-        compile: run each update as one compiled graph.
+        compile: True runs updates and acting as compiled graphs, and ``"trace"`` as traced ones.
 
     ``policy_kwargs={"state_dependent_std": True}`` makes a Gaussian policy's σ depend on the state.
     """
+
+    _name = "A2C"
+    loss_function: str = setting(DISTANCE)
 
     def __init__(
         self,
@@ -54,53 +60,53 @@ class A2C(ActorCriticRollouts, stable_baselines3.A2C):
         *,
         loss_function: str = "l2",
         max_grad_value: float | None = None,
-        compile: bool = False,
+        compile: Mode = False,
     ) -> None:
-        with self._explaining_action_space():
-            super().__init__(
-                policy,
-                env,
-                learning_rate=learning_rate,
-                n_steps=n_steps,
-                gamma=gamma,
-                gae_lambda=gae_lambda,
-                ent_coef=ent_coef,
-                vf_coef=vf_coef,
-                max_grad_norm=max_grad_norm,
-                rms_prop_eps=rms_prop_eps,
-                use_rms_prop=use_rms_prop,
-                use_sde=use_sde,
-                sde_sample_freq=sde_sample_freq,
-                rollout_buffer_class=rollout_buffer_class,
-                rollout_buffer_kwargs=rollout_buffer_kwargs,
-                normalize_advantage=normalize_advantage,
-                stats_window_size=stats_window_size,
-                tensorboard_log=tensorboard_log,
-                policy_kwargs=policy_kwargs and dict(policy_kwargs),  # SB3 writes its optimizer into this
-                verbose=verbose,
-                seed=seed,
-                device=device,
-                _init_setup_model=False,
-            )
-        self._init_learning(compile, max_grad_value)
         self.loss_function = loss_function
-        if _init_setup_model:
-            self._setup_model()
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            n_steps=n_steps,
+            gamma=gamma,
+            gae_lambda=gae_lambda,
+            ent_coef=ent_coef,
+            vf_coef=vf_coef,
+            max_grad_norm=max_grad_norm,
+            rms_prop_eps=rms_prop_eps,
+            use_rms_prop=use_rms_prop,
+            use_sde=use_sde,
+            sde_sample_freq=sde_sample_freq,
+            rollout_buffer_class=rollout_buffer_class,
+            rollout_buffer_kwargs=rollout_buffer_kwargs,
+            normalize_advantage=normalize_advantage,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs and dict(policy_kwargs),  # SB3 writes its optimizer into this
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=_init_setup_model,
+            compile=compile,
+            max_grad_value=max_grad_value,
+        )
 
-    def _build_loss(self) -> tuple[A2CLoss, None]:
-        if self.loss_function not in ("l2", "l1", "smooth_l1"):
-            raise ValueError(f"loss_function must be 'l2', 'l1' or 'smooth_l1', got {self.loss_function!r}.")
-        view = PolicyView(self.policy)
-        loss = A2CLoss(view, view, loss_critic_type=self.loss_function)
-        loss.make_value_estimator(gamma=self.gamma, lmbda=self.gae_lambda)
-        return loss, None
+    def _loss_parts(self) -> dict[str, Any]:
+        return {"policy": self.policy, "distance": self.loss_function, "normalize": self.normalize_advantage}
+
+    @staticmethod
+    def _build_loss(policy: ActorCriticPolicy, distance: str, normalize: bool) -> A2CLoss:  # type: ignore[override]
+        view = PolicyView(policy)
+        return A2CLoss(view, view, loss_critic_type=distance, normalize_advantage=normalize)
 
     def train(self) -> None:
         """One update on the whole rollout."""
         with self._updating():
+            log = TrainingLog(self)
             for batch in self._batches(None):
                 outputs = self._update(batch).outputs
-            self._summarize(
+            self._log = log.summarize(
+                self,
                 policy_loss=outputs["loss_objective"].item(),
                 value_loss=outputs["value_error"].item(),
                 entropy_loss=-outputs["entropy"].item(),

@@ -13,8 +13,8 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
-from rl_plugins._torch_internals import set_mode
-from rl_plugins.sb3._bridge import plain_observation
+from rl_plugins.objectives._networks import plain
+from rl_plugins.sb3.common.policy import set_mode
 
 
 class MlpPolicy(ActorCriticPolicy):
@@ -68,13 +68,11 @@ class PolicyView(TensorDictModuleBase):
         self.policy = policy
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return tensordict.set(
-            "state_value", self.policy.predict_values(plain_observation(tensordict["observation"]))
-        )
+        return tensordict.set("state_value", self.policy.predict_values(plain(tensordict.get("observation"))))
 
     def evaluate_actions(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor, Tensor | None]:
         """Through the method that SB3 trains with, which is the one that custom policies override."""
         values, log_prob, entropy = self.policy.evaluate_actions(
-            plain_observation(tensordict["observation"]), tensordict["action"]
+            plain(tensordict.get("observation")), tensordict.get("action")
         )
         return values.flatten(), log_prob, entropy

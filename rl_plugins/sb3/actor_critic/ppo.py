@@ -8,21 +8,24 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
+from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.objectives import ClipPPOLoss
-from rl_plugins.sb3._policy_gradient import ProximalTraining
 from rl_plugins.sb3.actor_critic.policies import PolicyView
-from rl_plugins.sb3.actor_critic.rollouts import ActorCriticRollouts
+from rl_plugins.sb3.actor_critic.proximal import Proximal
+from rl_plugins.sb3.actor_critic.rollouts import ActorCritic
 
 
-class PPO(ProximalTraining, ActorCriticRollouts, stable_baselines3.PPO):
+class PPO(Proximal, ActorCritic, stable_baselines3.PPO):
     """SB3's ``PPO``: the same arguments, defaults and meanings, and these keyword additions.
 
     Args:
         max_grad_value: the largest gradient entry, or None.
-        compile: run each update as one compiled graph.
+        compile: True runs updates and acting as compiled graphs, and ``"trace"`` as traced ones.
 
     ``policy_kwargs={"state_dependent_std": True}`` makes a Gaussian policy's σ depend on the state.
     """
+
+    _name = "PPO"
 
     def __init__(
         self,
@@ -54,46 +57,46 @@ class PPO(ProximalTraining, ActorCriticRollouts, stable_baselines3.PPO):
         _init_setup_model: bool = True,
         *,
         max_grad_value: float | None = None,
-        compile: bool = False,
+        compile: Mode = False,
     ) -> None:
-        with self._explaining_action_space():
-            super().__init__(
-                policy,
-                env,
-                learning_rate=learning_rate,
-                n_steps=n_steps,
-                batch_size=batch_size,
-                n_epochs=n_epochs,
-                gamma=gamma,
-                gae_lambda=gae_lambda,
-                clip_range=clip_range,
-                clip_range_vf=clip_range_vf,
-                normalize_advantage=normalize_advantage,
-                ent_coef=ent_coef,
-                vf_coef=vf_coef,
-                max_grad_norm=max_grad_norm,
-                use_sde=use_sde,
-                sde_sample_freq=sde_sample_freq,
-                rollout_buffer_class=rollout_buffer_class,
-                rollout_buffer_kwargs=rollout_buffer_kwargs,
-                target_kl=target_kl,
-                stats_window_size=stats_window_size,
-                tensorboard_log=tensorboard_log,
-                policy_kwargs=policy_kwargs,
-                verbose=verbose,
-                seed=seed,
-                device=device,
-                _init_setup_model=False,
-            )
-        self._init_learning(compile, max_grad_value)
-        if _init_setup_model:
-            self._setup_model()
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            n_steps=n_steps,
+            batch_size=batch_size,
+            n_epochs=n_epochs,
+            gamma=gamma,
+            gae_lambda=gae_lambda,
+            clip_range=clip_range,
+            clip_range_vf=clip_range_vf,
+            normalize_advantage=normalize_advantage,
+            ent_coef=ent_coef,
+            vf_coef=vf_coef,
+            max_grad_norm=max_grad_norm,
+            use_sde=use_sde,
+            sde_sample_freq=sde_sample_freq,
+            rollout_buffer_class=rollout_buffer_class,
+            rollout_buffer_kwargs=rollout_buffer_kwargs,
+            target_kl=target_kl,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=_init_setup_model,
+            compile=compile,
+            max_grad_value=max_grad_value,
+        )
 
-    def _build_loss(self) -> tuple[ClipPPOLoss, None]:
-        view = PolicyView(self.policy)
-        loss = ClipPPOLoss(view, view, **self._clipping_arguments())
-        loss.make_value_estimator(gamma=self.gamma, lmbda=self.gae_lambda)
-        return loss, None
+    def _loss_parts(self) -> dict[str, Any]:
+        return {"policy": self.policy, **self._clipping_arguments()}
+
+    @staticmethod
+    def _build_loss(policy: ActorCriticPolicy, **clipping: Any) -> ClipPPOLoss:  # type: ignore[override]
+        view = PolicyView(policy)
+        return ClipPPOLoss(view, view, **clipping)
 
     def train(self) -> None:
         """``n_epochs`` passes over the rollout, or fewer if ``target_kl`` stops them."""

@@ -6,19 +6,23 @@ from typing import Any, ClassVar
 import numpy as np
 import stable_baselines3
 import torch
+from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy
-from tensordict.nn import TensorDictModule
+from torch import nn
 
 from rl_plugins.functional import anneal
-from rl_plugins.learner import TargetUpdate
-from rl_plugins.modules import noise_scale
+from rl_plugins.learner.graph.cache import Mode
+from rl_plugins.modules import Agent, noise_scale
+from rl_plugins.modules.agents.values import GreedyAgent
 from rl_plugins.objectives import DQNLoss
-from rl_plugins.sb3._bridge import Observation, as_tensordict_module, share_memory
-from rl_plugins.sb3._collection import OffPolicyCollection
-from rl_plugins.sb3._replay import ReplayTraining
+from rl_plugins.objectives._networks import LiveNetwork
+from rl_plugins.sb3.common.off_policy import OffPolicy
+from rl_plugins.sb3.common.policy import State
+from rl_plugins.sb3.common.replay import Prioritization
+from rl_plugins.sb3.common.settings import DISTANCE, POSITIVE, SCALE, UNIT, WEIGHT, one_of, setting
 from rl_plugins.sb3.dqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 
 
@@ -27,13 +31,10 @@ class Default(float):
 
 
 _INITIAL_EPS, _FINAL_EPS = Default(1.0), Default(0.05)
-_ALGORITHM_ARGUMENTS = {
-    *("dueling", "noisy", "action_mask_key", "candidate_key"),
-    *("n_members", "prior_scale", "bounded", "rule", "kappa"),
-}
+_POLICY_ADDITIONS = ("dueling", "noisy", "action_mask_key", "candidate_key")
 
 
-class DQN(ReplayTraining, OffPolicyCollection, stable_baselines3.DQN):
+class DQN(OffPolicy, stable_baselines3.DQN):
     """SB3's ``DQN``: the same arguments, defaults and meanings, and these keyword additions.
 
     Args:
@@ -47,7 +48,7 @@ class DQN(ReplayTraining, OffPolicyCollection, stable_baselines3.DQN):
         action_mask_key: the part of a Dict observation that marks the valid actions.
         candidate_key: the part that holds one row of features per action, each scored by the same network.
         max_grad_value: the largest gradient entry, or None.
-        compile: run each update as one compiled graph.
+        compile: True runs updates and acting as compiled graphs, and ``"trace"`` as traced ones.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -56,7 +57,27 @@ class DQN(ReplayTraining, OffPolicyCollection, stable_baselines3.DQN):
         "MultiInputPolicy": MultiInputPolicy,
     }
     policy: Any
-    _last_state: tuple[np.ndarray, ...] | None = None
+    _name = "DQN"
+    _action_spaces = (spaces.Discrete,)
+    _action_space_advice = (
+        "Discretize the actions, as with gymnasium.wrappers.DiscretizeAction, or use an algorithm such as "
+        "SAC or PPO."
+    )
+
+    exploration_initial_eps = setting(UNIT)
+    exploration_final_eps = setting(UNIT)
+    exploration_fraction = setting(POSITIVE)
+    exploration_decay: str = setting(one_of("linear", "exponential"), on_change="_schedule_exploration")
+    double: bool = setting()
+    loss_function: str = setting(DISTANCE)
+    prioritized: bool = setting()
+    prioritized_alpha: float = setting(WEIGHT)
+    prioritized_beta: float = setting(UNIT)
+    prioritized_eps: float = setting(SCALE)
+    dueling: bool = setting(fixed=True)
+    noisy: bool = setting(fixed=True)
+    action_mask_key: str | None = setting(fixed=True)
+    candidate_key: str | None = setting(fixed=True)
 
     def __init__(
         self,
@@ -99,117 +120,111 @@ class DQN(ReplayTraining, OffPolicyCollection, stable_baselines3.DQN):
         action_mask_key: str | None = None,
         candidate_key: str | None = None,
         max_grad_value: float | None = None,
-        compile: bool = False,
+        compile: Mode = False,
     ) -> None:
         if not prioritized and (prioritized_alpha, prioritized_beta, prioritized_eps) != (0.6, 0.4, 1e-6):
             raise ValueError("prioritized_alpha, prioritized_beta and prioritized_eps need prioritized=True.")
-        if not 0 <= prioritized_beta <= 1:
-            raise ValueError(f"prioritized_beta must be in [0, 1], got {prioritized_beta}.")
         epsilons = (exploration_initial_eps, exploration_final_eps)
         if noisy and all(isinstance(epsilon, Default) for epsilon in epsilons):
             epsilons = (0.0, 0.0)
-        with self._explaining_action_space():
-            super().__init__(
-                policy,
-                env,
-                learning_rate=learning_rate,
-                buffer_size=buffer_size,
-                learning_starts=learning_starts,
-                batch_size=batch_size,
-                tau=tau,
-                gamma=gamma,
-                train_freq=train_freq,
-                gradient_steps=gradient_steps,
-                replay_buffer_class=replay_buffer_class,
-                replay_buffer_kwargs=replay_buffer_kwargs,
-                optimize_memory_usage=optimize_memory_usage,
-                n_steps=n_steps,
-                target_update_interval=target_update_interval,
-                exploration_fraction=exploration_fraction,
-                exploration_initial_eps=float(epsilons[0]),
-                exploration_final_eps=float(epsilons[1]),
-                max_grad_norm=max_grad_norm,
-                stats_window_size=stats_window_size,
-                tensorboard_log=tensorboard_log,
-                policy_kwargs=policy_kwargs,
-                verbose=verbose,
-                seed=seed,
-                device=device,
-                _init_setup_model=False,
-            )
-        self._init_learning(compile, max_grad_value)
         self.double, self.dueling, self.noisy = double, dueling, noisy
         self.prioritized, self.prioritized_alpha = prioritized, prioritized_alpha
         self.prioritized_beta, self.prioritized_eps = prioritized_beta, prioritized_eps
         self.loss_function, self.exploration_decay = loss_function, exploration_decay
         self.action_mask_key, self.candidate_key = action_mask_key, candidate_key
-        if _init_setup_model:
-            self._setup_model()
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            buffer_size=buffer_size,
+            learning_starts=learning_starts,
+            batch_size=batch_size,
+            tau=tau,
+            gamma=gamma,
+            train_freq=train_freq,
+            gradient_steps=gradient_steps,
+            replay_buffer_class=replay_buffer_class,
+            replay_buffer_kwargs=replay_buffer_kwargs,
+            optimize_memory_usage=optimize_memory_usage,
+            n_steps=n_steps,
+            target_update_interval=target_update_interval,
+            exploration_fraction=exploration_fraction,
+            exploration_initial_eps=float(epsilons[0]),
+            exploration_final_eps=float(epsilons[1]),
+            max_grad_norm=max_grad_norm,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=_init_setup_model,
+            compile=compile,
+            max_grad_value=max_grad_value,
+        )
 
     def _setup_model(self) -> None:
-        self._check_setup()
-        if self.target_update_interval < 1:
-            raise ValueError(f"target_update_interval must be at least 1, got {self.target_update_interval}.")
-        self._setup_lr_schedule()
-        self.set_random_seed(self.seed)
-        self._convert_train_freq()
-        self.exploration_schedule = _Exploration(
-            self.exploration_initial_eps,
-            self.exploration_final_eps,
-            self.exploration_fraction,
-            self.exploration_decay,
-        )
-        self._check_exploration(
-            self.exploration_initial_eps, self.exploration_final_eps, self.exploration_fraction
-        )
-        self._make_policy()
-        self._create_aliases()
-        self._adopt_buffer(self.replay_buffer or self._make_buffer())
-        self._reset_learner()
+        super()._setup_model()
+        self._schedule_exploration(self.exploration_decay)
 
-    def _build_loss(self) -> tuple[DQNLoss, None]:
-        loss = self._make_loss(
-            as_tensordict_module(self.q_net, ["action_value"]),
-            loss_function=self.loss_function,
-            double_dqn=self.double,
-            action_mask_key=self.action_mask_key and ("observation", self.action_mask_key),
+    def _schedule_exploration(self, decay: str) -> None:
+        self.exploration_schedule = _Exploration(
+            self.exploration_initial_eps, self.exploration_final_eps, self.exploration_fraction, decay
         )
-        loss.make_value_estimator(gamma=self.gamma)
-        # This checks tau and quiets TorchRL's warning. SB3 counts the interval in environment steps, so
-        # _on_step moves the targets.
-        TargetUpdate(loss, tau=self.tau)
-        share_memory(self.q_net_target, loss.target_value_network_params)
-        return loss, None
 
     def _policy_additions(self) -> dict[str, Any]:
-        names = ("dueling", "noisy", "action_mask_key", "candidate_key")
-        return {name: getattr(self, name) for name in names if getattr(self, name)}
+        return {name: getattr(self, name) for name in _POLICY_ADDITIONS if getattr(self, name)}
 
-    def _make_policy(self) -> None:
-        additions = self._policy_additions()
-        base = self.policy_aliases["MlpPolicy"]
+    def _policy_arguments(self) -> dict[str, Any]:
+        additions, base = self._policy_additions(), self.policy_aliases["MlpPolicy"]
         if additions and not issubclass(self.policy_class, base):
             raise TypeError(f"For {sorted(additions)}, the policy must subclass {base.__module__}.MlpPolicy.")
-        if misplaced := set(self.policy_kwargs) & _ALGORITHM_ARGUMENTS:
+        if misplaced := set(self.policy_kwargs) & {*additions, *_POLICY_ADDITIONS}:
             raise ValueError(
                 f"{sorted(misplaced)} are set by {type(self).__name__}'s own arguments, not policy_kwargs."
             )
-        self.policy = self.policy_class(
-            self.observation_space, self.action_space, self.lr_schedule, **self.policy_kwargs, **additions
-        ).to(self.device)
+        return additions
 
-    def _make_loss(self, network: TensorDictModule, **kwargs: Any) -> DQNLoss:
-        return DQNLoss(network, **kwargs)
+    def _prioritization(self) -> Prioritization | None:
+        if not self.prioritized:
+            return None
+        return Prioritization(self.prioritized_alpha, self.prioritized_eps, self.prioritized_beta)
+
+    def _check_options(self) -> dict[str, Any]:
+        return {"padding": (self.candidate_key, self.action_mask_key)}
+
+    def _loss_parts(self) -> dict[str, Any]:
+        return {
+            "kind": DQNLoss,
+            "network": self.q_net,
+            "target": self.q_net_target,
+            "noisy": self.noisy,
+            "mask_key": self.action_mask_key,
+            "loss_function": self.loss_function,
+            "double_dqn": self.double,
+        }
+
+    @staticmethod
+    def _build_loss(  # type: ignore[override]
+        kind: type[DQNLoss], network: Any, target: Any, noisy: bool, mask_key: str | None, **settings: Any
+    ) -> DQNLoss:
+        live = LiveNetwork(network, ["observation"], ["action_value"], target, noisy=noisy)
+        return kind(live, action_mask_key=mask_key and ("observation", mask_key), **settings)
 
     def _on_step(self) -> None:
+        """SB3 counts the target's interval in environment steps, not in updates."""
         self._n_calls += 1
         if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
             with self._timed("optimizing"):
                 self.learner.update_targets(self.tau)
         self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
+        self.logger.record("rollout/exploration_rate", self.exploration_rate)
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        """Take ``gradient_steps`` updates, each on a new sample."""
+        self._record_means(self._train_on_replay(gradient_steps, batch_size), {"loss": "loss"})
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
-        self._own_buffer()
         normalizer = self._vec_normalize_env
         if (
             normalizer is not None
@@ -221,14 +236,19 @@ class DQN(ReplayTraining, OffPolicyCollection, stable_baselines3.DQN):
             )
         return super()._setup_learn(*args, **kwargs)
 
-    def predict(
-        self,
-        observation: Observation,
-        state: tuple[np.ndarray, ...] | None = None,
-        episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
-    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """The action and the next state. Unless ``deterministic``, each environment explores on its own."""
+    def _agent(self) -> Agent:
+        return self.policy.agent if isinstance(self.policy, MlpPolicy) else GreedyAgent(self.policy.q_net)
+
+    def _acting_module(self) -> nn.Module:
+        return self.policy.q_net
+
+    def _action_mask(self, observation: Any) -> torch.Tensor | None:
+        return None if self.action_mask_key is None else self.policy.action_mask(observation)
+
+    def _predict(  # type: ignore[override]
+        self, observation: Any, state: State | None, episode_start: np.ndarray | None, deterministic: bool
+    ) -> tuple[np.ndarray, State | None]:
+        """Unless ``deterministic``, each environment explores on its own."""
         actions, state = self.policy.predict(observation, state, episode_start, deterministic)
         if deterministic:
             return actions, state
@@ -239,50 +259,38 @@ class DQN(ReplayTraining, OffPolicyCollection, stable_baselines3.DQN):
         rate = self.exploration_rate
         return [env for env, draw in enumerate(np.random.rand(n).tolist()) if draw < rate]
 
-    def _choose_action(self, learning_starts: int, *args: Any) -> tuple[np.ndarray, np.ndarray]:
-        """SB3's own loop passes ``predict`` neither ``state`` nor ``episode_start``."""
+    def _sample_action(
+        self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """SB3's own passes ``predict`` neither ``state`` nor ``episode_start``."""
         assert self._last_obs is not None
         if self.num_timesteps < learning_starts:
             actions = self._warm_up_action()
         elif self._has_stock_acting():
             exploring = self._draw_explorers(self.n_envs)
-            actions = self._explore(self._last_obs, self._policy_actions(exploring), exploring)
+            is_needed = len(exploring) < self.n_envs or self._acts_at_every_step()
+            actions = self._agent_actions() if is_needed else np.zeros(self.n_envs, np.int64)
+            actions = self._explore(self._last_obs, actions, exploring)
         else:
             actions, self._last_state = self.predict(
                 self._last_obs, self._last_state, self._last_episode_starts
             )
         return actions, actions
 
-    def _policy_actions(self, exploring: Sequence[int]) -> np.ndarray:
-        """The policy's choice at the last observation, for the environments that are not ``exploring``."""
-        self._check_mask()
-        if not self.noisy and len(exploring) == self.n_envs:
-            return np.zeros(self.n_envs, np.int64)
-        return self._act(self._last_obs)[0].numpy(force=True)
-
-    def _check_mask(self) -> None:
-        """A compiled acting step cannot."""
-        if self.action_mask_key is not None:
-            self.policy.layout.mask(self._last_obs)
-
-    def _acting_step(self, observation: Any, *state: torch.Tensor) -> Sequence[torch.Tensor]:
-        return [self.policy(observation, deterministic=False)]
+    def _acts_at_every_step(self) -> bool:
+        """Whether the agent runs even if every environment takes a random action."""
+        return self.noisy
 
     def _warm_up_action(self) -> np.ndarray:
         return self._explore(self._last_obs, np.zeros(self.n_envs, np.int64), range(self.n_envs))
-
-    def _cut_trajectories(self) -> None:
-        self._last_state = None
-        super()._cut_trajectories()
 
     def _explore(self, observation: Any, actions: np.ndarray, chosen: Sequence[int]) -> np.ndarray:
         """Draws from the action space as SB3 does, so that one seed gives the same run in both."""
         if not chosen:
             return actions
         flat = actions.reshape(-1).copy()
-        masks = None
-        if self.action_mask_key is not None:
-            masks = self.policy.layout.mask(observation).reshape(len(flat), -1).numpy()
+        mask = self._action_mask(observation)
+        masks = None if mask is None else mask.reshape(len(flat), -1).numpy()
         for env in chosen:
             flat[env] = self.action_space.sample(None if masks is None else masks[env].astype(np.int8))
         return flat.reshape(actions.shape)
@@ -294,7 +302,12 @@ class DQN(ReplayTraining, OffPolicyCollection, stable_baselines3.DQN):
             self.logger.record("train/noise_scale", noise_scale(self.q_net))
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "exploration_schedule"]
+        return [
+            *super()._excluded_save_params(),
+            "exploration_schedule",
+            "batch_norm_stats",
+            "batch_norm_stats_target",
+        ]
 
 
 class _Exploration:

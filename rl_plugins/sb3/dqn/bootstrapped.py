@@ -21,6 +21,8 @@ class BootstrappedDQN(EnsembleDQN):
         **kwargs: any other argument of ``DQN``.
     """
 
+    _name = "BootstrappedDQN"
+
     def __init__(
         self,
         policy: Any,

@@ -1,5 +1,5 @@
-"""Where saved buffers of format 1 may look for their classes."""
+"""Where saved buffers may look for their classes."""
 
-from rl_plugins.sb3._replay_buffers import IndexedDictReplayBuffer, IndexedReplayBuffer
+from rl_plugins.sb3.common.replay_buffers import IndexedDictReplayBuffer, IndexedReplayBuffer
 
 __all__ = ["IndexedDictReplayBuffer", "IndexedReplayBuffer"]

@@ -1,20 +1,17 @@
 """What the algorithms with many Q heads share."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import MaybeCallback
-from tensordict.nn import TensorDictModule
-from torch import Tensor
 
-from rl_plugins.objectives import DQNLoss, EnsembleDQNLoss
-from rl_plugins.sb3._replay_buffers import Draw, IndexedReplayBuffer
+from rl_plugins.modules import Agent
+from rl_plugins.objectives import EnsembleDQNLoss
+from rl_plugins.sb3.common.replay_buffers import IndexedReplayBuffer
+from rl_plugins.sb3.common.settings import COUNT, FINITE, SHARE, WEIGHT, setting
+from rl_plugins.sb3.common.sizes import check_replay_sizes
 from rl_plugins.sb3.dqn.algorithm import DQN
 from rl_plugins.sb3.dqn.ensemble_policies import CnnPolicy, MlpPolicy, MultiInputPolicy
-
-Self = TypeVar("Self", bound="EnsembleDQN")
 
 
 class EnsembleDQN(DQN):
@@ -26,11 +23,11 @@ class EnsembleDQN(DQN):
         "MultiInputPolicy": MultiInputPolicy,
     }
     heads_per_member: ClassVar[int] = 1
-    n_members: int
-    prior_scale: float
-    mask_probability: float
-    act: str
-    kappa: float = 0.0
+    n_members: int = setting(COUNT, fixed=True)
+    prior_scale: float = setting(WEIGHT, on_change="_rescale_priors")
+    mask_probability: float = setting(SHARE)
+    act: str = setting()
+    kappa: float = setting(FINITE)
 
     def _policy_additions(self) -> dict[str, Any]:
         return {
@@ -42,48 +39,37 @@ class EnsembleDQN(DQN):
             "kappa": self.kappa,
         }
 
-    def _make_loss(self, network: TensorDictModule, **kwargs: Any) -> DQNLoss:
-        return EnsembleDQNLoss(network, **kwargs)
+    def _rescale_priors(self, scale: float) -> None:
+        if not (scale and self.prior_scale):
+            raise AttributeError(
+                "prior_scale=0 means no prior networks, so a live model cannot change to or from it."
+            )
+        self.policy.prior_scale = self.q_net.scale = self.q_net_target.scale = scale
 
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
-        """The action and the episode's member: pass that back as ``state``, with ``episode_start``."""
-        self.policy.set_rule(self.act, self.kappa)
-        return super().predict(*args, **kwargs)
+    def _loss_parts(self) -> dict[str, Any]:
+        return {**super()._loss_parts(), "kind": EnsembleDQNLoss}
 
-    def _policy_actions(self, exploring: Sequence[int]) -> np.ndarray:
-        self._check_mask()
+    def _agent(self) -> Agent:
+        self._pass_on_rule()
+        return self.policy.agent
+
+    def _predict(self, *arguments: Any) -> tuple[np.ndarray, Any]:
+        self._pass_on_rule()
+        return super()._predict(*arguments)
+
+    def _pass_on_rule(self) -> None:
+        """Not as each is assigned, since ``act`` and ``kappa`` are only valid together."""
         if (self.act, self.kappa) != (self.policy.rule, self.policy.kappa):
             self.policy.set_rule(self.act, self.kappa)
-        members, starts = np.zeros(self.n_envs, np.int64), np.ones(self.n_envs, bool)
-        if self._last_state is not None:
-            members, starts = self._last_state[0], np.asarray(self._last_episode_starts, bool)
-        actions, members = (x.cpu().numpy() for x in self._act(self._last_obs, members, starts))
-        self._last_state = (members,)
-        return actions
 
-    def _acting_step(self, observation: Any, *state: Tensor) -> Sequence[Tensor]:
-        return self.policy.act(observation, *state, False)
-
-    def _needs_own_buffer(self) -> bool:
+    def _acts_at_every_step(self) -> bool:
         return True
 
-    def _complete_buffer(self, buffer: IndexedReplayBuffer) -> None:
+    def _check_sizes(self) -> None:
+        check_replay_sizes(self, self.n_members, f" with n_members={self.n_members}")
+
+    def _buffer_settings(self) -> tuple[Any, ...]:
+        return self.n_members, self.mask_probability
+
+    def _declare_columns(self, buffer: IndexedReplayBuffer) -> None:
         buffer.keep_masks(self.n_members, self.mask_probability)
-
-    def _extra_entries(self, buffer: IndexedReplayBuffer, draw: Draw) -> dict[Any, Any]:
-        assert buffer.bootstrap_masks is not None
-        masks = np.tile(buffer.bootstrap_masks[draw.first], self.heads_per_member)
-        return {**super()._extra_entries(buffer, draw), "bootstrap_mask": masks}
-
-    def learn(
-        self: Self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int = 4,
-        tb_log_name: str | None = None,
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> Self:
-        """As in SB3. The TensorBoard run is named after the class by default."""
-        name = tb_log_name or type(self).__name__
-        return super().learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)

@@ -9,10 +9,11 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
-from rl_plugins.functional import masked_argmax, mean_plus_std, member_values, vote_scores
-from rl_plugins.functional.bounds import BOUNDS, split_bounds
+from rl_plugins.functional.bounds import BOUNDS
+from rl_plugins.modules import Agent
+from rl_plugins.modules.agents.values import EnsembleAgent
 from rl_plugins.modules.ensemble import WithPrior, ensemble_head
-from rl_plugins.sb3._bridge import StatefulPolicy, fast_adam
+from rl_plugins.sb3.common.policy import AgentPolicy, State, fast_adam, require_indices
 from rl_plugins.sb3.dqn import policies
 from rl_plugins.sb3.dqn.networks import QNetwork
 
@@ -20,14 +21,15 @@ MEMBER_RULES = ("member", "vote", "mean")
 BOUND_RULES = {"mean": "middle", "optimistic": "upper", "pessimistic": "lower", "safe": "middle"}
 
 
-class MlpPolicy(StatefulPolicy, policies.MlpPolicy):
+class MlpPolicy(AgentPolicy, policies.MlpPolicy):
     """``q_net`` gives ``[batch, heads, actions]``. The state of ``predict`` is the episode's member.
 
     With ``bounded``, each member has three heads, and ``rule`` says which bound to act on.
     """
 
-    # Set by GPBoundedDQN, which owns the GP: (observation, values, mask, deterministic) -> actions.
-    choose_safely: Callable[[Any, Tensor, Tensor | None, bool], Tensor] | None = None
+    # Set by GPBoundedDQN, which owns the GP.
+    make_safe: Callable[[EnsembleAgent], Agent] | None = None
+    action_mask = policies.MlpPolicy.action_mask
 
     def __init__(
         self,
@@ -60,7 +62,7 @@ class MlpPolicy(StatefulPolicy, policies.MlpPolicy):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "choose_safely"}
+        return {name: value for name, value in vars(self).items() if name != "make_safe"}
 
     def set_rule(self, rule: str, kappa: float = 0.0) -> None:
         """Change how the heads' values become an action."""
@@ -87,23 +89,28 @@ class MlpPolicy(StatefulPolicy, policies.MlpPolicy):
 
         return WithPrior(build(self.noisy), build(False) if self.prior_scale else None, self.prior_scale)
 
-    def act(self, observation: Any, state: Tensor, is_first: Tensor, deterministic: bool) -> Sequence[Tensor]:
-        values, mask = self._values(observation, deterministic), self.layout.mask(observation)
-        if self.bounded:
-            values = split_bounds(values)[:, BOUNDS.index(BOUND_RULES[self.rule])]
-        if self.rule == "vote" or (self.rule == "member" and deterministic):
-            scores = vote_scores(values, mask)
-        elif self.rule == "mean" and not self.bounded:
-            scores = mean_plus_std(values, self.kappa)
-        elif deterministic:
-            scores = values.mean(-2)
-        else:
-            scores, state = member_values(values, state, is_first)
-        if self.rule != "safe":
-            return masked_argmax(scores, mask), state
-        if self.choose_safely is None:
+    @property
+    def agent(self) -> Agent:
+        rule = self.rule
+        if not self.bounded:
+            pool: Any = "mean" if rule == "mean" else "vote"
+            return self._with_noise(EnsembleAgent(self.q_net, rule == "member", pool, self.kappa))
+        agent = EnsembleAgent(self.q_net, True, "mean", bound=BOUND_RULES[rule])
+        if rule != "safe":
+            return self._with_noise(agent)
+        if self.make_safe is None:
             raise RuntimeError("Safe acting needs the GP: load the whole GPBoundedDQN, not its policy alone.")
-        return self.choose_safely(observation, scores, mask, deterministic), state
+        return self._with_noise(self.make_safe(agent))
+
+    def act(self, observation: Any, state: Tensor, is_first: Tensor, deterministic: bool) -> Sequence[Tensor]:
+        """The actions and the members, for a batch of observation tensors."""
+        decision = self.agent.act(
+            observation, (state,), is_first, deterministic, self.action_mask(observation)
+        )
+        return decision.action, *decision.state
+
+    def _check_state(self, state: State) -> None:
+        require_indices(state[0], self.n_members)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         names = ("n_members", "prior_scale", "bounded", "rule", "kappa")

@@ -13,11 +13,14 @@ from torch import Tensor
 
 from rl_plugins import functional
 from rl_plugins.functional.acting import mask_scores
-from rl_plugins.functional.bounds import BOUNDS, require_beta
-from rl_plugins.modules import RewardModel
+from rl_plugins.functional.bounds import BOUNDS, head_rewards, require_beta
+from rl_plugins.modules import Agent, RewardModel
+from rl_plugins.modules.agents.values import EnsembleAgent, SafeAgent
 from rl_plugins.modules.reward_model import RAW_IMAGE_ERROR, looks_like_image
-from rl_plugins.sb3._bridge import Features, Observation, count_observations, observation_tensors
-from rl_plugins.sb3._replay_buffers import Draw, IndexedReplayBuffer
+from rl_plugins.sb3.common.policy import Features, Observation
+from rl_plugins.sb3.common.replay_buffers import Draw, IndexedReplayBuffer
+from rl_plugins.sb3.common.settings import NUMBER, setting
+from rl_plugins.sb3.common.tensors import count_observations, observation_tensors
 from rl_plugins.sb3.dqn.ensemble import EnsembleDQN
 
 _FALLING_RATE = LinearSchedule(2e-3, 1e-5, 1.0)
@@ -44,7 +47,13 @@ class GPBoundedDQN(EnsembleDQN):
         **kwargs: any other argument of ``DQN``.
     """
 
+    _name = "GPBoundedDQN"
     heads_per_member = len(BOUNDS)
+    beta: float = setting()
+    safety_threshold: float | None = setting(NUMBER)
+    gp_inputs: str = setting(fixed=True)
+    gp_features: Callable[[Any], Tensor] | None = setting(fixed=True)
+    gp_kwargs: dict[str, Any] = setting(fixed=True)
 
     def __init__(
         self,
@@ -72,7 +81,7 @@ class GPBoundedDQN(EnsembleDQN):
         if safety_threshold is not None and act != "safe":
             raise ValueError("safety_threshold is only used by act='safe'.")
         self.beta, self.act, self.safety_threshold = beta, act, safety_threshold
-        self.n_members = n_members
+        self.n_members, self.kappa = n_members, 0.0
         self.prior_scale = prior_scale if prior_scale is not None else 5.0 if n_members > 1 else 0.0
         self.mask_probability = (
             mask_probability if mask_probability is not None else 0.5 if n_members > 1 else 1.0
@@ -112,14 +121,18 @@ class GPBoundedDQN(EnsembleDQN):
             self._require_threshold()
             self.reward_model.require_action_bounds()
         super()._setup_model()
-        self.policy.choose_safely = self._choose_safely
+        self._pass_on_rule()
 
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
-        self.policy.choose_safely = self._choose_safely  # a copied policy has lost it
-        return super().predict(*args, **kwargs)
+    def _pass_on_rule(self) -> None:
+        super()._pass_on_rule()
+        vars(self.policy)["make_safe"] = self._make_safe  # a copied policy has lost it
 
-    def _has_stock_acting(self) -> bool:
-        return self.act != "safe" and super()._has_stock_acting()  # safe acting asks the GP, through predict
+    def _check_options(self) -> dict[str, Any]:
+        return {
+            **super()._check_options(),
+            "reads_terminal": self.gp_inputs == "next_state",
+            "fills_rewards": True,
+        }
 
     def _flattener(self) -> Features:
         space = self.observation_space
@@ -145,8 +158,8 @@ class GPBoundedDQN(EnsembleDQN):
             rewards = torch.from_numpy(buffer.rewards[rows, envs])
             self.reward_model.gp.observe(self._gp_inputs_at(buffer, rows, envs), rewards)
 
-    def _complete_buffer(self, buffer: IndexedReplayBuffer) -> None:
-        super()._complete_buffer(buffer)
+    def _declare_columns(self, buffer: IndexedReplayBuffer) -> None:
+        super()._declare_columns(buffer)
         if self.reward_model.gp.n_observations == 0:  # a new model, given an old buffer
             buffer.n_unread = buffer.size()
         self._teach_gp(buffer)
@@ -158,7 +171,7 @@ class GPBoundedDQN(EnsembleDQN):
             self._vec_normalize_env is not None and self._vec_normalize_env.norm_obs
         )
 
-    def _extra_entries(self, buffer: IndexedReplayBuffer, draw: Draw) -> dict[Any, Any]:
+    def _batch_entries(self, buffer: IndexedReplayBuffer, draw: Draw) -> dict[Any, Any]:
         if buffer.n_unread:  # added by the user, not by collection
             self._teach_gp(buffer)
         index = (draw.rows, draw.envs)
@@ -167,32 +180,30 @@ class GPBoundedDQN(EnsembleDQN):
         bounds = functional.bounded_rewards(mean.float(), std.float(), self.beta, reward, observed)
         if self._vec_normalize_env is not None:
             bounds = torch.from_numpy(self._vec_normalize_env.normalize_reward(bounds.numpy())).float()
-        per_head = draw.total(bounds).repeat_interleave(self.n_members, -1)
-        return {**super()._extra_entries(buffer, draw), ("next", "reward"): per_head}
+        entries = super()._batch_entries(buffer, draw)
+        entries["bootstrap_mask"] = np.tile(entries["bootstrap_mask"], self.heads_per_member)
+        steps = bounds[:, 0] if draw.step_weights is None else bounds
+        return {**entries, ("next", "reward"): head_rewards(steps, draw.step_weights, self.n_members)}
 
     def _require_threshold(self) -> float:
         if self.safety_threshold is None:
             raise ValueError("act='safe' needs safety_threshold, the lowest reward that counts as safe.")
         return self.safety_threshold
 
-    def _choose_safely(
-        self, observation: Any, values: Tensor, mask: Tensor | None, deterministic: bool
-    ) -> Tensor:
-        lower, upper = (bound.to(values.device) for bound in self._reward_bounds(observation, len(values)))
-        warming_up = self.num_timesteps < self.learning_starts
-        epsilon = 0.0 if deterministic else 1.0 if warming_up else self.exploration_rate
-        return functional.safe_action(values, lower, upper, self._require_threshold(), epsilon, mask)
+    def _make_safe(self, ensemble: EnsembleAgent) -> Agent:
+        epsilon = 1.0 if self.num_timesteps < self.learning_starts else self.exploration_rate
+        return SafeAgent(ensemble, self._reward_bounds, self._require_threshold(), epsilon)
 
-    def _reward_bounds(self, observation: Any, n: int) -> tuple[Tensor, Tensor]:
-        raw = self._raw_tensors(observation, (n,))
+    def _reward_bounds(self, observation: Any, shape: torch.Size) -> tuple[Tensor, Tensor]:
+        raw = self._raw_tensors(observation, shape)
         if self._vec_normalize_env is not None:
             arrays = {key: x.numpy() for key, x in raw.items()} if isinstance(raw, dict) else raw.numpy()
-            raw = self._raw_tensors(self._vec_normalize_env.unnormalize_obs(arrays), (n,))
+            raw = self._raw_tensors(self._vec_normalize_env.unnormalize_obs(arrays), shape)
         elif self._normalized_observations:
             raise ValueError(
                 "This model trained on normalized observations: load it with its VecNormalize env."
             )
-        return self.reward_model.action_bounds(raw, self.beta, torch.Size([n]))
+        return self.reward_model.action_bounds(raw, self.beta, shape)
 
     def _warm_up_action(self) -> np.ndarray:
         if self.act != "safe":
@@ -203,6 +214,9 @@ class GPBoundedDQN(EnsembleDQN):
         """Safe acting does its own exploring: a uniformly random action could be anything."""
         return actions if self.act == "safe" else super()._explore(observation, actions, chosen)
 
+    def _as_tensors(self, observation: Observation) -> Any:
+        return self.policy.obs_to_tensor(self._tidy(observation))[0]
+
     @torch.no_grad()
     def q_bounds(self, observation: Observation) -> tuple[np.ndarray, ...]:
         """``(lower, middle, upper)``, each ``[n_obs, n_actions]``, averaged over members.
@@ -210,18 +224,19 @@ class GPBoundedDQN(EnsembleDQN):
         Heads can cross, so lower and upper are the least and the greatest of the three.
         """
         self.policy.set_training_mode(False)
-        values = self.q_net(self.policy.obs_to_tensor(observation)[0])
+        values = self.q_net(self._as_tensors(observation))
         return tuple(bound.cpu().numpy() for bound in functional.q_bounds(values))
 
     def reward_bounds(self, observation: Observation) -> tuple[np.ndarray, ...]:
         """``(lower, upper)`` of each action's immediate reward, each ``[n_obs, n_actions]``."""
-        tensors = self.policy.obs_to_tensor(observation)[0]
-        return tuple(bound.numpy() for bound in self._reward_bounds(tensors, count_observations(tensors)))
+        tensors = self._as_tensors(observation)
+        shape = torch.Size([count_observations(tensors)])
+        return tuple(bound.numpy() for bound in self._reward_bounds(tensors, shape))
 
     def action_probability_bounds(self, observation: Observation) -> tuple[np.ndarray, ...]:
         """The least and greatest probability of each action, for a softmax agent with Q within the bounds."""
         lower, _, upper = map(torch.from_numpy, self.q_bounds(observation))
-        if (mask := self.policy.layout.mask(self.policy.obs_to_tensor(observation)[0])) is not None:
+        if (mask := self._action_mask(self._as_tensors(observation))) is not None:
             lower, upper = mask_scores(lower, mask.cpu()), mask_scores(upper, mask.cpu())
         return tuple(bound.numpy() for bound in functional.action_probability_bounds(lower, upper))
 

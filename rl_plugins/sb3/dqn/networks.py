@@ -7,10 +7,9 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rl_plugins._torch_internals import is_tracing
-from rl_plugins.functional.acting import require_valid_action
+from rl_plugins.functional.acting import valid_actions
 from rl_plugins.modules import CandidateScorer
-from rl_plugins.sb3._bridge import Features
+from rl_plugins.sb3.common.policy import Features
 
 
 class ObservationLayout:
@@ -45,12 +44,7 @@ class ObservationLayout:
 
     def mask(self, observation: Any) -> Tensor | None:
         """The valid actions. Raises if a state has none."""
-        if self.mask_key is None:
-            return None
-        mask = torch.as_tensor(observation[self.mask_key]).bool()
-        if not is_tracing():
-            require_valid_action(mask)
-        return mask
+        return None if self.mask_key is None else valid_actions(torch.as_tensor(observation[self.mask_key]))
 
 
 class QNetwork(nn.Module):

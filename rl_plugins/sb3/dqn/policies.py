@@ -13,12 +13,10 @@ from stable_baselines3.common.torch_layers import (
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import Tensor, nn
-from torchrl.envs import ExplorationType, set_exploration_type
 
-from rl_plugins._torch_internals import set_mode
-from rl_plugins.functional import masked_argmax
-from rl_plugins.modules import q_network, resample_noise
-from rl_plugins.sb3._bridge import Features
+from rl_plugins.modules import Agent, q_network
+from rl_plugins.modules.agents.values import GreedyAgent, NoisyAgent
+from rl_plugins.sb3.common.policy import Features, set_mode
 from rl_plugins.sb3.dqn.networks import ObservationLayout, QNetwork
 
 
@@ -82,17 +80,21 @@ class MlpPolicy(DQNPolicy):
         )
         return Features(space, extractor, self.normalize_images)
 
-    def _values(self, observation: Any, deterministic: bool) -> Tensor:
-        """Action values for acting: with fresh noise, or with none if ``deterministic``."""
-        if not self.noisy:
-            return self.q_net(observation)
-        if not deterministic:
-            resample_noise(self.q_net)
-        with set_exploration_type(ExplorationType.DETERMINISTIC if deterministic else ExplorationType.RANDOM):
-            return self.q_net(observation)
+    @property
+    def agent(self) -> Agent:
+        """The agent on this policy's present network and settings."""
+        return self._with_noise(GreedyAgent(self.q_net))
+
+    def _with_noise(self, agent: Agent) -> Agent:
+        return NoisyAgent(agent, self.q_net) if self.noisy else agent
+
+    def action_mask(self, observation: Any) -> Tensor | None:
+        """The valid actions, if the observation says."""
+        return self.layout.mask(observation)
 
     def _predict(self, obs: Any, deterministic: bool = True) -> torch.Tensor:
-        return masked_argmax(self._values(obs, deterministic), self.layout.mask(obs))
+        no_flags: Any = None
+        return self.agent.act(obs, (), no_flags, deterministic, self.action_mask(obs)).action
 
     def set_training_mode(self, mode: bool) -> None:
         if self.q_net.training != mode:

@@ -7,9 +7,10 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from stable_baselines3.common.utils import LinearSchedule
 from torchrl.objectives import ValueEstimators
 
-from rl_plugins.learner import TargetUpdate
+from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.objectives import OptionCriticLoss
-from rl_plugins.sb3._bridge import as_tensordict_module, share_memory
+from rl_plugins.objectives._networks import LiveNetwork
+from rl_plugins.sb3.common.settings import FROM_1, UNIT, setting
 from rl_plugins.sb3.option_critic.collection import OptionCollection
 from rl_plugins.sb3.option_critic.policies import MlpPolicy
 
@@ -37,12 +38,15 @@ class OptionCritic(OptionCollection):
         target_update_interval: gradient updates between those of the target network.
         max_grad_norm: the largest gradient norm, or None.
         max_grad_value: the largest gradient entry, or None.
-        compile: run each update as one compiled graph.
+        compile: True runs updates and acting as compiled graphs, and ``"trace"`` as traced ones.
 
     The other arguments are those of SB3's ``A2C``.
     """
 
+    _name = "OptionCritic"
     _rollout_size = 128
+    tau: float = setting(UNIT)
+    target_update_interval: int = setting(FROM_1)
 
     def __init__(
         self,
@@ -72,9 +76,11 @@ class OptionCritic(OptionCollection):
         verbose: int = 0,
         seed: int | None = None,
         device: torch.device | str = "auto",
-        compile: bool = False,
+        compile: Mode = False,
         _init_setup_model: bool = True,
     ) -> None:
+        self.tau = tau
+        self.target_update_interval = target_update_interval
         super().__init__(
             policy,
             env,
@@ -96,25 +102,27 @@ class OptionCritic(OptionCollection):
             verbose=verbose,
             seed=seed,
             device=device,
+            compile=compile,
+            max_grad_value=max_grad_value,
+            _init_setup_model=_init_setup_model,
         )
-        self._init_learning(compile, max_grad_value)
-        self.tau = tau
-        self.target_update_interval = target_update_interval
-        if _init_setup_model:
-            self._setup_model()
 
-    def _build_loss(self) -> tuple[OptionCriticLoss, TargetUpdate]:
-        network = as_tensordict_module(self.policy.network, self.policy.head_keys)
-        loss = OptionCriticLoss(network, state_value=self.state_value, **self._loss_coefficients())
-        loss.make_value_estimator(ValueEstimators.TDLambda, gamma=self.gamma, lmbda=self.gae_lambda)
-        updater = self._target_updater(loss, self.tau, self.target_update_interval)
-        share_memory(self.policy.network_target, loss.target_network_params)
-        return loss, updater
+    def _loss_parts(self) -> dict[str, Any]:
+        return {**super()._loss_parts(), "target": self.policy.network_target}
+
+    @staticmethod
+    def _build_loss(network: Any, target: Any, keys: Any, state_value: str) -> OptionCriticLoss:  # type: ignore[override]
+        loss = OptionCriticLoss(LiveNetwork(network, ["observation"], keys, target), state_value=state_value)
+        loss.make_value_estimator(ValueEstimators.TDLambda)
+        return loss
+
+    def _target_timetable(self) -> tuple[float, int]:
+        return self.tau, self.target_update_interval
 
     def train(self) -> None:
         """One update on the rollout."""
         with self._updating():
-            self._update(self.rollout_buffer.as_batch(float(self.policy.epsilon)))
+            self._update(self.rollout_buffer.as_batch())
 
     def learn(
         self,

@@ -15,13 +15,13 @@ from stable_baselines3.common.torch_layers import (
 from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
-from rl_plugins._torch_internals import set_mode
-from rl_plugins.functional import continue_or_switch
+from rl_plugins.modules import Agent, Decision
+from rl_plugins.modules.agents.options import OptionAgent
 from rl_plugins.modules.option_critic import HEAD_KEYS, OptionCriticHeads
-from rl_plugins.sb3._bridge import Features, StatefulPolicy, fast_adam
+from rl_plugins.sb3.common.policy import AgentPolicy, Features, State, fast_adam, require_indices, set_mode
 
 
-class MlpPolicy(StatefulPolicy):
+class MlpPolicy(AgentPolicy):
     """Q over options, terminations and intra-option policies, on one features extractor.
 
     ``network(observation)`` returns Q, β and the action logits or, for a Box, the Gaussians' means and σ.
@@ -86,15 +86,26 @@ class MlpPolicy(StatefulPolicy):
         settings = {"lr": lr_schedule(1), **self.optimizer_kwargs}
         self.optimizer = optimizer_class(self.network.parameters(), **settings)
 
+    @property
+    def agent(self) -> Agent:
+        if type(self).act is MlpPolicy.act and "act" not in vars(self):
+            return OptionAgent(self.network, self.epsilon)
+        return _OwnAct(self.act, self.epsilon)
+
     def act(self, observation: Any, state: Tensor, is_first: Tensor, deterministic: bool) -> Sequence[Tensor]:
-        """The action, the option, and whether the previous option ended."""
-        values, termination, logits, *scale = self.network(observation)
-        return continue_or_switch(
-            values, termination, logits, state, is_first, self.epsilon, deterministic, *scale
+        """The action, the option, and whether the previous option ended. A subclass may act otherwise."""
+        action, _, columns = OptionAgent(self.network, self.epsilon).act(
+            observation, (state,), is_first, deterministic
         )
+        return action, columns["option"], columns["option_switched"]
+
+    def _check_state(self, state: State) -> None:
+        require_indices(state[0], self.n_options)
 
     def set_training_mode(self, mode: bool) -> None:
         set_mode(self.network, mode)
+        if self.has_target and self.network_target.training:
+            set_mode(self.network_target, False)
         vars(self)["training"] = mode
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
@@ -119,3 +130,16 @@ class MultiInputPolicy(MlpPolicy):
     """For Dict observations."""
 
     default_extractor = CombinedExtractor
+
+
+class _OwnAct(OptionAgent):
+    """In place of a network, this has a user's ``act``."""
+
+    def act(
+        self, observation: Any, state: Any, is_first: Tensor, deterministic: bool = False, mask: Any = None
+    ) -> Decision:
+        if mask is not None:
+            raise TypeError("A policy with its own act() takes no action mask.")
+        action, option, switched = self.network(observation, state[0], is_first, deterministic)  # type: ignore[call-arg]
+        columns = (option, switched, self.epsilon.expand_as(option))
+        return Decision(action, (option,), dict(zip(self.column_keys, columns, strict=True)))

@@ -9,18 +9,18 @@ from stable_baselines3.common.utils import LinearSchedule
 from torch.distributions import Distribution
 
 from rl_plugins.functional.option_critic import option_policy
-from rl_plugins.learner.batch import FlatBatch
+from rl_plugins.learner.batch import FlatBatch, as_tensordict
+from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.objectives import ProximalOptionCriticLoss
-from rl_plugins.sb3._bridge import as_tensordict_module
-from rl_plugins.sb3._policy_gradient import ProximalTraining
-from rl_plugins.sb3.option_critic.buffers import OptionRolloutBuffer
+from rl_plugins.objectives._networks import LiveNetwork
+from rl_plugins.sb3.actor_critic.proximal import Proximal
 from rl_plugins.sb3.option_critic.collection import OptionCollection
 from rl_plugins.sb3.option_critic.policies import MlpPolicy
 
 _FALLING_RATE = LinearSchedule(1e-3, 1e-5, 1.0)
 
 
-class ProximalOptionCritic(ProximalTraining, OptionCollection):
+class ProximalOptionCritic(Proximal, OptionCollection):
     """Proximal Option-Critic (Klissarov et al. 2017): PPO within each option, with a deliberation cost.
 
     Actions are ``Discrete`` or a ``Box``.
@@ -34,8 +34,9 @@ class ProximalOptionCritic(ProximalTraining, OptionCollection):
     ``exploration_*`` arguments are those of ``OptionCritic``. The others are those of ``PPO``.
     """
 
+    _name = "ProximalOptionCritic"
     _rollout_size = 2048
-    rollout_buffer: OptionRolloutBuffer
+    _has_target = False
 
     def __init__(
         self,
@@ -69,9 +70,12 @@ class ProximalOptionCritic(ProximalTraining, OptionCollection):
         verbose: int = 0,
         seed: int | None = None,
         device: torch.device | str = "auto",
-        compile: bool = False,
+        compile: Mode = False,
         _init_setup_model: bool = True,
     ) -> None:
+        self.batch_size, self.n_epochs = batch_size, n_epochs
+        self.clip_range, self.clip_range_vf = clip_range, clip_range_vf
+        self.normalize_advantage, self.target_kl = normalize_advantage, target_kl
         super().__init__(
             policy,
             env,
@@ -93,47 +97,42 @@ class ProximalOptionCritic(ProximalTraining, OptionCollection):
             verbose=verbose,
             seed=seed,
             device=device,
+            compile=compile,
+            max_grad_value=max_grad_value,
+            _init_setup_model=_init_setup_model,
         )
-        self._init_learning(compile, max_grad_value)
-        self.batch_size, self.n_epochs = batch_size, n_epochs
-        self.clip_range, self.clip_range_vf = clip_range, clip_range_vf
-        self.normalize_advantage, self.target_kl = normalize_advantage, target_kl
-        if _init_setup_model:
-            self._setup_model()
 
-    def _policy_arguments(self) -> dict[str, Any]:
-        return {**self.policy_kwargs, "has_target": False}
+    def _loss_parts(self) -> dict[str, Any]:
+        return super()._loss_parts() | self._clipping_arguments()
 
-    def _build_loss(self) -> tuple[ProximalOptionCriticLoss, None]:
-        loss = ProximalOptionCriticLoss(
-            as_tensordict_module(self.policy.network, self.policy.head_keys),
-            state_value=self.state_value,
-            **self._clipping_arguments(),
-            **self._loss_coefficients(),
-        )
-        loss.make_value_estimator(gamma=self.gamma, lmbda=self.gae_lambda)
-        return loss, None
+    @staticmethod
+    def _build_loss(network: Any, keys: Any, **settings: Any) -> ProximalOptionCriticLoss:  # type: ignore[override]
+        return ProximalOptionCriticLoss(LiveNetwork(network, ["observation"], keys), **settings)
 
     def train(self) -> None:
         """``n_epochs`` passes over the rollout, or fewer if ``target_kl`` stops them."""
         with self._updating():
             buffer = self.rollout_buffer
-            rollout = self.learner.loss.add_advantages(buffer.as_tensordict(float(self.policy.epsilon)))
+            rollout = self._learner.loss.add_advantages(as_tensordict(buffer.as_batch()))
             buffer.keep_estimates(rollout)
             flat = FlatBatch.of(rollout.exclude("next", *self.policy.head_keys).reshape(-1))
             self._train_epochs(lambda: self._minibatches(flat))
 
     def _minibatches(self, rollout: FlatBatch) -> Iterator[FlatBatch]:
         (n,) = rollout.shape
-        for rows in (
-            torch.randperm(n).to(self.device).split(self.batch_size or n)
-        ):  # None means all, as in SB3
+        size = self.batch_size or n  # None means all, as in SB3
+        for rows in torch.randperm(n).to(self.device).split(size):
             yield FlatBatch({key: leaf[rows] for key, leaf in rollout.leaves.items()}, (len(rows),))
 
     def _policy_parts(self, observations: Any, rows: slice) -> Sequence[Distribution]:
         _, _, policies, *scale = self.policy.network(observations)
         options = self.rollout_buffer.to_torch(self.rollout_buffer.options.reshape(-1)[rows])
         return [option_policy(policies, options, *scale)]
+
+    def _record_diagnostics(self) -> None:
+        super()._record_diagnostics()
+        if self._log is not None:
+            self._log.record(self, self._policy_parts)
 
     def learn(
         self,

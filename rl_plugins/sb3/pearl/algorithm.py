@@ -1,7 +1,6 @@
 """PEARL as an SB3 off-policy algorithm."""
 
 import math
-import warnings
 from collections import UserList
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -14,21 +13,25 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModule
+from torch import nn
 from torch.distributions import Categorical
 from torchrl.modules import ProbabilisticActor
 from torchrl.objectives import LossModule
 
+from rl_plugins._memory import require_memory
 from rl_plugins.data import TaskReplayBuffer
-from rl_plugins.learner import TargetUpdate
+from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.objectives import DiscreteSACLoss, DQNLoss, PEARLLoss, SACLoss
-from rl_plugins.sb3._bridge import PlainInputs, share_memory
-from rl_plugins.sb3._soft import PENALTIES, parse_ent_coef, tanh_gaussian_actor
+from rl_plugins.objectives._networks import LiveNetwork
+from rl_plugins.sb3.common.policy import State
+from rl_plugins.sb3.common.settings import COUNT, FINITE_OR_TEXT, SCALE, UNIT, WEIGHT, setting
+from rl_plugins.sb3.common.sizes import transition_bytes
+from rl_plugins.sb3.common.soft import PENALTIES, parse_ent_coef, tanh_gaussian_actor
 from rl_plugins.sb3.pearl.collection import TrialCollection
 from rl_plugins.sb3.pearl.evaluation import run_trials
-from rl_plugins.sb3.pearl.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, State
+from rl_plugins.sb3.pearl.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from rl_plugins.sb3.pearl.tasks import listed_tasks
-from rl_plugins.sb3.pearl.trial import ENDLESS, normalize_observations
+from rl_plugins.sb3.pearl.trial import normalize_observations
 
 _FALLING_RATE = LinearSchedule(2e-3, 1e-4, 1.0)
 _TRANSITIONS_PER_UPDATE = 4
@@ -70,7 +73,27 @@ class PEARL(TrialCollection):
         "CnnPolicy": CnnPolicy,
         "MultiInputPolicy": MultiInputPolicy,
     }
-    _action_spaces: ClassVar[tuple[type[spaces.Space], ...]] = (spaces.Box, spaces.Discrete)
+    _name = "PEARL"
+    _action_spaces = (spaces.Box, spaces.Discrete)
+
+    base: str = setting(fixed=True)
+    encoder: str | None = setting(fixed=True)
+    latent_dim: int = setting(COUNT, fixed=True)
+    buffer_size = setting(COUNT, fixed=True)
+    context_buffer_size: int = setting(COUNT, fixed=True)
+    context_size: int = setting(COUNT)
+    tasks_per_update: int = setting(COUNT)
+    kl_coef: float = setting(WEIGHT)
+    reward_scale: float = setting(SCALE)
+    ent_coef: str | float = setting(FINITE_OR_TEXT)
+    target_entropy: str | float = setting(FINITE_OR_TEXT)
+    mean_penalty: float = setting(WEIGHT)
+    log_std_penalty: float = setting(WEIGHT)
+    pre_tanh_penalty: float = setting(WEIGHT)
+    exploration_eps: float | None = setting(UNIT, on_change="_set_epsilon")
+    critic_learning_rate: float | Schedule | None = setting(WEIGHT)
+    encoder_learning_rate: float | Schedule | None = setting(WEIGHT)
+    ent_coef_learning_rate: float | Schedule | None = setting(WEIGHT)
 
     def __init__(
         self,
@@ -118,36 +141,14 @@ class PEARL(TrialCollection):
         verbose: int = 0,
         seed: int | None = None,
         device: torch.device | str = "auto",
-        compile: bool = False,
+        compile: Mode = False,
         _init_setup_model: bool = True,
     ) -> None:
         # Not a list, which SB3 would save as JSON, turning tuples into lists.
         self.train_tasks = UserList(listed_tasks(env, train_tasks) if _init_setup_model else [])
         if misplaced := sorted(set(policy_kwargs or {}) & set(_POLICY_ARGUMENTS)):
             raise ValueError(f"Pass {misplaced} to PEARL itself, not in policy_kwargs.")
-        with self._explaining_action_space():
-            super().__init__(
-                policy,
-                env,  # type: ignore[arg-type]
-                learning_rate,
-                buffer_size=buffer_size,
-                learning_starts=learning_starts,
-                batch_size=batch_size,
-                tau=tau,
-                gamma=gamma,
-                train_freq=train_freq,
-                gradient_steps=gradient_steps,  # type: ignore[arg-type]
-                policy_kwargs=policy_kwargs,
-                stats_window_size=stats_window_size,
-                tensorboard_log=tensorboard_log,
-                verbose=verbose,
-                device=device,
-                support_multi_env=True,
-                seed=seed,
-                sde_support=False,
-            )
-        self._init_learning(compile, max_grad_value)
-        self.max_grad_norm = max_grad_norm  # type: ignore[assignment]
+        self.max_grad_norm = max_grad_norm
         self.base, self.encoder, self.latent_dim, self.kl_coef = base, encoder, latent_dim, kl_coef
         self.context_size, self.context_buffer_size = context_size, context_buffer_size
         self.context_next_observation, self.consecutive_context = (
@@ -164,15 +165,34 @@ class PEARL(TrialCollection):
         self.ent_coef_learning_rate = ent_coef_learning_rate
         self.evaluation_seeds = np.random.default_rng(seed)
         self._task_queue = []
+        super().__init__(
+            policy,
+            env,
+            learning_rate,
+            buffer_size=buffer_size,
+            learning_starts=learning_starts,
+            batch_size=batch_size,
+            tau=tau,
+            gamma=gamma,
+            train_freq=train_freq,
+            gradient_steps=gradient_steps,
+            policy_kwargs=policy_kwargs,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            verbose=verbose,
+            device=device,
+            support_multi_env=True,
+            seed=seed,
+            sde_support=False,
+            compile=compile,
+            max_grad_value=max_grad_value,
+        )
         if _init_setup_model:
             self._setup_model()
 
     def _setup_model(self) -> None:
         self._check_setup()
         self._check_settings()
-        self._setup_lr_schedule()
-        self.set_random_seed(self.seed)
-        self._convert_train_freq()
         self.train_tasks = UserList(listed_tasks(None, self.train_tasks))
         n_tasks = len(self.train_tasks)
         self._task_queue = [index for index in self._task_queue if index < n_tasks]
@@ -182,14 +202,26 @@ class PEARL(TrialCollection):
             self.context_buffer_size,
             consecutive_context=self.consecutive_context,
         )
-        arguments = {**self.policy_kwargs, **{name: getattr(self, name) for name in _POLICY_ARGUMENTS}}
-        policy: Any = self.policy_class(
-            self.observation_space, self.action_space, self.lr_schedule, **arguments
-        )
-        self.policy = policy.to(self.device)
+        super()._setup_model()
         self.policy.log_alpha.data = torch.tensor(parse_ent_coef(self.ent_coef)[0], device=self.device).log()
-        self._reset_learner()
-        self._update_loss_settings()
+        self._set_epsilon(self.exploration_eps)
+
+    def _policy_arguments(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _POLICY_ARGUMENTS}
+
+    def _set_epsilon(self, epsilon: float | None) -> None:
+        if self.base == "dqn":
+            self.policy.epsilon = _EPSILON if epsilon is None else epsilon
+
+    def _check_sizes(self) -> None:
+        """The buffer grows with its data."""
+        rows = self.tasks_per_update * (self.batch_size + self.context_size)
+        needed = rows * transition_bytes(self.observation_space, self.action_space)
+        require_memory(needed, "A batch of tasks_per_update × (batch_size + context_size)")
+
+    def _prepare_buffer(self, resets: bool) -> None:
+        self._check_settings()
+        super()._prepare_buffer(resets)
 
     def _check_settings(self) -> None:
         is_discrete = isinstance(self.action_space, spaces.Discrete)
@@ -199,8 +231,6 @@ class PEARL(TrialCollection):
             raise ValueError(
                 f"buffer_size={self.buffer_size} leaves no room for {len(self.train_tasks)} tasks."
             )
-        if not self.reward_scale > 0:
-            raise ValueError(f"reward_scale must be positive, got {self.reward_scale}.")
         if self.encoder == "recurrent" and not self.consecutive_context:
             raise ValueError(
                 "A recurrent encoder reads its context in order: leave consecutive_context=True."
@@ -217,55 +247,31 @@ class PEARL(TrialCollection):
                 f"ent_coef={self.ent_coef!r} and {self.action_space}."
             )
 
-    def _build_loss(self) -> tuple[PEARLLoss, TargetUpdate]:
-        inner = self._build_base_loss()
-        loss = PEARLLoss(inner, self.policy.encoder, kl_coeff=self.kl_coef)
-        loss.make_value_estimator(gamma=self.gamma).set_keys(reward="critic_reward")
-        updater = self._target_updater(loss, self.tau, self.target_update_interval)
-        critic = "value" if self.base == "dqn" else "qvalue"
-        share_memory(self.policy.critic_target, getattr(inner, f"target_{critic}_network_params"))
-        return loss, updater
-
-    def _build_base_loss(self) -> LossModule:
-        policy, state = self.policy, ["observation", "task_latent"]
-        critic = PlainInputs(policy.critic)
-        if policy.actor is None:
-            return DQNLoss(TensorDictModule(critic, state, ["action_value"]), double_dqn=True)
-        learned = parse_ent_coef(self.ent_coef)[1]
-        settings: dict[str, Any] = {
-            "num_qvalue_nets": None,
-            "fixed_alpha": not learned,
-            "target_entropy": self._target_entropy(),
+    def _loss_parts(self) -> dict[str, Any]:
+        policy = self.policy
+        parts = {
+            name: getattr(policy, name)
+            for name in ("encoder", "actor", "critic", "critic_target", "is_discrete")
         }
-        if policy.is_discrete:
-            logits = TensorDictModule(PlainInputs(policy.actor), state, ["logits"])
-            actor = ProbabilisticActor(logits, ["logits"], distribution_class=Categorical)
-            loss: LossModule = DiscreteSACLoss(
-                actor, TensorDictModule(critic, state, ["action_value"]), **settings
-            )
-        else:
-            loss = SACLoss(
-                tanh_gaussian_actor(PlainInputs(policy.actor), state),
-                TensorDictModule(critic, [*state, "action"], ["state_action_value"]),
-                **settings,
-                **{name: getattr(self, name) for name in PENALTIES},
-            )
-        loss.log_alpha = policy.log_alpha if learned else policy.log_alpha.data
+        return {**parts, "log_alpha": policy.log_alpha if parse_ent_coef(self.ent_coef)[1] else None}
+
+    @staticmethod
+    def _build_loss(encoder: Any, **parts: Any) -> PEARLLoss:  # type: ignore[override]
+        loss = PEARLLoss(_base_loss(**parts), encoder)
+        loss.set_keys(reward="critic_reward")
         return loss
 
-    def _update_loss_settings(self) -> None:
-        super()._update_loss_settings()
-        self.learner.loss.kl_coeff = self.kl_coef
-        self._set_target_timetable(self.tau, self.target_update_interval)
-        inner, (alpha, learned) = self.learner.loss.loss, parse_ent_coef(self.ent_coef)
-        if self.base == "dqn":
-            self.policy.epsilon = _EPSILON if self.exploration_eps is None else self.exploration_eps
-            return
-        inner.target_entropy.fill_(self._target_entropy())
-        if not learned:
-            inner.log_alpha.data.fill_(math.log(alpha) if alpha else -math.inf)
-        for name in PENALTIES * (not self.policy.is_discrete):
-            setattr(inner, name, getattr(self, name))
+    def _loss_coefficients(self) -> dict[str, float]:
+        own, (alpha, learned) = {"kl_coeff": self.kl_coef}, parse_ent_coef(self.ent_coef)
+        if self.base == "sac":
+            own["loss.target_entropy"] = self._target_entropy()
+            own |= {f"loss.{name}": getattr(self, name) for name in PENALTIES * (not self.policy.is_discrete)}
+            if not learned:
+                own["loss.log_alpha"] = math.log(alpha) if alpha else -math.inf
+        return super()._loss_coefficients() | own
+
+    def _target_timetable(self) -> tuple[float, int]:
+        return self.tau, self.target_update_interval
 
     def _target_entropy(self) -> float:
         n_actions = spaces.flatdim(self.action_space)
@@ -278,7 +284,7 @@ class PEARL(TrialCollection):
             if (rate := getattr(self, f"{group.get('name')}_learning_rate", None)) is not None:
                 group["lr"] = FloatSchedule(rate)(self._current_progress_remaining)
 
-    def train(self, gradient_steps: int, batch_size: int) -> None:
+    def train(self, gradient_steps: int, batch_size: int) -> None:  # type: ignore[override]
         """Take ``gradient_steps`` updates, once some task has context."""
         if not len(self.replay_buffer.ready_tasks):
             return
@@ -286,13 +292,14 @@ class PEARL(TrialCollection):
             for _ in range(gradient_steps):
                 self._update(self._sample(batch_size))
 
-    def _updates_due(self, steps_before: int) -> int:
-        if self.gradient_steps is None:
-            return self.num_timesteps // _TRANSITIONS_PER_UPDATE - steps_before // _TRANSITIONS_PER_UPDATE
-        return self.num_timesteps - steps_before if self.gradient_steps < 0 else self.gradient_steps
+    def _updates_due(self, new_steps: int) -> int:
+        if self.gradient_steps is not None:
+            return super()._updates_due(new_steps)
+        before = self.num_timesteps - new_steps
+        return self.num_timesteps // _TRANSITIONS_PER_UPDATE - before // _TRANSITIONS_PER_UPDATE
 
     def _sample(self, batch_size: int) -> TensorDictBase:
-        batch = self.replay_buffer.sample(self.tasks_per_update, batch_size, self.context_size)
+        batch = self._own_buffer().sample(self.tasks_per_update, batch_size, self.context_size)
         reward = batch.get(("next", "critic_reward"))
         if (normalizer := self._vec_normalize_env) is not None:
             batch = normalize_observations(batch, normalizer)
@@ -329,27 +336,40 @@ class PEARL(TrialCollection):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> "PEARL":
-        with self._interruptible():
-            total_timesteps, callback = self._setup_learn(
-                total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
-            )
-            callback.on_training_start(locals(), globals())
-            while self.num_timesteps < total_timesteps:
-                before = self.num_timesteps
-                if not self._collect(callback, log_interval):
-                    break
-                if self.num_timesteps > self.learning_starts:
-                    self.train(self._updates_due(before), self.batch_size)
-        self._flush()
-        if not self._episode_num and self.num_timesteps > self.learning_starts:
-            warnings.warn(f"No episode ended in {self.num_timesteps} steps. {ENDLESS}", stacklevel=2)
-        callback.on_training_end()
-        return self
+        return super().learn(
+            total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+        )
 
     def _record_diagnostics(self) -> None:
         super()._record_diagnostics()
-        self.logger.record("rollout/buffer_size", len(self.replay_buffer))
         self.logger.record("rollout/tasks_seen", len(self.replay_buffer.ready_tasks))
+        if self._last_batch is not None:
+            self._record("train", self.learner.loss.statistics(self._last_batch))
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []
+
+
+def _base_loss(
+    actor: nn.Module | None, critic: nn.Module, critic_target: nn.Module, is_discrete: bool, log_alpha: Any
+) -> LossModule:
+    state = ["observation", "task_latent"]
+    values = LiveNetwork(critic, state, ["action_value"], critic_target)
+    if actor is None:
+        return DQNLoss(values, double_dqn=True)
+    settings: dict[str, Any] = {
+        "num_qvalue_nets": None,
+        "fixed_alpha": log_alpha is None,
+        "target_entropy": 0.0,
+    }
+    if is_discrete:
+        logits = ProbabilisticActor(
+            LiveNetwork(actor, state, ["logits"]), ["logits"], distribution_class=Categorical
+        )
+        loss: LossModule = DiscreteSACLoss(logits, values, **settings)
+    else:
+        values = LiveNetwork(critic, [*state, "action"], ["state_action_value"], critic_target)
+        loss = SACLoss(tanh_gaussian_actor(actor, state), values, **settings)
+    if log_alpha is not None:
+        loss.log_alpha = log_alpha
+    return loss

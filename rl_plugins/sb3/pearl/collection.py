@@ -1,37 +1,37 @@
 """PEARL's collection: trials on the training tasks, into a buffer by task."""
 
-from collections.abc import Sequence
+import warnings
 from copy import deepcopy
 from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.type_aliases import TrainFreq
-from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from tensordict import TensorDictBase
 
 from rl_plugins.data import TaskReplayBuffer
-from rl_plugins.sb3._base import LearnerAlgorithm
-from rl_plugins.sb3._files import TASK_BUFFER, name_of, reading, replacing
+from rl_plugins.modules import Agent
+from rl_plugins.sb3.common.files import TASK_BUFFER, name_of, reading, replacing
+from rl_plugins.sb3.common.off_policy import OffPolicy
+from rl_plugins.sb3.common.settings import FROM_0, FROM_1, setting
 from rl_plugins.sb3.pearl.policies import MlpPolicy
 from rl_plugins.sb3.pearl.tasks import as_task_env, check_task_protocol, overlap
-from rl_plugins.sb3.pearl.trial import Trial
+from rl_plugins.sb3.pearl.trial import ENDLESS, Trial
 
 
-class TrialCollection(LearnerAlgorithm, OffPolicyAlgorithm):
+class TrialCollection(OffPolicy):
     """Goes through the training tasks in shuffled rounds, with a trial on each."""
 
+    _unsaved = (*OffPolicy._unsaved, "_trial", "_trial_tasks", "_chosen")
     policy: MlpPolicy
-    replay_buffer: TaskReplayBuffer  # type: ignore[assignment]
+    replay_buffer: TaskReplayBuffer
     train_tasks: Any
-    prior_episodes: int
-    posterior_episodes: int
-    rl_episodes: int
-    critic_reward_key: str | None
-    context_next_observation: bool
+    prior_episodes: int = setting(FROM_1)
+    posterior_episodes: int = setting(FROM_0)
+    rl_episodes: int = setting(FROM_0)
+    critic_reward_key: str | None = setting()
+    consecutive_context: bool = setting()
+    context_next_observation: bool = setting(fixed=True)
     _task_queue: list[int]
     _trial: Trial | None = None
     _trial_tasks: list[int]
@@ -60,24 +60,38 @@ class TrialCollection(LearnerAlgorithm, OffPolicyAlgorithm):
         """Whether stepping ``env`` would move a training environment."""
         return self.env is not None and overlap(env, self.env)
 
-    def _setup_learn(
-        self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any
-    ) -> Any:
+    def _own_buffer(self) -> TaskReplayBuffer:
+        self.replay_buffer.consecutive_context = self.consecutive_context
+        return self.replay_buffer
+
+    def _n_stored(self) -> int:
+        return len(self.replay_buffer)
+
+    def _prepare_buffer(self, resets: bool) -> None:
         if self.env is None:
             raise ValueError("PEARL needs an environment to learn: pass one to load() or set_env().")
         if not (self._n_updates or len(self.replay_buffer)):
             check_task_protocol(self.env, self.train_tasks, int(np.random.randint(2**30)))
         self._normalizes_observations = bool(self._vec_normalize_env and self._vec_normalize_env.norm_obs)
-        if self._trial is not None and not reset_num_timesteps and self._last_obs is not None:
+        if self._trial is not None and not resets:
             self._trial.resume()
         else:
             self._end_trial()
             self._last_obs = None
             self.env.set_options({"task": self.train_tasks[0]})  # for SB3's reset, in case one is required
-        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args)
+
+    def _end_learn(self) -> None:
+        self._flush()
+        if not self._episode_num and self.num_timesteps > self.learning_starts:
+            warnings.warn(f"No episode ended in {self.num_timesteps} steps. {ENDLESS}", stacklevel=3)
 
     def _start_trial(self, env: VecEnv) -> Trial:
         self._end_trial()
+        if (n_tasks := len(self.train_tasks)) != self.replay_buffer.n_tasks:
+            raise ValueError(
+                f"There are now {n_tasks} train_tasks, but the replay buffer is for {self.replay_buffer.n_tasks}. "
+                "Save the model, and pass the new tasks to load()."
+            )
         while len(self._task_queue) < env.num_envs:
             self._task_queue += np.random.permutation(len(self.train_tasks)).tolist()
         self._trial_tasks, self._task_queue = (
@@ -86,18 +100,17 @@ class TrialCollection(LearnerAlgorithm, OffPolicyAlgorithm):
         )
         self._trial = Trial(
             self.policy,
-            env,
+            self._checked_for(env),
             [self.train_tasks[index] for index in self._trial_tasks],
             prior_episodes=self.prior_episodes,
             context_episodes=self.prior_episodes + self.posterior_episodes,
             store=self._store_steps,
             info_reward_key=self.critic_reward_key,
-            check=self._check_step,
         )
         return self._trial
 
-    def _reads_terminal_observations(self) -> bool:
-        return self.context_next_observation
+    def _check_options(self) -> dict[str, Any]:
+        return {"reads_terminal": self.context_next_observation}
 
     def _end_trial(self) -> None:
         self._flush()
@@ -110,47 +123,35 @@ class TrialCollection(LearnerAlgorithm, OffPolicyAlgorithm):
     def _store_steps(self, env_index: int, steps: TensorDictBase, is_context: bool) -> None:
         self.replay_buffer.extend(steps, self._trial_tasks[env_index], is_context)
 
-    def _collect(self, callback: BaseCallback, log_interval: int | None) -> bool:
-        """Take ``train_freq`` steps, changing tasks after each trial. False if a callback stopped it."""
-        env, train_freq = self.env, self.train_freq
-        assert env is not None and isinstance(train_freq, TrainFreq)
-        self.policy.set_training_mode(False)
-        trial_length = self.prior_episodes + self.posterior_episodes + self.rl_episodes
-        n_steps = n_episodes = 0
-        callback.on_rollout_start()
-        while should_collect_more_steps(train_freq, n_steps, n_episodes):
-            trial = self._trial
-            if trial is None or trial.env is not env or trial.n_episodes >= trial_length:
-                with self._timed("env"):
-                    trial = self._start_trial(env)
-            with self._timed("acting"):
-                if self.num_timesteps < self.learning_starts:
-                    actions = self._random_actions()
-                else:
-                    actions = self._act(trial.observation, trial.latent)[0].cpu().numpy()
-            with self._timed("env"):
-                new_obs, rewards, dones, infos = trial.step(actions)
-            with self._timed("acting"):
-                trial.end_episodes(dones)
-            self._last_obs = new_obs
-            self.num_timesteps += env.num_envs
-            n_steps, n_episodes = n_steps + 1, n_episodes + int(dones.sum())
-            self._update_info_buffer(infos, dones)
-            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
-            episodes_before, self._episode_num = self._episode_num, self._episode_num + int(dones.sum())
-            callback.update_locals(locals())
-            if not callback.on_step():
-                return False
-            if (
-                log_interval is not None
-                and self._episode_num // log_interval > episodes_before // log_interval
-            ):
-                self.dump_logs()
-        callback.on_rollout_end()
-        return True
+    def _agent(self) -> Agent:
+        assert self._trial is not None
+        return self._trial.agent
 
-    def _acting_step(self, observation: Any, *state: torch.Tensor) -> Sequence[torch.Tensor]:
-        return [self.policy.act(observation, state[0], deterministic=False)]
+    def _sample_action(
+        self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Changes tasks first, if the trial is over."""
+        trial, length = self._trial, self.prior_episodes + self.posterior_episodes + self.rl_episodes
+        if trial is None or trial.env.venv is not self.env or trial.n_episodes >= length:  # type: ignore[attr-defined]
+            self._is_mid_step = True
+            trial = self._start_trial(self.env)  # type: ignore[arg-type]
+        self._last_obs = trial.observation
+        warms_up = self.num_timesteps < learning_starts
+        self._chosen = self._random_actions() if warms_up else self._act(trial.state, trial.is_first).actions  # type: ignore[arg-type]
+        return self.policy.env_actions(self._chosen), self._chosen
+
+    def _step_env(self, env: VecEnv, actions: np.ndarray) -> Any:
+        """The trial keeps the step before a callback can use the environments."""
+        outcome = super()._step_env(env, actions)
+        assert self._trial is not None
+        with self._timed("acting"):
+            self._trial.record(self._chosen, *outcome)
+        return outcome
+
+    def _store_transition(
+        self, replay_buffer: Any, buffer_action: Any, new_obs: Any, *_: Any, **__: Any
+    ) -> None:
+        self._last_obs = new_obs
 
     def _random_actions(self) -> np.ndarray:
         actions = np.array([self.action_space.sample() for _ in range(self.n_envs)])
@@ -179,9 +180,3 @@ class TrialCollection(LearnerAlgorithm, OffPolicyAlgorithm):
             raise ValueError(f"{name_of(file)} holds tensors, but is not {TASK_BUFFER}.")
         self._flush()
         self.replay_buffer.load_state_dict(state)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_trial": None}
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_trial", "_trial_tasks"]

@@ -11,7 +11,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback, EventCallback
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization, unwrap_vec_normalize
 
-from rl_plugins.sb3._files import replacing
+from rl_plugins.sb3.common.files import replacing
 from rl_plugins.sb3.pearl.collection import TrialCollection
 from rl_plugins.sb3.pearl.tasks import check_task_protocol, listed_tasks
 from rl_plugins.sb3.pearl.trial import Trial
@@ -35,22 +35,15 @@ def run_trials(
     if seed is not None:
         env.seed(seed)
     policy.set_training_mode(False)
-    finished = []
+    finished, checked = [], model._checked(env)
     own_seed = int(seeds.integers(2**62))
     with _leaving_no_trace(model, env, own_seed):
         for start in range(0, len(tasks), env.num_envs):
             chunk = list(tasks[start : start + env.num_envs])
             padded = chunk + chunk[-1:] * (env.num_envs - len(chunk))
-            trial = Trial(
-                policy,
-                env,
-                padded,
-                context_episodes=n_episodes,
-                sample_latent=sample_latent,
-                check=model._check_step,
-            )
+            trial = Trial(policy, checked, padded, context_episodes=n_episodes, sample_latent=sample_latent)
             while min(map(len, trial.returns[: len(chunk)])) < n_episodes:
-                trial.end_episodes(trial.step(trial.act(deterministic))[2])
+                trial.play(deterministic)
             finished += [(trial.returns[i][:n_episodes], trial.belief(i)) for i in range(len(chunk))]
         if check_tasks:  # afterwards, since it seeds the environment
             check_task_protocol(env, tasks, own_seed % 2**30)

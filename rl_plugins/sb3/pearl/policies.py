@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import (
     BaseFeaturesExtractor,
     CombinedExtractor,
@@ -18,7 +16,6 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 from torchrl.modules import MLP
 
-from rl_plugins.functional import epsilon_greedy
 from rl_plugins.modules import (
     ContextEncoder,
     ContextFeatures,
@@ -27,7 +24,9 @@ from rl_plugins.modules import (
     RecurrentContextEncoder,
     StackedCritics,
 )
-from rl_plugins.sb3._bridge import Features, Observation, clip_actions, count_observations, fast_adam
+from rl_plugins.modules.agents.belief import BeliefAgent
+from rl_plugins.modules.agents.values import GreedyAgent
+from rl_plugins.sb3.common.policy import AgentPolicy, Features, fast_adam, set_mode
 
 _ENCODERS: dict[str | None, type[ContextEncoder]] = {
     "gaussian": GaussianContextEncoder,
@@ -36,7 +35,6 @@ _ENCODERS: dict[str | None, type[ContextEncoder]] = {
     None: DeterministicContextEncoder,
 }
 _LOG_STD_RANGE = (-20, 2)
-State = tuple[np.ndarray, ...]
 
 
 class _Head(nn.Module):
@@ -56,11 +54,12 @@ class _GaussianHead(_Head):
         return mean, log_std.clamp(*_LOG_STD_RANGE).exp()
 
 
-class MlpPolicy(BasePolicy):
+class MlpPolicy(AgentPolicy):
     """A context ``encoder``, a ``critic`` and, for SAC, an ``actor``, each with its own features extractor.
 
     ``net_arch`` is one list of layer sizes, or a dict of those for ``pi``, ``qf`` and ``encoder``.
-    The state of ``predict`` is the belief about the task, and the episode's z.
+    The state of ``predict`` is the belief about the task, and the episode's z, which is drawn again at each
+    ``episode_start`` or, if ``deterministic``, is the posterior's mean.
     """
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
@@ -153,80 +152,31 @@ class MlpPolicy(BasePolicy):
     def act(self, observation: Any, latent: Tensor, deterministic: bool) -> Tensor:
         """Actions as the buffer holds them: indices, or flat vectors in [-1, 1]."""
         if self.actor is None:
-            values = self.critic(observation, latent)
-            return values.argmax(-1) if deterministic else epsilon_greedy(values, self.epsilon)
+            greedy, no_flags = GreedyAgent(lambda seen: self.critic(seen, latent), self.epsilon), latent
+            return greedy.act(observation, (), no_flags, deterministic).action
         output = self.actor(observation, latent)
         if self.is_discrete:
             return output.argmax(-1) if deterministic else output.softmax(-1).multinomial(1).squeeze(-1)
         return (output[0] if deterministic else torch.normal(*output)).tanh()
 
-    def env_actions(self, actions: np.ndarray) -> np.ndarray:
-        """The result of ``act``, as the environment takes it."""
-        space = self.action_space
-        if not isinstance(space, spaces.Box):
-            return actions
-        return clip_actions(self.unscale_action(actions.reshape(-1, *space.shape)), space)
+    @property
+    def agent(self) -> BeliefAgent:
+        return BeliefAgent(self.encoder, self._act_within)
+
+    def _act_within(
+        self, observation: Any, latent: Tensor, deterministic: bool, mask: Tensor | None
+    ) -> Tensor:
+        return self.act(observation, latent, deterministic)
 
     def draw_latent(self, belief: Tensor, deterministic: bool) -> Tensor:
         """z for a new episode: a draw from the posterior, or its mean."""
-        mean, variance = self.encoder.posterior(belief)
-        return mean if deterministic else self.encoder.sample(mean, variance)
-
-    @torch.no_grad()
-    def predict(
-        self,
-        observation: Observation,
-        state: State | None = None,
-        episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
-    ) -> tuple[np.ndarray, State]:
-        """The action, and the ``state`` to pass in next. That starts from ``adapt``, or None for the prior.
-
-        z is drawn again at each ``episode_start``. If ``deterministic``, it is the posterior's mean.
-        """
-        self.set_training_mode(False)
-        tensors, vectorized = self.obs_to_tensor(observation)
-        n = count_observations(tensors)
-        if state is None:
-            belief = self.encoder.prior_belief(n)
-            latent = self.draw_latent(belief, deterministic)
-        else:
-            belief, latent = self._read_state(state, n)
-        if episode_start is not None and np.any(episode_start):
-            if np.size(episode_start) != n:
-                raise ValueError(
-                    f"There are {n} observations and {np.size(episode_start)} episode_start flags."
-                )
-            starts = torch.as_tensor(np.array(episode_start, bool), device=self.device).reshape(n, 1)
-            latent = torch.where(starts, self.draw_latent(belief, deterministic), latent)
-        actions = self.env_actions(self.act(tensors, latent, deterministic).cpu().numpy())
-        return actions if vectorized else actions.squeeze(0), (belief.cpu().numpy(), latent.cpu().numpy())
-
-    def _read_state(self, state: State, n: int) -> list[Tensor]:
-        widths = (self.encoder.belief_size, self.encoder.latent_dim)
-        shapes = [np.shape(part) for part in state]
-        if shapes not in ([(rows, width) for width in widths] for rows in (1, n)):
-            raise ValueError(
-                f"For {n} observations, the state must be two arrays of 1 or {n} rows, {widths} wide, as "
-                f"adapt() and predict() return it; got shapes {shapes}."
-            )
-        return [
-            torch.tensor(part, dtype=torch.float32, device=self.device).repeat(n // len(part), 1)
-            for part in state
-        ]
-
-    def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
-        """The action under the prior."""
-        belief = self.encoder.prior_belief(count_observations(observation))
-        return self.act(observation, self.draw_latent(belief, deterministic), deterministic)
-
-    def forward(self, observation: Any, deterministic: bool = False) -> Tensor:
-        return self._predict(observation, deterministic)
+        return self.agent.draw(belief, deterministic)
 
     def set_training_mode(self, mode: bool) -> None:
         if self.training != mode:
-            self.train(mode)
-            self.critic_target.eval()
+            for part in self.children():
+                set_mode(part, mode and part is not self.critic_target)
+            vars(self)["training"] = mode
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         names = (

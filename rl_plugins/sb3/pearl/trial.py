@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 from tensordict import TensorDict, TensorDictBase
 
+from rl_plugins.modules import Agent
 from rl_plugins.sb3.pearl.policies import MlpPolicy
 
 ENDLESS = "PEARL adapts between episodes, so they must end: add gymnasium.wrappers.TimeLimit."
@@ -29,7 +31,6 @@ class Trial:
         sample_latent: whether z is drawn, or is the posterior's mean.
         store: is given an environment's index, a run of its transitions, and whether they are context.
         info_reward_key: an entry of ``info`` to keep as ``critic_reward``.
-        check: is given each observation, with its rewards and infos, before any of it is kept.
     """
 
     def __init__(
@@ -43,51 +44,63 @@ class Trial:
         sample_latent: bool = True,
         store: Callable[[int, TensorDictBase, bool], None] | None = None,
         info_reward_key: str | None = None,
-        check: Callable[[Any, np.ndarray, Any], None] | None = None,
     ) -> None:
         self.policy, self.env, self.normalizer = policy, env, unwrap_vec_normalize(env)
         self.prior_episodes, self.context_episodes = prior_episodes, context_episodes
         self.sample_latent, self.store, self.info_reward_key = sample_latent, store, info_reward_key
-        self.tasks, self.check = tasks, check
-        self.observation = self._reset()
+        self.tasks = tasks
+        self._reset()
         self.returns: list[list[float]] = [[] for _ in tasks]
-        self.latent = self._draw(policy.encoder.prior_belief(len(tasks)))
+        belief = policy.encoder.prior_belief(len(tasks))
+        self.state = (belief, self._draw(belief))
         self._running_return = np.zeros(len(tasks))
         self._pending: list[list[tuple[Any, ...]]] = [[] for _ in tasks]
         self._context: list[list[TensorDictBase]] = [[] for _ in tasks]
 
-    def _reset(self) -> Any:
+    def _reset(self) -> None:
         self.env.set_options([{"task": task} for task in self.tasks])
         self._episode_steps = np.zeros(len(self.tasks), int)
-        observation = self.env.reset()
-        if self.check is not None:
-            self.check(observation, np.zeros(0), [])
-        return observation
+        self._see(self.env.reset())
+
+    def _see(self, observation: Any) -> None:
+        self.observation = observation
+        self._raw = observation if self.normalizer is None else self.normalizer.get_original_obs()
 
     def resume(self) -> None:
         """Go on after others may have used the environments. Unfinished episodes count as ended."""
         self.end_episodes(self._episode_steps > 0)
-        self.observation = self._reset()
+        self._reset()
 
     @property
     def n_episodes(self) -> int:
         """How many episodes every environment has finished."""
         return min(map(len, self.returns))
 
-    @torch.no_grad()
-    def act(self, deterministic: bool) -> np.ndarray:
-        """The policy's actions, in the buffer's form."""
-        observation = obs_as_tensor(self.observation, self.policy.device)
-        return self.policy.act(observation, self.latent, deterministic).cpu().numpy()
+    @property
+    def agent(self) -> Agent:
+        """It acts on ``state``, whose z is drawn here, as soon as an episode has ended."""
+        return replace(self.policy.agent, redraws=False)
 
-    def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
-        """Take ``actions``, and return what ``VecEnv.step`` does. Call ``end_episodes`` next."""
-        normalizer = self.normalizer
-        before = self.observation if normalizer is None else normalizer.get_original_obs()
-        self.observation, rewards, dones, infos = outcome = self.env.step(self.policy.env_actions(actions))
-        if self.check is not None:
-            self.check(self.observation, rewards, infos)
-        after = self.observation if normalizer is None else normalizer.get_original_obs()
+    @property
+    def is_first(self) -> np.ndarray:
+        return self._episode_steps == 0
+
+    @torch.no_grad()
+    def play(self, deterministic: bool) -> None:
+        """Take one step."""
+        observation, is_first = (
+            obs_as_tensor(x, self.policy.device) for x in (self.observation, self.is_first)
+        )
+        actions = self.agent.act(observation, self.state, is_first, deterministic).action.cpu().numpy()  # type: ignore[arg-type]
+        self.record(actions, *self.env.step(self.policy.env_actions(actions)))
+
+    def record(
+        self, actions: np.ndarray, observation: Any, rewards: np.ndarray, dones: np.ndarray, infos: Any
+    ) -> None:
+        """Keep a step: ``actions`` in the buffer's form, and what ``VecEnv.step`` returned."""
+        normalizer, before = self.normalizer, self._raw
+        self._see(observation)
+        after = self._raw
         rewards = rewards if normalizer is None else normalizer.get_original_reward()
         self._running_return += rewards
         self._episode_steps += 1
@@ -100,7 +113,7 @@ class Trial:
             terminated = dones[i] and not info.get("TimeLimit.truncated", False)
             paid = (rewards[i], self._critic_reward(info, rewards[i]))
             self._pending[i].append((_row(before, i), actions[i], following, paid, (dones[i], terminated)))
-        return outcome
+        self.end_episodes(dones)
 
     def end_episodes(self, dones: np.ndarray) -> None:
         """Hand over the episodes that ended, and draw z for the next."""
@@ -109,7 +122,8 @@ class Trial:
             self.returns[i].append(float(self._running_return[i]))
             self._running_return[i] = self._episode_steps[i] = 0
             informed = len(self.returns[i]) >= self.prior_episodes
-            self.latent[i] = self._draw(self.belief(i) if informed else self.policy.encoder.prior_belief())
+            belief = self.belief(i) if informed else self.policy.encoder.prior_belief()
+            self.state[0][i], self.state[1][i] = belief, self._draw(belief)
 
     def flush(self) -> None:
         """Hand over the steps of unfinished episodes too."""
@@ -122,7 +136,8 @@ class Trial:
         if not self._context[i]:
             return self.policy.encoder.prior_belief()
         context = normalize_observations(torch.cat(self._context[i]), self.normalizer)  # type: ignore[arg-type]
-        return self.policy.encoder.update(None, context.to(self.policy.device))
+        agent = self.policy.agent
+        return agent.observe(agent.initial_state(device=self.policy.device), context)[0]
 
     @torch.no_grad()
     def _draw(self, belief: torch.Tensor) -> torch.Tensor:

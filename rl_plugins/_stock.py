@@ -1,0 +1,17 @@
+"""Tell library code, which is known to keep no state in Python, from a user's."""
+
+from functools import partial
+from typing import Any
+
+_LIBRARIES = {
+    *("rl_plugins", "stable_baselines3", "tensordict", "torch", "torchrl", "gymnasium", "numpy"),
+    *("abc", "builtins", "collections", "functools"),
+}
+
+
+def is_library_code(value: Any) -> bool:
+    """Whether a class, a function or an object's class was defined in one of the libraries."""
+    if isinstance(value, partial):
+        return is_library_code(value.func)
+    home = getattr(value if callable(value) else type(value), "__module__", None) or "builtins"
+    return home.partition(".")[0] in _LIBRARIES

@@ -1,0 +1,159 @@
+"""Turn a function that reads and writes tensors in place into a graph, without freezing any of them."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+
+from rl_plugins.learner.graph import internals
+from rl_plugins.learner.graph.cuda import Call, captured
+from rl_plugins.learner.graph.pool import pooled
+from rl_plugins.learner.graph.replay import replayed
+from rl_plugins.learner.graph.rewrites import REWRITES
+from rl_plugins.learner.graph.watch import requires_grad
+
+
+class Graph:
+    """``function`` as one graph: compiled, or replayed operation by operation.
+
+    Wherever ``function`` touched a tensor of ``state`` or ``data``, a call uses the one in the same position
+    of what it is given, which must have the same shape, strides, dtype and device. Building leaves the
+    tensors and the random generators as they were.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[], Sequence[Tensor]],
+        state: Sequence[Tensor],
+        data: Sequence[Tensor],
+        compile: bool,
+    ) -> None:
+        from rl_plugins.learner.graph.tracer import trace  # its base class is private
+
+        known = [*state, *data]
+        with internals.BUILDING:
+            with restoring(known):
+                self._graph, self._positions = trace(function, known, REWRITES if compile else {})
+            self._rest = [tensor.detach() for tensor in known[len(state) :]]
+            self._varying = [
+                (index, position - len(state))
+                for index, position in enumerate(self._positions)
+                if 0 <= position - len(state) < len(data)
+            ]
+            self._n_data, self._written = len(data), _return_writes(self._graph) if compile else []
+            self._compiled: Any = None
+            self._code: internals.GeneratedCode | None = None
+            if compile:
+                self._compile(self._inputs(state))
+
+    def _inputs(self, state: Sequence[Tensor]) -> list[Tensor]:
+        known = [*state, *self._rest]
+        return [known[position].detach() for position in self._positions]
+
+    def _compile(self, inputs: list[Tensor]) -> None:
+        with restoring(inputs), torch.no_grad():
+            self._compiled = internals.compile_graph(GraphModule(nn.Module(), self._graph), inputs)
+            if all(tensor.is_cpu for tensor in inputs):
+                self._code = internals.GeneratedCode.behind(self._compiled, inputs)
+
+    def _callable(self, example: list[Tensor]) -> Callable[[list[Tensor]], Sequence[Tensor]]:
+        varying = {index for index, _ in self._varying}
+        if self._compiled is None:
+            return replayed(self._graph, example, varying)
+        if self._code is None:
+            return lambda inputs: self._compiled(*inputs)
+        constant = [tensor for index, tensor in enumerate(example) if index not in varying]
+        with restoring(example):
+            return pooled(self._code, example, constant, len(self._written))
+
+    def bind(self, state: Sequence[Tensor], capture: bool = False) -> Call:
+        """A function of the data alone. With ``capture``, it is a CUDA graph."""
+        example, varying, written, copy_all = (
+            self._inputs(state),
+            self._varying,
+            self._written,
+            internals.copier(),
+        )
+        call = self._callable(example)
+
+        def run(data: Sequence[Tensor]) -> Sequence[Tensor]:
+            if any(map(requires_grad, data)):
+                data = [tensor.detach() for tensor in data]
+            inputs = example.copy()
+            for index, position in varying:
+                inputs[index] = data[position]
+            if not written:
+                return call(inputs)
+            destinations = list(map(inputs.__getitem__, written))
+            outputs = call(inputs)
+            copy_all(destinations, outputs[: len(written)])
+            return outputs[len(written) :]
+
+        if not capture:
+            return run
+        reason = "one of its tensors is on the CPU"
+        data = self._rest[: self._n_data]
+        if not any(map(_draws_on_cpu, self._graph.nodes)) and all(x.is_cuda for x in (*example, *data)):
+            try:
+                with internals.BUILDING, restoring(example):
+                    return captured(run, data)
+            except RuntimeError as error:
+                reason = f"capturing said: {error}"
+        warnings.warn(f"The compiled update runs without a CUDA graph, because {reason}.", stacklevel=2)
+        return run
+
+
+@contextmanager
+def restoring(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Afterwards, ``tensors`` and the random generators are as they were before."""
+    saved = [tensor.detach().clone() for tensor in tensors]
+    with torch.random.fork_rng(devices=list({tensor.device for tensor in tensors if tensor.is_cuda})):
+        try:
+            yield
+        finally:
+            for tensor, value in zip(tensors, saved, strict=True):
+                if not torch.equal(tensor, value):  # an expanded constant cannot be written
+                    tensor.detach().copy_(value)
+
+
+def _return_writes(graph: torch.fx.Graph) -> list[int]:
+    """Make the graph write to copies of its inputs, and return those first. Gives the inputs' positions.
+
+    Left to update inputs in place, Inductor in torch 2.11 can overwrite Adam's momentum before its last read,
+    which silently gives wrong weights.
+    """
+    written = {_viewed(node) for node in graph.nodes if _is_in_place(node)}
+    written |= {_viewed(node.kwargs.get("out")) for node in graph.nodes}
+    inputs = graph.find_nodes(op="placeholder")
+    positions = [position for position, node in enumerate(inputs) if node in written]
+    copies = []
+    for position in positions:
+        with graph.inserting_after(inputs[-1]):
+            copy = graph.call_function(torch.ops.aten.clone.default)
+        inputs[position].replace_all_uses_with(copy)
+        copy.args = (inputs[position],)
+        copies.append(copy)
+    (output,) = graph.find_nodes(op="output")
+    output.args = ([*copies, *output.args[0]],)
+    return positions
+
+
+def _draws_on_cpu(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and node.meta.get(
+        "is_cpu", False
+    )
+
+
+def _is_in_place(node: Node) -> bool:
+    return getattr(node.target, "__name__", "").partition(".")[0].endswith("_")
+
+
+def _viewed(node: Any) -> Any:
+    """The node whose memory ``node`` is a view of."""
+    while isinstance(node, Node) and (_is_in_place(node) or getattr(node.target, "is_view", False)):
+        node = node.args[0]
+    return node if isinstance(node, Node) else None

@@ -1,0 +1,72 @@
+"""Keep the small tensors that a compiled graph makes on the CPU from one call to the next."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from rl_plugins.learner.graph.internals import GeneratedCode
+
+_LARGEST_KEPT = 2**17  # bytes; for a larger tensor, allocating is cheap beside the work on it
+
+
+def pooled(
+    code: GeneratedCode, example: list[Tensor], constant: Sequence[Tensor], n_scratch: int
+) -> Callable[[list[Tensor]], Sequence[Tensor]]:
+    """``code``, reusing the buffers and views of one run on ``example``. A small update makes hundreds.
+
+    The code has no branches, so every call asks for the same tensors in the same order. The first
+    ``n_scratch`` outputs are overwritten by the next call; the others are the caller's to keep.
+
+    Args:
+        constant: the inputs that are the same objects in every call.
+    """
+    kept = _worth_keeping(code, example, constant, n_scratch)
+    new_buffer, new_view = code.allocate, code.view
+    remaining: Iterator[Tensor | None] = iter(())
+
+    def allocate(size: Any, stride: Any, dtype: Any) -> Tensor:
+        tensor = next(remaining)
+        return new_buffer(size, stride, dtype) if tensor is None else tensor
+
+    def view(base: Tensor, size: Any, stride: Any, offset: int = 0) -> Tensor:
+        tensor = next(remaining)
+        return new_view(base, size, stride, offset) if tensor is None else tensor
+
+    call = code.using(allocate, view)
+
+    def run(inputs: list[Tensor]) -> Sequence[Tensor]:
+        nonlocal remaining
+        remaining = iter(kept)
+        return call(inputs)
+
+    return run
+
+
+def _worth_keeping(
+    code: GeneratedCode, example: list[Tensor], constant: Sequence[Tensor], n_scratch: int
+) -> list[Tensor | None]:
+    made: list[tuple[Tensor, Tensor | None]] = []
+
+    def allocate(size: Any, stride: Any, dtype: Any) -> Tensor:
+        made.append((code.allocate(size, stride, dtype), None))
+        return made[-1][0]
+
+    def view(base: Tensor, size: Any, stride: Any, offset: int = 0) -> Tensor:
+        made.append((code.view(base, size, stride, offset), base))
+        return made[-1][0]
+
+    outputs = code.using(allocate, view)(list(example))
+    given_away = {_address(tensor) for tensor in outputs[n_scratch:]}
+    lasting, kept = set(map(id, constant)), []
+    for tensor, base in made:
+        stays = tensor.nbytes <= _LARGEST_KEPT if base is None else id(base) in lasting
+        keep = stays and _address(tensor) not in given_away
+        kept.append(tensor if keep else None)
+        if keep:
+            lasting.add(id(tensor))
+    return kept
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

@@ -1,0 +1,32 @@
+"""Operations whose call costs more than their work, in forms that Inductor fuses. None leaves one as it is."""
+
+import torch
+from torch import Tensor
+
+_SMALL_PRODUCT = 32_768  # multiplications
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor | None:
+    """So a small network's acting step becomes a single C++ loop nest."""
+    if not left.is_cpu or left.numel() * right.shape[1] > _SMALL_PRODUCT:
+        return None
+    # The sum runs along whichever dimension of the right operand is contiguous, or across it.
+    if right.stride(0) == 1:
+        return (left.unsqueeze(1) * right.t()).sum(2).contiguous()
+    return (left.unsqueeze(2) * right).sum(1).contiguous()
+
+
+def _product_plus(bias: Tensor, left: Tensor, right: Tensor) -> Tensor | None:
+    return None if (product := _product(left, right)) is None else product + bias
+
+
+def _draw(weights: Tensor, n_samples: int, _replacement: bool = False) -> Tensor | None:
+    """The draw that ``multinomial`` makes, from the same random numbers, without its checks."""
+    return (weights / torch.empty_like(weights).exponential_()).argmax(-1, True) if n_samples == 1 else None
+
+
+REWRITES = {
+    torch.ops.aten.mm.default: _product,
+    torch.ops.aten.addmm.default: _product_plus,
+    torch.ops.aten.multinomial.default: _draw,
+}

@@ -1,0 +1,149 @@
+"""Acting on action values: of one network, of an ensemble, and within reward bounds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torchrl.envs import ExplorationType, set_exploration_type
+
+from rl_plugins.functional import (
+    epsilon_greedy,
+    masked_argmax,
+    mean_plus_std,
+    member_values,
+    safe_action,
+    vote_scores,
+)
+from rl_plugins.functional.bounds import select_bound
+from rl_plugins.modules.agents.protocol import Agent, Decision, Layout, State
+from rl_plugins.modules.q_networks import resample_noise
+
+
+@dataclass(unsafe_hash=True)
+class GreedyAgent(Agent):
+    """Takes the best action by ``network``'s ``[*, actions]`` values or, given ``epsilon``, may explore."""
+
+    network: Callable[[Any], Tensor]
+    epsilon: float | None = None
+
+    def act(
+        self,
+        observation: Any,
+        state: State,
+        is_first: Tensor,
+        deterministic: bool = False,
+        mask: Tensor | None = None,
+    ) -> Decision:
+        values = self.network(observation)
+        if deterministic or self.epsilon is None:
+            return Decision(masked_argmax(values, mask), state, {})
+        return Decision(epsilon_greedy(values, self.epsilon, mask), state, {})
+
+
+@dataclass(unsafe_hash=True)
+class EnsembleAgent(Agent):
+    """Takes the best action by ``network``'s ``[*, members, actions]`` values.
+
+    Args:
+        follows_member: explore by following one random member, which is the state, for a whole episode.
+        pool: how the members decide otherwise: by ``"vote"``, or by their ``"mean"`` + κ·std.
+        bound: for ``[*, 3 * members, actions]`` values, the bound whose heads are the members.
+    """
+
+    network: Callable[[Any], Tensor]
+    follows_member: bool
+    pool: Literal["vote", "mean"]
+    kappa: float | Tensor = 0.0
+    bound: str | None = None
+
+    def state_layout(self) -> Layout:
+        return {"member": ((), torch.long)}
+
+    def act(
+        self,
+        observation: Any,
+        state: State,
+        is_first: Tensor,
+        deterministic: bool = False,
+        mask: Tensor | None = None,
+    ) -> Decision:
+        scores, state = self.scores(observation, state, is_first, deterministic, mask)
+        return Decision(masked_argmax(scores, mask), state, {})
+
+    def scores(
+        self, observation: Any, state: State, is_first: Tensor, deterministic: bool, mask: Tensor | None
+    ) -> tuple[Tensor, State]:
+        """One score for each action, and the new state."""
+        values = self.network(observation)
+        if self.bound is not None:
+            values = select_bound(values, self.bound)
+        if self.follows_member and not deterministic:
+            scores, member = member_values(values, state[0], is_first)
+            return scores, (member,)
+        return vote_scores(values, mask) if self.pool == "vote" else mean_plus_std(values, self.kappa), state
+
+
+@dataclass(unsafe_hash=True)
+class SafeAgent(Agent):
+    """Lets ``ensemble`` choose among the actions whose lower reward bound reaches ``threshold``.
+
+    With probability ``epsilon`` it takes the one of those with the widest reward interval instead.
+
+    Args:
+        reward_bounds: from an observation and its batch shape to each action's lower and upper bound.
+    """
+
+    ensemble: EnsembleAgent
+    reward_bounds: Callable[[Any, torch.Size], tuple[Tensor, Tensor]]
+    threshold: float
+    epsilon: float
+    traceable = False  # the GP's size changes as it learns
+
+    def state_layout(self) -> Layout:
+        return self.ensemble.state_layout()
+
+    def act(
+        self,
+        observation: Any,
+        state: State,
+        is_first: Tensor,
+        deterministic: bool = False,
+        mask: Tensor | None = None,
+    ) -> Decision:
+        scores, state = self.ensemble.scores(observation, state, is_first, deterministic, mask)
+        lower, upper = (
+            bound.to(scores.device) for bound in self.reward_bounds(observation, scores.shape[:-1])
+        )
+        epsilon = 0.0 if deterministic else self.epsilon
+        return Decision(safe_action(scores, lower, upper, self.threshold, epsilon, mask), state, {})
+
+
+@dataclass(unsafe_hash=True)
+class NoisyAgent(Agent):
+    """``agent``, with new noise in ``network``'s noisy layers at every step, or none if deterministic."""
+
+    agent: Agent
+    network: nn.Module
+
+    @property
+    def traceable(self) -> bool:  # type: ignore[override]
+        return self.agent.traceable
+
+    def state_layout(self) -> Layout:
+        return self.agent.state_layout()
+
+    def act(
+        self,
+        observation: Any,
+        state: State,
+        is_first: Tensor,
+        deterministic: bool = False,
+        mask: Tensor | None = None,
+    ) -> Decision:
+        if not deterministic:
+            resample_noise(self.network)
+        mode = ExplorationType.DETERMINISTIC if deterministic else ExplorationType.RANDOM
+        with set_exploration_type(mode, thread_local=True):
+            return self.agent.act(observation, state, is_first, deterministic, mask)

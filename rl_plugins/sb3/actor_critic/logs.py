@@ -1,0 +1,87 @@
+"""The logs of an algorithm that trains on advantages."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.utils import explained_variance
+from torch import Tensor
+from torch.distributions import Distribution
+
+from rl_plugins.functional.policy_gradient import policy_statistics
+from rl_plugins.learner.gradients import optimized_parameters
+from rl_plugins.sb3.common.tensors import observation_tensors
+
+_COMPARED_STATES = 512
+# The action's independent parts at some observations, which are the given rows of the flat buffer.
+PolicyParts = Callable[[Any, slice], Sequence[Distribution]]
+
+
+class TrainingLog:
+    """What one ``train`` did. Build it before the updates.
+
+    SB3's figures are recorded at once, where callbacks look for them, and ours when logs are written.
+    """
+
+    def __init__(self, model: OnPolicyAlgorithm) -> None:
+        self._parameters = optimized_parameters(model.policy.optimizer)
+        with torch.no_grad():
+            self._old_weights = torch.cat([parameter.reshape(-1) for parameter in self._parameters])
+
+    def summarize(self, model: OnPolicyAlgorithm, **figures: float) -> "TrainingLog":
+        buffer = model.rollout_buffer
+        figures["explained_variance"] = explained_variance(buffer.values.flatten(), buffer.returns.flatten())
+        if (log_std := getattr(model.policy, "log_std", None)) is not None:
+            figures["std"] = log_std.detach().exp().mean().item()
+        self._figures, self._advantages = figures, buffer.advantages
+        _record(model, figures)
+        return self
+
+    def record(self, model: OnPolicyAlgorithm, policy_parts: PolicyParts) -> None:
+        """Where a name is both SB3's and the loss's, SB3's meaning holds."""
+        advantage = {"advantage_abs": float(np.abs(self._advantages).mean())}
+        _record(model, self._figures | advantage | self._compare_policies(model, policy_parts))
+
+    @torch.no_grad()
+    def _compare_policies(self, model: OnPolicyAlgorithm, policy_parts: PolicyParts) -> dict[str, float]:
+        """The policy before the updates against the present one, on states of the newest rollout."""
+        buffer, device = model.rollout_buffer, model.device
+        if not (stored := buffer.size() * model.n_envs):
+            return {}
+        rows = slice(0, stored, -(-stored // _COMPARED_STATES))
+        flat = observation_tensors(buffer.observations, model.observation_space, (-1,), "cpu")
+        observations = (
+            {key: part[rows].to(device) for key, part in flat.items()}
+            if isinstance(flat, dict)
+            else flat[rows].to(device)
+        )
+        model.policy.set_training_mode(False)
+        with _swapped(self._parameters, self._old_weights):
+            old = policy_parts(observations, rows)
+        if not old:
+            return {}
+        every = torch.ones(len(range(stored)[rows]), dtype=torch.bool, device=device)
+        return policy_statistics(old, policy_parts(observations, rows), every)
+
+
+def _record(model: OnPolicyAlgorithm, figures: dict[str, float]) -> None:
+    logger = model.logger
+    for name, value in figures.items():
+        logger.record(f"train/{name}", value)
+    logger.record("train/n_updates", model._n_updates, exclude="tensorboard")
+
+
+@contextmanager
+def _swapped(parameters: list[Tensor], weights: Tensor) -> Iterator[None]:
+    present = [parameter.data for parameter in parameters]
+    try:
+        if sum(sizes := [x.numel() for x in present]) == len(weights):  # unless a layer was resized since
+            for parameter, value in zip(parameters, weights.split(sizes), strict=True):
+                parameter.data = value.view_as(parameter).to(parameter)
+        yield
+    finally:
+        for parameter, value in zip(parameters, present, strict=True):
+            parameter.data = value

@@ -1,0 +1,100 @@
+"""One step of an agent during ``learn``: from arrays to arrays, as Python or as a graph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from rl_plugins.learner.graph.cache import Mode, Pack, TracedPass, checked_mode
+from rl_plugins.modules import Agent, Decision
+from rl_plugins.sb3.common.policy import State
+from rl_plugins.sb3.common.tensors import as_tensor
+
+
+class Choice(NamedTuple):
+    actions: np.ndarray
+    state: State
+    columns: dict[str, Any]
+
+
+@dataclass(unsafe_hash=True)
+class PolicyAgent(Agent):
+    """One of SB3's own policies, which keeps no state. ``forward`` gives the action, and then any columns."""
+
+    forward: Callable[..., Any]
+    column_keys: tuple[str, ...] = ()
+
+    def act(
+        self, observation: Any, state: Any, is_first: Any, deterministic: bool = False, mask: Any = None
+    ) -> Decision:
+        found = self.forward(observation, deterministic=True) if deterministic else self.forward(observation)
+        action, *columns = found if self.column_keys else [found]
+        return Decision(action, state, dict(zip(self.column_keys, columns, strict=True)))
+
+
+class Actor:
+    """Runs agents on a ``VecEnv``'s observations."""
+
+    def __init__(self, observation_space: spaces.Space) -> None:
+        self._keys: list[str] = list(getattr(observation_space, "spaces", ()))
+        self.traced: TracedPass | None = None
+
+    def __call__(
+        self,
+        agent: Agent,
+        module: nn.Module,
+        mode: Mode,
+        device: torch.device,
+        observation: Any,
+        state: Sequence[Any] | None,
+        is_first: Any,
+        mask: Any,
+    ) -> Choice:
+        keys = self._keys
+        parts = [observation[key] for key in keys] if keys else [observation]
+        if state is None:
+            state, is_first = agent.initial_state(len(parts[0])), np.ones(len(parts[0]), bool)
+        given = [*parts, *state, *([is_first] if state else []), *([] if mask is None else [mask])]
+        # Arrays are copied, since a features extractor may work in place on what is yet to be stored.
+        tensors = [
+            as_tensor(x.contiguous() if isinstance(x, Tensor) else np.array(x, order="C"), device)
+            for x in given
+        ]
+        n_parts, n_state, has_mask = len(parts), len(state), mask is not None
+
+        def act(inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Pack]:
+            seen = dict(zip(keys, inputs, strict=False)) if keys else inputs[0]
+            carried = tuple(inputs[n_parts : n_parts + n_state])
+            starts: Any = inputs[n_parts + n_state] if n_state else None
+            with torch.no_grad():
+                action, carried, columns = agent.act(
+                    seen, carried, starts, False, inputs[-1] if has_mask else None
+                )
+            names, end = list(columns), 1 + n_state
+
+            def pack(outputs: Sequence[Tensor]) -> Choice:
+                following = tuple([part.numpy(force=True) for part in outputs[1:end]])
+                return Choice(
+                    outputs[0].numpy(force=True), following, dict(zip(names, outputs[end:], strict=True))
+                )
+
+            return [action, *carried, *columns.values()], pack
+
+        if not (mode and agent.traceable):
+            outputs, pack = act(tensors)
+            return pack(outputs)
+        if self.traced is None or self.traced.module is not module or self.traced.mode != mode:
+            self.traced = TracedPass("the agent", module, checked_mode(mode), stock_only=True)
+        choice = self.traced(act, tensors, agent)
+        take_distribution(module)  # a graph would never renew it
+        return choice
+
+
+def take_distribution(module: nn.Module) -> Any:
+    """Remove and return the torch distribution that one of SB3's policies keeps from its last pass."""
+    holder = vars(module).get("action_dist")
+    return None if holder is None else vars(holder).pop("distribution", None)

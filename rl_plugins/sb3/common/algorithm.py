@@ -1,0 +1,389 @@
+"""What every algorithm adds to its SB3 base class: an agent that acts, and a learner that trains."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import attrgetter, is_
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torchrl.objectives import LossModule
+
+from rl_plugins.learner import Learner, TargetUpdate, UpdateResult
+from rl_plugins.learner.batch import Batch, as_tensordict
+from rl_plugins.learner.graph.cache import Mode, checked_mode
+from rl_plugins.modules import Agent
+from rl_plugins.sb3.common import files
+from rl_plugins.sb3.common import spaces as tidy
+from rl_plugins.sb3.common.acting import Actor, Choice
+from rl_plugins.sb3.common.checks import VecCheckFinite, check_action_space
+from rl_plugins.sb3.common.interruption import Interruption
+from rl_plugins.sb3.common.policy import AgentPolicy, Observation, State
+from rl_plugins.sb3.common.settings import POSITIVE, UNIT, WEIGHT, WHOLE_FROM_0, check_settings, setting
+
+Self = TypeVar("Self", bound="Algorithm")
+_LOSS_SMOOTHING = 0.01
+
+
+class Algorithm(BaseAlgorithm):
+    """Acts through ``_agent`` and trains ``_build_loss`` through a ``Learner``.
+
+    Weights, targets included, belong to the policy, and settings to the model. The agent and the loss only
+    refer to them, and are built anew when they change.
+    """
+
+    _name: ClassVar[str]
+    _action_spaces: ClassVar[tuple[type[spaces.Space], ...]]
+    _action_space_advice: ClassVar[str] = ""
+    _rescales_actions: ClassVar[bool] = False
+    _unsaved: ClassVar[tuple[str, ...]] = (
+        *("_learner", "_built_from", "_written", "_last_update", "_last_input", "_waits"),
+        *("_actor", "_checked_env", "_interruption", "_is_mid_step"),
+    )
+
+    learning_rate = setting(WEIGHT)
+    gamma: float = setting(UNIT)
+    max_grad_norm: Any = setting(POSITIVE)
+    max_grad_value: float | None = setting(POSITIVE)
+    _stats_window_size = setting(WHOLE_FROM_0)
+
+    _last_state: State | None = None
+    _original_spaces: tuple[spaces.Space, spaces.Space] | None = None
+    _learner: Any = None
+    _built_from: Sequence[Any] = ()
+    _last_update: UpdateResult | None = None
+    _last_input: Batch | None = None
+    _waits = True
+    _actor: Actor | None = None
+    _checked_env: VecCheckFinite | None = None
+    _interruption = Interruption()
+    _is_mid_step = False
+
+    def __init__(
+        self, policy: Any, env: Any, *args: Any, compile: Mode, max_grad_value: float | None, **kwargs: Any
+    ) -> None:
+        self.compile, self.max_grad_value = compile, max_grad_value
+        self.format_version, self._saved_by = files.FORMAT_VERSION, self._name
+        self._seconds = dict.fromkeys(("acting", "env", "optimizing"), 0.0)
+        self._running_loss: float | None = None
+        with tidy.keeping_observations(tidy.space_of_own_extractor(env, kwargs.get("policy_kwargs"))):
+            super().__init__(policy, env, *args, **kwargs)
+
+    # What an algorithm defines
+
+    def _agent(self) -> Agent:
+        """What acts in ``learn``, given the model's present settings."""
+        return self.policy.agent  # type: ignore[return-value]
+
+    def _acting_module(self) -> nn.Module:
+        """The module that holds everything that the agent reads."""
+        return self.policy
+
+    def _action_mask(self, observation: Any) -> Tensor | None:
+        return None
+
+    def _loss_parts(self) -> dict[str, Any]:
+        """The modules and choices that ``_build_loss`` takes. If one is replaced, the loss is built anew."""
+        raise NotImplementedError
+
+    @staticmethod
+    def _build_loss(**parts: Any) -> LossModule:
+        """Static, so that the loss can depend on nothing that is not watched."""
+        raise NotImplementedError
+
+    def _loss_coefficients(self) -> dict[str, float]:
+        """The present value of the loss's buffers, by their paths in it."""
+        return {"value_estimator.gamma": self.gamma}
+
+    def _target_timetable(self) -> tuple[float, int] | None:
+        """τ and the interval, if the targets move with the updates."""
+        return None
+
+    def _optimizer(self) -> Optimizer:
+        return self.policy.optimizer
+
+    def _check_options(self) -> dict[str, Any]:
+        """Arguments of ``VecCheckFinite``."""
+        return {}
+
+    # Setting up
+
+    def _check_setup(self) -> None:
+        """Every ``_setup_model`` starts with this, before anything large is allocated."""
+        if not hasattr(self, "action_space"):
+            raise ValueError(f"{type(self).__name__} needs an environment.")
+        if np.any(getattr(self.action_space, "start", 0)):  # only SB3's own files can have this
+            raise ValueError(f"This model was trained on {self.action_space} as if that started at 0.")
+        checked_mode(self.compile)
+        check_settings(self)
+        self._follow_env_spaces()
+
+    @classmethod
+    def _wrap_env(cls, env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:  # type: ignore[override]
+        wrapped = tidy.wrap_env(env, verbose, monitor_wrapper, cls._rescales_actions)
+        check_action_space(cls.__name__, wrapped.action_space, cls._action_spaces, cls._action_space_advice)
+        return wrapped
+
+    def _follow_env_spaces(self) -> None:
+        """Translate for the present environment or, without one, for that of the saved model."""
+        if self.env is not None:
+            wrapper = tidy.tidy_wrapper(self.env)
+            self._original_spaces = None if wrapper is None else wrapper.original_spaces
+
+    def get_env(self) -> VecEnv | None:
+        """The vectorized environment, under its own spaces."""
+        return self.env if (wrapper := tidy.tidy_wrapper(self.env)) is None else wrapper.venv
+
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        with tidy.keeping_observations(self.observation_space):
+            super().set_env(env, force_reset)
+        self._follow_env_spaces()
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: Any = None,
+        reset_num_timesteps: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if reset_num_timesteps or self._last_obs is None:
+            self._last_state = None
+        result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+        self._checked_env = self._checked(self.env)
+        self._checked_env.check_observation(self._last_obs)
+        return result
+
+    def _checked(self, env: Any) -> VecCheckFinite:
+        return VecCheckFinite(env, self.policy, **self._check_options())
+
+    def _checked_for(self, env: VecEnv) -> VecCheckFinite:
+        if self._checked_env is None or self._checked_env.venv is not env:
+            self._checked_env = self._checked(env)
+        return self._checked_env
+
+    # Acting
+
+    def predict(
+        self,
+        observation: Observation,
+        state: State | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, State | None]:
+        """The action, and the ``state`` to pass in at the next step. ``state=None`` starts an episode."""
+        seen = self._tidy(observation)
+        actions, state = self._predict(seen, state, episode_start, deterministic)
+        if seen is observation or self._original_spaces is None:
+            return actions, state
+        return tidy.original_action(actions, self._original_spaces[1]), state
+
+    def observe(
+        self,
+        state: State | None,
+        observation: Observation,
+        action: Any,
+        reward: Any,
+        next_observation: Observation,
+    ) -> State | None:
+        """Tell the agent what happened, and get the ``state`` for the next ``predict``.
+
+        Observations and actions are as ``predict`` takes and gives them, single or batched, and rewards as the
+        environment paid them. An agent with nothing to learn from a transition returns ``state`` unchanged.
+        """
+        if not isinstance(self.policy, AgentPolicy):
+            return state
+        seen = self._tidy(observation)
+        if seen is not observation and self._original_spaces is not None:
+            action = tidy.tidy_action(action, self._original_spaces[1])
+        return self.policy.observe(state, seen, action, reward, self._tidy(next_observation))
+
+    def _predict(self, *arguments: Any) -> tuple[np.ndarray, State | None]:
+        return self.policy.predict(*arguments)
+
+    def _tidy(self, observation: Any) -> Any:
+        """An observation of the environment's own space, as one of the model's."""
+        if self._original_spaces is None or observation is self._last_obs:
+            return observation
+        if observation is getattr(tidy.tidy_wrapper(self.env), "latest_observation", None):
+            return observation
+        return tidy.tidy_observation(observation, self._original_spaces[0])
+
+    def _act(self, state: State | None, is_first: Any) -> Choice:
+        """The agent's choice at the last observation, which needs none of ``predict``'s checks."""
+        if self.policy.training:
+            self.policy.set_training_mode(False)
+        if self._actor is None:
+            self._actor = Actor(self.observation_space)
+        # gSDE keeps its noise outside the policy's modules.
+        mode = False if self.use_sde else self.compile
+        seen = (self._last_obs, state, is_first, self._action_mask(self._last_obs))
+        return self._actor(self._agent(), self._acting_module(), mode, self.device, *seen)
+
+    def _step_env(self, env: VecEnv, actions: np.ndarray) -> Any:
+        """From here until ``_is_mid_step`` is cleared, the model does not know where the environments are."""
+        if self._interruption.is_pending:
+            raise KeyboardInterrupt
+        start, self._is_mid_step = time.perf_counter(), True
+        outcome = self._checked_for(env).step(actions)
+        self._seconds["env"] += time.perf_counter() - start
+        return outcome
+
+    @contextmanager
+    def _interruptible(self) -> Iterator[None]:
+        """Around ``learn``: however it ends, the model can be saved and resumed."""
+        self._interruption, self._is_mid_step = Interruption(), False
+        try:
+            with self._interruption.deferred():
+                yield
+        finally:
+            if self._is_mid_step:
+                self._last_obs = None  # the next learn() resets the environments
+
+    # Training
+
+    @property
+    def learner(self) -> Learner:
+        """The learner, on the model's present networks, optimizer and settings."""
+        parts, timetable = self._loss_parts(), self._target_timetable()
+        built_from = [self._optimizer(), *parts.values()]
+        if self._learner is None or not all(map(is_, built_from, self._built_from)):
+            self._build_learner(self._build_loss(**parts), timetable is not None)
+            self._built_from = built_from
+        learner = self._learner
+        for path, value in self._loss_coefficients().items():
+            if self._written.get(path) != value:
+                attrgetter(path)(learner.loss).detach().fill_(value)
+                self._written[path] = value
+        if timetable is not None:
+            learner.target_updater.tau, learner.target_updater.interval = timetable
+        learner.compile = self.compile
+        learner.set_clipping(self.max_grad_norm, self.max_grad_value)
+        return learner
+
+    def _build_learner(self, loss: LossModule, moves_targets: bool) -> None:
+        learner = Learner(
+            loss, self._optimizer(), target_updater=TargetUpdate(loss) if moves_targets else None
+        )
+        if self._learner is not None:
+            learner.n_updates = self._learner.n_updates
+        if learner.target_updater is not None:  # the interval counts updates from before a load too
+            learner.target_updater.counter = self._n_updates % self._target_timetable()[1]  # type: ignore[index]
+        self._learner = learner
+        self._written: dict[str, float] = {}
+
+    @contextmanager
+    def _timed(self, activity: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._seconds[activity] += time.perf_counter() - start
+
+    @contextmanager
+    def _updating(self) -> Iterator[None]:
+        """Around the updates of one ``train``. On a GPU, their losses are read together at the end."""
+        start = time.perf_counter()
+        try:
+            self.policy.set_training_mode(True)
+            learner = self.learner
+            self._update_learning_rate(learner.optimizer)
+            self._waits = not self._can_run_ahead()
+            yield
+            for loss in () if self._waits else learner.wait():
+                self._note_loss(loss)
+        finally:
+            self._waits = True
+            self._seconds["optimizing"] += time.perf_counter() - start
+
+    def _can_run_ahead(self) -> bool:
+        return self.device.type == "cuda"
+
+    def _update(self, batch: Batch) -> UpdateResult:
+        learner = self._learner
+        is_wrapped = "update" in vars(learner)  # a user's wrapper takes a TensorDict, and nothing else
+        if is_wrapped:
+            result = learner.update(batch := as_tensordict(batch))
+        else:
+            result = learner.update(batch, wait=self._waits)
+        self._last_update, self._last_input = result, batch
+        if self._waits or is_wrapped:
+            self._note_loss(result.loss)
+        self._n_updates += 1
+        return result
+
+    def _note_loss(self, loss: float) -> None:
+        previous = loss if self._running_loss is None else self._running_loss
+        self._running_loss = previous + _LOSS_SMOOTHING * (loss - previous)
+
+    @property
+    def _last_batch(self) -> TensorDictBase | None:
+        return None if self._last_input is None else as_tensordict(self._last_input)
+
+    # Logs
+
+    def _record(self, group: str, figures: dict[str, Any]) -> None:
+        for name, value in figures.items():
+            self.logger.record(f"{group}/{name}", value)
+
+    def _record_diagnostics(self) -> None:
+        """Runs only when logs are written."""
+        self._record("time", self._seconds)
+        if self._last_update is not None:
+            figures = {**self._last_update.diagnostics(), "loss_running_mean": self._running_loss}
+            figures["loss"] = self.logger.name_to_value.get(
+                "train/loss", figures["loss"]
+            )  # SB3's meaning holds
+            self._record("train", figures)
+            self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+    def dump_logs(self, *args: Any, **kwargs: Any) -> None:
+        self._record_diagnostics()
+        super().dump_logs(*args, **kwargs)
+
+    # Saving
+
+    def save(
+        self, path: Any, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
+    ) -> None:
+        """As in SB3. If this fails or is cut short, a file that was at ``path`` is still whole."""
+        with files.replacing(path, "zip") as file:
+            super().save(file, exclude, include)
+
+    @classmethod
+    def load(
+        cls: type[Self],
+        path: Any,
+        env: Any = None,
+        device: torch.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **kwargs: Any,
+    ) -> Self:
+        """As in SB3: ``kwargs`` replace saved settings. The file holds pickles, so it must be trusted."""
+        with files.reading(path, "zip", files.MODEL) as file:
+            settings = files.saved_settings(file, cls._name)
+            files.check_names(cls, kwargs, settings)
+            saved = {} if env is None else files.saved_spaces(settings, custom_objects)
+            # SB3 trains on scalar and integer Boxes as they are. The same networks serve the tidy forms.
+            if isinstance(actions := saved.get("action_space"), spaces.Box):
+                actions = tidy.tidy_action_space(actions, cls._rescales_actions)
+                custom_objects = {"action_space": actions, **(custom_objects or {})}
+            with tidy.keeping_observations(saved.get("observation_space")):
+                return super().load(
+                    file, env, device, custom_objects, print_system_info, force_reset, **kwargs
+                )
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), *self._unsaved]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in self._unsaved}

@@ -1,0 +1,160 @@
+"""What an algorithm refuses of an environment: action spaces, and NaN or infinite data."""
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.preprocessing import preprocess_obs
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize
+
+_FINAL = "terminal_observation"
+_FEW = 64  # up to about this many numbers, Python's sum is faster than a NumPy reduction
+
+
+def check_action_space(name: str, space: spaces.Space, kinds: tuple[type, ...], advice: str) -> None:
+    """SB3's own checks are bare assertions."""
+    if not isinstance(space, kinds):
+        if isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary):
+            advice = "PPO and A2C take it."
+        elif not isinstance(space, spaces.Box | spaces.Discrete):
+            advice = (
+                "No SB3 algorithm takes it. Map it to a Box or a MultiDiscrete, which PPO takes, as with "
+                "gymnasium.wrappers.TransformAction."
+            )
+        names = " or ".join(kind.__name__ for kind in kinds)
+        raise ValueError(f"{name} needs a {names} action space, got {space}. {advice}")
+    if isinstance(space, spaces.Box) and not space.is_bounded():
+        raise ValueError(
+            f"{name} needs finite bounds on its actions, got {space}. Give it a bounded "
+            "space, as with gymnasium.wrappers.TransformAction."
+        )
+
+
+class VecCheckFinite(VecEnvWrapper):
+    """Checks each step at a glance, and looks closer only at one that fails that.
+
+    The loops step through it, but it is not in ``model.env``, whose wrappers callbacks compare with their own.
+
+    Args:
+        policy: its features extractor may give NaN a meaning, such as a missing reading.
+        padding: a part of the observation that may hold anything in the rows that another part marks false.
+        reads_terminal: whether the observation at which an episode terminated is an input.
+        fills_rewards: whether a reward that is marked as not observed may hold anything.
+    """
+
+    def __init__(
+        self,
+        venv: VecEnv,
+        policy: BasePolicy,
+        padding: tuple[str | None, str | None] = (None, None),
+        reads_terminal: bool = False,
+        fills_rewards: bool = False,
+    ) -> None:
+        super().__init__(venv)
+        self.policy, self.normalizer = policy, unwrap_vec_normalize(venv)
+        self.padding, self.reads_terminal, self.fills_rewards = padding, reads_terminal, fills_rewards
+
+    def reset(self) -> Any:
+        self.check_observation(observation := self.venv.reset())
+        return observation
+
+    def step(self, actions: np.ndarray) -> Any:
+        return self._checked(*self.venv.step(actions))
+
+    def step_wait(self) -> Any:
+        return self._checked(*self.venv.step_wait())
+
+    def _checked(self, observation: Any, rewards: np.ndarray, dones: np.ndarray, infos: Any) -> Any:
+        if not _seems_finite(observation):
+            self.check_observation(observation)
+        if not math.isfinite(sum(rewards.tolist())):
+            self._check_rewards(rewards, infos)
+        for info in infos:
+            if _FINAL in info and not _seems_finite(info[_FINAL]):
+                self._check_final_observation(info)
+        return observation, rewards, dones, infos
+
+    def check_observation(self, observation: Any) -> None:
+        if (fault := self._fault(observation)) is None:
+            return
+        if (normalizer := self.normalizer) is not None:  # it spreads one NaN over all environments
+            fault = self._fault(normalizer.get_original_obs()) or fault
+        name, index, value = fault
+        raise self._not_finite(
+            "an observation", f"{name}{list(index[1:])} is {value} in environment {index[0]}"
+        )
+
+    def _check_rewards(self, rewards: np.ndarray, infos: list[dict[str, Any]]) -> None:
+        normalizer = self.normalizer
+        for given in ([] if normalizer is None else [normalizer.get_original_reward()]) + [rewards]:
+            for env, (reward, info) in enumerate(zip(given.tolist(), infos, strict=True)):
+                if not math.isfinite(reward) and (
+                    info.get("reward_observed", True) or not self.fills_rewards
+                ):
+                    raise self._not_finite("a reward", f"{reward} in environment {env}")
+
+    def _check_final_observation(self, info: dict[str, Any]) -> None:
+        if (fault := self._fault(_map(lambda x: np.asarray(x)[None], info[_FINAL]))) is None:
+            return
+        name, index, value = fault
+        where = f"{name}{list(index[1:])} is {value} at the end of an episode"
+        if info.get("TimeLimit.truncated", False) or self.reads_terminal:
+            raise self._not_finite("an observation", where)
+        # Simulators often end an episode because it diverged, and no target reads that state.
+        warnings.warn(f"The terminal {where}. It is stored as 0, and not trained on.", stacklevel=2)
+        info[_FINAL] = _map(lambda x: np.nan_to_num(x, posinf=0, neginf=0), info[_FINAL])
+
+    def _fault(self, observations: Any) -> tuple[str, tuple[int, ...], float] | None:
+        """The name, index and value of a batch's first entry that is not finite and would reach a network."""
+        parts = observations if isinstance(observations, dict) else {None: observations}
+        padded_key, mask_key = self.padding
+        for key, part in parts.items():
+            bad = ~np.isfinite(part)
+            is_padded = key is not None and key == padded_key
+            if is_padded:
+                bad &= parts[mask_key][..., None] != 0
+            if bad.any() and (is_padded or not self._extractor_copes_with(observations)):
+                index = tuple(np.argwhere(bad)[0].tolist())
+                return "observation" if key is None else f"observation[{key!r}]", index, float(part[index])
+        return None
+
+    @torch.no_grad()
+    def _extractor_copes_with(self, observations: Any) -> bool:
+        extractor = next((x for x in self.policy.modules() if isinstance(x, BaseFeaturesExtractor)), None)
+        if extractor is None or type(extractor).__module__.startswith("stable_baselines3."):
+            return False
+        tensors = self.policy.obs_to_tensor(observations)[0]
+        was_training = extractor.training
+        features = extractor.eval()(
+            preprocess_obs(tensors, self.observation_space, self.policy.normalize_images)
+        )
+        extractor.train(was_training)
+        return bool(features.isfinite().all())
+
+    def _not_finite(self, what: str, where: str) -> ValueError:
+        message = f"The environment gave {what} that is not finite: {where}. Nothing of that step was stored."
+        if self.normalizer is not None and self.normalizer.training:
+            message += " VecNormalize saw it first: reload its statistics before going on."
+        return ValueError(message)
+
+
+def _seems_finite(observation: Any) -> bool:
+    """Never true in error. It can be false in error, if a sum overflows."""
+    if type(observation) is not np.ndarray:
+        if isinstance(observation, dict):
+            return all(map(_seems_finite, observation.values()))
+        observation = np.asarray(observation)
+    if observation.size <= _FEW:
+        return math.isfinite(sum(observation.ravel().tolist()))
+    return observation.dtype.kind != "f" or bool(np.isfinite(observation).all())
+
+
+def _map(function: Any, observation: Any) -> Any:
+    if isinstance(observation, dict):
+        return {key: function(part) for key, part in observation.items()}
+    return function(observation)

@@ -1,0 +1,322 @@
+"""The off-policy loop: SB3's, with an agent's state and columns, timings, and no false transitions."""
+
+import time
+import warnings
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.utils import should_collect_more_steps
+from stable_baselines3.common.vec_env import VecEnv
+
+from rl_plugins._stock import is_library_code
+from rl_plugins.sb3.common import files, replay
+from rl_plugins.sb3.common.algorithm import Algorithm
+from rl_plugins.sb3.common.normalization import mend_final_observations
+from rl_plugins.sb3.common.replay_buffers import Draw, IndexedReplayBuffer
+from rl_plugins.sb3.common.settings import COUNT, FREQUENCY, FROM_1, NUMBER, UNIT, WHOLE, setting
+from rl_plugins.sb3.common.sizes import check_replay_sizes
+
+Self = TypeVar("Self", bound="OffPolicy")
+
+
+class OffPolicy(Algorithm, OffPolicyAlgorithm):
+    """Collects with the agent into a replay buffer, and trains on uniform or prioritized samples of it."""
+
+    _rescales_actions = True
+    _unsaved: ClassVar[tuple[str, ...]] = (*Algorithm._unsaved, "_adopted", "_last_columns")
+
+    buffer_size = setting(COUNT)
+    batch_size = setting(COUNT)
+    learning_starts = setting(NUMBER)
+    n_steps = setting(COUNT)
+    tau = setting(UNIT)
+    target_update_interval: int = setting(FROM_1)
+    train_freq = setting(FREQUENCY)
+    gradient_steps = setting(WHOLE)
+
+    replay_buffer: Any
+    _adopted: tuple[Any, ...] = ()
+    _last_columns: Any = None
+
+    # What an algorithm may define
+
+    def _policy_arguments(self) -> dict[str, Any]:
+        """What the policy takes beside ``policy_kwargs``."""
+        return {}
+
+    def _prioritization(self) -> replay.Prioritization | None:
+        return None
+
+    def _buffer_settings(self) -> tuple[Any, ...]:
+        """What ``_declare_columns`` reads. With none, any of SB3's buffers will do."""
+        return ()
+
+    def _declare_columns(self, buffer: IndexedReplayBuffer) -> None:
+        """Have a new or loaded buffer keep what this algorithm needs, the agent's columns included."""
+
+    def _batch_entries(self, buffer: IndexedReplayBuffer, draw: Draw) -> dict[Any, Any]:
+        """What the loss reads beside the transitions."""
+        return buffer.columns_at(draw)
+
+    def _on_stored(self, infos: list[dict[str, Any]]) -> None:
+        if not all(info.get("reward_observed", True) for info in infos):
+            warnings.warn(
+                f"The environment marks rewards as not observed, but {type(self).__name__} trains on them as "
+                "they come. GPBoundedDQN fills them in.",
+                stacklevel=2,
+            )
+
+    def _check_sizes(self) -> None:
+        check_replay_sizes(self)
+
+    # The buffer
+
+    def _setup_model(self) -> None:
+        self._check_setup()
+        self._check_sizes()
+        own = vars(self)
+        given = {name: own[name] for name in ("n_steps", "replay_buffer_class", "policy_kwargs")}
+        # Our buffer takes over SB3's arrays and gives the n-step returns, for Dict observations too.
+        own.update(n_steps=1, policy_kwargs={**self.policy_kwargs, **self._policy_arguments()})
+        try:
+            super()._setup_model()
+        finally:
+            own.update(given)
+        self._own_buffer()
+
+    def _own_buffer(self) -> Any:
+        """The replay buffer, adopted again if it or the settings were changed on the live model."""
+        wanted = (self.n_steps, self.gamma, self._prioritization(), self._buffer_settings())
+        if self._adopted != (self.replay_buffer, wanted):
+            self._adopt_buffer(self.replay_buffer)
+            self._adopted = (self.replay_buffer, wanted)
+        return self.replay_buffer
+
+    def _adopt_buffer(self, buffer: Any) -> None:
+        """Make a new or loaded buffer this model's. It may come from SB3, or from other settings."""
+        buffer = replay.adopted(
+            self, buffer, self._prioritization(), needs_columns=bool(self._buffer_settings())
+        )
+        if isinstance(buffer, IndexedReplayBuffer):
+            self._declare_columns(buffer)
+        self.replay_buffer = buffer
+
+    def save_replay_buffer(self, path: Any) -> None:
+        """As in SB3. If this fails or is cut short, a file that was at ``path`` is still whole."""
+        vars(self.replay_buffer)["format_version"] = files.FORMAT_VERSION
+        with files.replacing(path, "pkl") as file:
+            super().save_replay_buffer(file)
+
+    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
+        """Load a buffer saved by this package or by SB3. If it does not fit, the current one is kept."""
+        current = vars(self).get("replay_buffer")
+        try:
+            with files.reading(path, "pkl", files.BUFFER) as file, files.explaining_pickle(file):
+                super().load_replay_buffer(file, truncate_last_traj)
+            loaded = self.replay_buffer
+        finally:
+            self.replay_buffer = current
+        replay.check_fits(self, loaded, file)
+        self._adopt_buffer(loaded)
+        now = self._last_obs if self._vec_normalize_env is None else self._last_original_obs
+        if not replay.ends_at(loaded, now, self.n_envs):
+            self._last_obs = None  # the next learn() resets the environments, and joins nothing to this data
+
+    def _prepare_buffer(self, resets: bool) -> None:
+        """At the start of ``learn``. ``resets`` says whether the environments are about to be reset."""
+        buffer = self._own_buffer()
+        if buffer.n_envs != self.n_envs:
+            raise ValueError(
+                f"The replay buffer is for {buffer.n_envs} environments, but there are {self.n_envs}."
+            )
+        if self.n_envs > 1 and getattr(self.train_freq, "unit", None) is TrainFrequencyUnit.EPISODE:
+            raise AssertionError("You must use only one env when doing episodic training.")
+        if resets:
+            replay.cut_trajectories(buffer)
+
+    # Collecting
+
+    def learn(
+        self: Self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """As in SB3: train for ``total_timesteps``, and return the model."""
+        with self._interruptible():
+            total_timesteps, callback = self._setup_learn(
+                total_timesteps, callback, reset_num_timesteps, tb_log_name or self._name, progress_bar
+            )
+            callback.on_training_start(locals(), globals())
+            while self.num_timesteps < total_timesteps:
+                rollout = self.collect_rollouts(
+                    self.env,  # type: ignore[arg-type]
+                    callback=callback,
+                    train_freq=self.train_freq,
+                    replay_buffer=self._own_buffer(),
+                    action_noise=self.action_noise,
+                    learning_starts=self.learning_starts,
+                    log_interval=log_interval,
+                )
+                if not rollout.continue_training:
+                    break
+                gradient_steps = self._updates_due(rollout.episode_timesteps)
+                if self.num_timesteps > self.learning_starts and gradient_steps > 0:
+                    self.train(batch_size=self.batch_size, gradient_steps=gradient_steps)
+            self._end_learn()
+            callback.on_training_end()
+        return self
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: Any = None,
+        reset_num_timesteps: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        self._prepare_buffer(reset_num_timesteps or self._last_obs is None)
+        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+
+    def _updates_due(self, new_steps: int) -> int:
+        return new_steps if self.gradient_steps < 0 else self.gradient_steps
+
+    def _end_learn(self) -> None:
+        """Runs before the callbacks hear that training has ended."""
+
+    def collect_rollouts(
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        train_freq: TrainFreq,
+        replay_buffer: ReplayBuffer,
+        action_noise: Any = None,
+        learning_starts: int = 0,
+        log_interval: int | None = None,
+    ) -> RolloutReturn:
+        """As in SB3, with its local names, but the step on which a callback stops training is kept."""
+        self.policy.set_training_mode(False)
+        num_collected_steps = num_collected_episodes = 0
+        if self.use_sde:
+            self.actor.reset_noise(env.num_envs)  # type: ignore[operator]
+        callback.on_rollout_start()
+        continue_training = True
+        while continue_training and should_collect_more_steps(
+            train_freq, num_collected_steps, num_collected_episodes
+        ):
+            start = time.perf_counter()
+            if self.use_sde and self.sde_sample_freq > 0 and num_collected_steps % self.sde_sample_freq == 0:
+                self.actor.reset_noise(env.num_envs)  # type: ignore[operator]
+            actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
+            self._seconds["acting"] += time.perf_counter() - start
+            new_obs, rewards, dones, infos = self._step_env(env, actions)
+            self.num_timesteps += env.num_envs
+            num_collected_steps += 1
+            callback.update_locals(locals())
+            continue_training = bool(callback.on_step())
+            self._update_info_buffer(infos, dones)
+            self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
+            self._last_episode_starts, self._is_mid_step = dones, False
+            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+            self._on_step()
+            for idx in dones.nonzero()[0].tolist():
+                num_collected_episodes += 1
+                self._episode_num += 1
+                if action_noise is not None:
+                    action_noise.reset(**({"indices": [idx]} if env.num_envs > 1 else {}))
+                if log_interval is not None and self._episode_num % log_interval == 0:
+                    self.dump_logs()
+        if continue_training:
+            callback.on_rollout_end()
+        return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, continue_training)
+
+    def _has_stock_acting(self) -> bool:
+        """Whether the user has left ``predict`` and the policy alone. If not, acting goes through those."""
+        replaced = vars(self.policy)
+        return (
+            is_library_code(type(self.policy))
+            and is_library_code(type(self).predict)
+            and not ("predict" in vars(self) or "predict" in replaced or "_predict" in replaced)
+        )
+
+    def _agent_actions(self) -> np.ndarray:
+        """The agent's actions at the last observation. Its state and columns are kept for this step."""
+        actions, self._last_state, self._last_columns = self._act(self._last_state, self._last_episode_starts)
+        return actions
+
+    def _store_transition(
+        self,
+        replay_buffer: Any,
+        buffer_action: np.ndarray,
+        new_obs: Any,
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        if self._vec_normalize_env is None and type(new_obs) is np.ndarray and not np.count_nonzero(dones):
+            # The usual step has no final observation to put in, and so needs none of SB3's copying.
+            replay_buffer.add(self._last_obs, new_obs, buffer_action, reward, dones, infos)
+            self._last_original_obs, self._last_obs = self._last_obs, new_obs
+        else:
+            super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        if self._vec_normalize_env is not None:
+            mend_final_observations(replay_buffer, self._vec_normalize_env, infos)
+        if self._last_columns:
+            replay_buffer.complete_newest(self._last_columns)
+            self._last_columns = None
+        self._on_stored(infos)
+
+    # Training
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        """Take ``gradient_steps`` updates, each on a new sample."""
+        self._train_on_replay(gradient_steps, batch_size)
+
+    def _train_on_replay(self, gradient_steps: int, batch_size: int) -> list[dict[str, Any]]:
+        """Returns each update's outputs, with their total under ``loss``."""
+        buffer, normalizer, outputs = self._own_buffer(), self._vec_normalize_env, []
+        with self._updating():
+            for _ in range(gradient_steps):
+                if isinstance(buffer, IndexedReplayBuffer):
+                    draw = buffer.draw(batch_size, self._importance_exponent())
+                    batch = replay.as_batch(
+                        self, buffer.samples_at(draw, normalizer), self._batch_entries(buffer, draw)
+                    )
+                    result = self._update(batch)
+                    buffer.update_priorities(draw, result.priority)  # type: ignore[arg-type]
+                else:
+                    result = self._update(
+                        replay.as_batch(self, buffer.sample(batch_size, env=normalizer), {})
+                    )
+                outputs.append({**result.outputs, "loss": result.loss})
+        return outputs
+
+    def _record_means(self, outputs: list[dict[str, Any]], names: dict[str, str]) -> None:
+        """After ``train``, as SB3 does, since callbacks read them. ``names`` maps SB3's to the loss's."""
+        logger = self.logger
+        logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        for theirs, ours in names.items() if outputs else ():
+            logger.record(f"train/{theirs}", sum([float(found[ours]) for found in outputs]) / len(outputs))
+
+    def _can_run_ahead(self) -> bool:
+        return super()._can_run_ahead() and self._prioritization() is None  # the next draw needs the errors
+
+    def _importance_exponent(self) -> float:
+        priorities = self._prioritization()
+        return 1.0 if priorities is None else priorities.exponent(self._current_progress_remaining)
+
+    def _n_stored(self) -> int:
+        return self.replay_buffer.size() * self.replay_buffer.n_envs
+
+    def _record_diagnostics(self) -> None:
+        super()._record_diagnostics()
+        self.logger.record("rollout/buffer_size", self._n_stored())
+        if self._prioritization() is not None:
+            self.logger.record("train/prioritized_beta", self._importance_exponent())

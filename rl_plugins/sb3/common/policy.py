@@ -1,0 +1,192 @@
+"""An agent as an SB3 policy, and the parts that policies share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.preprocessing import preprocess_obs
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from rl_plugins.modules import Agent
+from rl_plugins.sb3.common.tensors import count_observations, observation_tensors
+
+Observation = np.ndarray | dict[str, np.ndarray]
+State = tuple[np.ndarray, ...]
+_LEAVES = (nn.Linear, nn.ReLU, nn.Tanh, nn.Flatten)
+
+
+class AgentPolicy(BasePolicy):
+    """A policy that acts through ``agent``. The ``state`` of ``predict`` is the agent's, as arrays."""
+
+    @property
+    def agent(self) -> Agent:
+        """The agent on this policy's present networks and settings."""
+        raise NotImplementedError
+
+    def action_mask(self, observation: Any) -> Tensor | None:
+        """The valid actions, if the observation says."""
+        return None
+
+    def env_actions(self, actions: np.ndarray) -> np.ndarray:
+        """A batch of the agent's actions, as the environment takes them."""
+        space = self.action_space
+        if self.squash_output and isinstance(space, spaces.Box):
+            actions = self.unscale_action(actions.reshape(-1, *space.shape))
+        return clip_actions(actions, space)
+
+    @torch.no_grad()
+    def predict(
+        self,
+        observation: Observation,
+        state: State | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, State]:
+        """The action, and the ``state`` to pass in at the next step. ``state=None`` starts an episode."""
+        if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
+            raise ValueError(
+                "predict() got the (observation, info) pair of env.reset(); pass the observation."
+            )
+        if self.training:
+            self.set_training_mode(False)
+        agent, (tensors, vectorized) = self.agent, self.obs_to_tensor(observation)
+        n = count_observations(tensors)
+        starts = np.zeros(n, bool) if episode_start is None else np.asarray(episode_start, bool).reshape(-1)
+        if len(starts) != n and (starts.any() or len(starts) != 1):
+            raise ValueError(f"There are {n} observations and {len(starts)} episode_start flags.")
+        is_first = torch.as_tensor(np.resize(starts, n) | (state is None), device=self.device)
+        carried = self._read_state(agent, state, n)
+        action, carried, _ = agent.act(tensors, carried, is_first, deterministic, self.action_mask(tensors))
+        actions = self.env_actions(action.cpu().numpy())
+        return actions if vectorized else actions.squeeze(0), tuple(part.cpu().numpy() for part in carried)
+
+    @torch.no_grad()
+    def observe(
+        self,
+        state: State | None,
+        observation: Observation,
+        action: Any,
+        reward: Any,
+        next_observation: Observation,
+    ) -> State | None:
+        """The ``state`` after a transition, or after one in each environment."""
+        if not (agent := self.agent).observes:
+            return state
+        self.set_training_mode(False)
+        before, after = (self.obs_to_tensor(each)[0] for each in (observation, next_observation))
+        n, space = count_observations(before), self.action_space
+        if np.size(reward) != n or np.size(action) != n * np.prod(space.shape or 1):
+            raise ValueError(
+                f"There are {n} observations, but actions of shape {np.shape(action)} and {np.size(reward)} rewards."
+            )
+        if not np.isfinite(reward).all():
+            raise ValueError(f"The reward is not finite: {reward}.")
+        action = np.reshape(action, (n, *(space.shape or ())))
+        if isinstance(space, spaces.Box):
+            action = (
+                (self.scale_action(action) if self.squash_output else action)
+                .reshape(n, -1)
+                .astype(np.float32)
+            )
+        following = {"observation": after, "reward": np.reshape(reward, (n, 1)).astype(np.float32)}
+        step = TensorDict({"observation": before, "action": action, "next": following}, [n], self.device)
+        return tuple(part.cpu().numpy() for part in agent.observe(self._read_state(agent, state, n), step))
+
+    def _read_state(self, agent: Agent, state: State | None, n: int) -> tuple[Tensor, ...]:
+        """A state of one row serves every observation."""
+        initial = agent.initial_state(n, device=self.device)
+        if state is None:
+            return initial
+        sizes, row_sizes = [np.size(part) for part in state], [part[0].numel() for part in initial]
+        if sizes not in (row_sizes, [n * size for size in row_sizes]):
+            raise ValueError(
+                f"There are {n} observations, so the state must be arrays of shapes "
+                f"{[tuple(part.shape) for part in initial]}, as predict() and any adapt() return it. "
+                f"Got {[np.shape(part) for part in state]}."
+            )
+        self._check_state(state)
+        return tuple(
+            like.copy_(torch.tensor(np.reshape(part, (-1, *like.shape[1:]))))
+            for part, like in zip(state, initial, strict=True)
+        )
+
+    def _check_state(self, state: State) -> None:
+        """Raise if the values in a user's ``state`` cannot be right."""
+
+    def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
+        """The action at an episode's first step."""
+        agent, n, device = self.agent, count_observations(observation), self.device
+        state, is_first = (
+            agent.initial_state(n, device=device),
+            torch.ones(n, dtype=torch.bool, device=device),
+        )
+        return agent.act(observation, state, is_first, deterministic, self.action_mask(observation)).action
+
+    def forward(self, observation: Any, deterministic: bool = False) -> Tensor:
+        return self._predict(observation, deterministic)
+
+
+def require_indices(state: np.ndarray, n: int) -> None:
+    if np.min(state) < 0 or np.max(state) >= n:
+        raise ValueError(f"The state must hold indices below {n}, got {state}.")
+
+
+def set_mode(module: nn.Module, training: bool) -> None:
+    """``module.train(training)``, several times faster."""
+    own = vars(module)
+    if type(module).train is not nn.Module.train or "train" in own or "training" not in own:
+        module.train(training)
+        return
+    own["training"] = training
+    if type(module) not in _LEAVES:
+        for child in module.children():
+            set_mode(child, training)
+
+
+class Features(nn.Module):
+    """SB3's preprocessing and a features extractor, over any number of batch dimensions.
+
+    Without an extractor, a Discrete observation passes through as an index.
+    """
+
+    def __init__(
+        self, space: spaces.Space, extractor: BaseFeaturesExtractor | None, normalize_images: bool
+    ) -> None:
+        super().__init__()
+        self.space = space
+        self.extractor = extractor
+        self.normalize_images = normalize_images
+        self.size = spaces.flatdim(space) if extractor is None else extractor.features_dim
+
+    def forward(self, observation: Any) -> Tensor:
+        if self.extractor is None:
+            return observation.reshape(observation.shape[0])
+        space, sample = self.space, observation
+        if isinstance(space, spaces.Dict):
+            key, space = next(iter(space.items()))
+            sample = observation[key]
+        batch = sample.shape[: sample.ndim - len(space.shape or ())]
+        flat = observation_tensors(observation, self.space, (-1,), None)
+        return self.extractor(preprocess_obs(flat, self.space, self.normalize_images)).reshape(*batch, -1)
+
+
+def fast_adam(
+    optimizer_class: type[torch.optim.Optimizer], kwargs: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """Optimizer arguments that select Adam's fused kernel, unless the user chose an implementation."""
+    kwargs = dict(kwargs or {})
+    if optimizer_class in (torch.optim.Adam, torch.optim.AdamW) and "foreach" not in kwargs:
+        kwargs.setdefault("fused", True)
+    return kwargs
+
+
+def clip_actions(actions: np.ndarray, space: spaces.Space) -> np.ndarray:
+    """A batch of actions as the environment takes them: for a Box, in its shape and within its bounds."""
+    if isinstance(space, spaces.Box):
+        return np.clip(actions.reshape(-1, *space.shape), space.low, space.high)
+    return actions

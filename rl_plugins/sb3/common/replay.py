@@ -1,0 +1,109 @@
+"""Making any of SB3's replay buffers a model's own, resuming into one, and turning its samples into batches."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
+from stable_baselines3.her import HerReplayBuffer
+
+from rl_plugins.functional import anneal
+from rl_plugins.learner.batch import FlatBatch
+from rl_plugins.sb3.common.files import check_format, name_of
+from rl_plugins.sb3.common.replay_buffers import IndexedReplayBuffer, as_indexed
+from rl_plugins.sb3.common.sizes import stores_plain_arrays
+from rl_plugins.sb3.common.tensors import as_tensor, observation_leaves, observation_tensors
+
+
+class Prioritization(NamedTuple):
+    alpha: float
+    eps: float
+    beta: float
+
+    def exponent(self, progress_remaining: float) -> float:
+        """That of the importance weights, which rises to 1."""
+        return anneal(self.beta, 1.0, 1 - progress_remaining)
+
+
+def adopted(
+    model: OffPolicyAlgorithm, buffer: Any, priorities: Prioritization | None, needs_columns: bool
+) -> Any:
+    """``buffer`` with the model's window and priorities: one of ours, if it can be."""
+    window = (model.n_steps, model.gamma)
+    if isinstance(buffer, NStepReplayBuffer) and model.n_steps == 1 and model.replay_buffer_class:
+        window = (buffer.n_steps, buffer.gamma)
+    if type(buffer) in (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer):
+        buffer = as_indexed(buffer)
+    if isinstance(buffer, IndexedReplayBuffer):
+        buffer.configure(*window, priorities and priorities[:2])
+    elif priorities or needs_columns or model.n_steps not in (1, getattr(buffer, "n_steps", 1)):
+        raise TypeError(
+            f"A {type(buffer).__name__} cannot give {type(model).__name__} priorities, n-step returns or "
+            "columns of its own. Do without those (n_steps=1), or leave replay_buffer_class unset."
+        )
+    return buffer
+
+
+def check_fits(model: OffPolicyAlgorithm, buffer: ReplayBuffer, file: Any) -> None:
+    """Raise unless the model can train on a buffer that was read from ``file``."""
+    check_format(file, getattr(buffer, "format_version", 1))
+    if _layout(buffer) != _layout(model):
+        raise ValueError(
+            f"{name_of(file)} holds transitions of {buffer.observation_space} and {buffer.action_space}, "
+            f"but this model is for {model.observation_space} and {model.action_space}."
+        )
+
+
+def _layout(owner: Any) -> tuple[Any, ...]:
+    actions = owner.action_space
+    return get_obs_shape(owner.observation_space), get_action_dim(actions), hasattr(actions, "n")
+
+
+def ends_at(buffer: ReplayBuffer, now: Any, n_envs: int) -> bool:
+    """Whether environments that show ``now`` are where the buffer's newest transitions left them."""
+    if not buffer.size():
+        return True
+    if now is None or buffer.n_envs != n_envs or not stores_plain_arrays(type(buffer)):
+        return False
+    shared = buffer.optimize_memory_usage
+    store, row = (buffer.observations, buffer.pos) if shared else (buffer.next_observations, buffer.pos - 1)
+    pairs = [(store[key], part) for key, part in now.items()] if isinstance(now, dict) else [(store, now)]
+    going_on = buffer.dones[buffer.pos - 1] == 0
+    return all(
+        np.array_equal(stored[row][going_on].ravel(), part[going_on].astype(stored.dtype).ravel())
+        for stored, part in pairs
+    )
+
+
+def cut_trajectories(buffer: Any) -> None:
+    """The environments are about to be reset: let nothing that is sampled run across that."""
+    if not buffer.size():
+        return
+    newest = buffer.pos - 1
+    if isinstance(buffer, HerReplayBuffer):
+        buffer.truncate_last_trajectory()
+    elif buffer.optimize_memory_usage:  # the reset overwrites the newest next observation
+        buffer.dones[newest] = True
+    elif getattr(buffer, "n_steps", 1) > 1:
+        buffer.timeouts[newest] = np.maximum(buffer.timeouts[newest], 1 - buffer.dones[newest])
+
+
+def as_batch(model: OffPolicyAlgorithm, samples: Any, extra: dict[Any, Any]) -> FlatBatch:
+    """SB3's ``samples`` and any ``extra`` entries, in TorchRL's layout."""
+    shape, space, device = (len(samples.actions),), model.observation_space, model.device
+    terminated, actions = samples.dones.bool(), samples.actions
+    leaves = {
+        **observation_leaves(observation_tensors(samples.observations, space, shape, device)),
+        "action": actions.long() if isinstance(model.action_space, spaces.Discrete) else actions,
+        **observation_leaves(observation_tensors(samples.next_observations, space, shape, device), "next"),
+        ("next", "reward"): samples.rewards,
+        ("next", "done"): terminated,
+        ("next", "terminated"): terminated,
+    }
+    if getattr(samples, "discounts", None) is not None:
+        leaves["n_step_discount"] = samples.discounts
+    for key, value in extra.items():
+        leaves[key] = as_tensor(value, device)
+    return FlatBatch(leaves, shape)

@@ -1,0 +1,238 @@
+"""SB3's replay buffers, with priorities, n-step windows and declared columns."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
+from torch import Tensor
+
+from rl_plugins.data.priorities import Priorities
+from rl_plugins.functional import bootstrap_mask, n_step_window
+from rl_plugins.functional.returns import discounted_sum, n_step_discount
+from rl_plugins.sb3.common.columns import Column
+from rl_plugins.sb3.common.tensors import as_tensor
+
+
+class Draw(NamedTuple):
+    """Where a batch lies. ``rows`` and ``step_weights`` are ``[batch, n_steps]``, ``envs`` has one column."""
+
+    rows: np.ndarray
+    envs: np.ndarray
+    step_weights: Tensor | None
+    length: np.ndarray
+    importance: np.ndarray | None
+
+    @property
+    def first(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.rows[:, 0], self.envs[:, 0]
+
+    @property
+    def last(self) -> tuple[np.ndarray, np.ndarray]:
+        if self.step_weights is None:
+            return self.first
+        return self.rows[np.arange(len(self.rows)), self.length - 1], self.envs[:, 0]
+
+    def total(self, rewards: Tensor) -> Tensor:
+        """The n-step sum of ``rewards``, ``[batch, n_steps, N]``."""
+        return rewards[:, 0] if self.step_weights is None else discounted_sum(rewards, self.step_weights)
+
+
+class IndexedReplayBuffer(ReplayBuffer):
+    """A replay buffer that says which transitions it drew, which SB3's keep to themselves.
+
+    It also keeps the columns that are declared to it, which ``add`` fills whoever calls it. Every buffer has
+    ``reward_observed``, ``[buffer_size, n_envs]``.
+    """
+
+    reward_observed: np.ndarray
+    bootstrap_masks: np.ndarray | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.__setstate__({})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A file holds the columns' arrays, and none of the code that fills them."""
+        return {name: value for name, value in vars(self).items() if name != "columns"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.n_steps, self.gamma, self.mask_probability, self.n_unread = 1, 1.0, 1.0, 0
+        self.priorities: Priorities | None = None
+        self.columns: dict[str, Column] = {}
+        vars(self).update(state)
+        self.declare(reward_observed=Column(None, bool, value=_reward_observed))
+        if self.bootstrap_masks is not None:
+            self.keep_masks(self.bootstrap_masks.shape[-1], self.mask_probability)
+
+    def declare(self, **columns: Column) -> None:
+        """Keep these from now on, each as the attribute of its name."""
+        for name, column in columns.items():
+            if getattr(self, name, None) is None:
+                array = np.zeros((self.buffer_size, self.n_envs, *column.shape), column.dtype)
+                if column.value is not None:
+                    stored = array[: self.size()]
+                    stored[:] = np.reshape(column.value([{}] * (len(stored) * self.n_envs)), stored.shape)
+                setattr(self, name, array)
+            elif (found := getattr(self, name).shape[2:]) != column.shape:
+                raise ValueError(f"The buffer's {name} have the shape {found}, not {column.shape}.")
+            self.columns[name] = column
+
+    def configure(self, n_steps: int, gamma: float, prioritize: tuple[float, float] | None) -> None:
+        """Set the window and, with ``prioritize=(alpha, eps)``, sample by priority. Stored data is kept."""
+        if n_steps < 1:
+            raise ValueError(f"n_steps must be at least 1, got {n_steps}.")
+        if n_steps > 1 and self.optimize_memory_usage:
+            raise ValueError("n_steps > 1 cannot be combined with optimize_memory_usage=True.")
+        self.n_steps, self.gamma = n_steps, gamma
+        if prioritize is None:
+            self.priorities = None
+        elif self.priorities is None:
+            self.priorities = Priorities(self.buffer_size * self.n_envs, *prioritize)
+            self._admit(np.arange(self.size()))
+        else:
+            self.priorities.eps = prioritize[1]
+            self.priorities.set_alpha(prioritize[0])
+
+    def keep_masks(self, n_members: int, probability: float) -> None:
+        """Draw a bootstrap mask for every transition from now on, and for those stored without one."""
+        if self.bootstrap_masks is not None and (found := self.bootstrap_masks.shape[-1]) != n_members:
+            raise ValueError(f"The buffer's masks are for {found} members, not {n_members}.")
+        draw = partial(_draw_masks, n_members, probability)
+        self.declare(bootstrap_masks=Column("bootstrap_mask", bool, (n_members,), draw))
+        self.mask_probability = probability
+
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        row = self.pos
+        super().add(obs, next_obs, action, reward, done, infos)
+        for name, column in self.columns.items():
+            getattr(self, name)[row] = 0 if column.value is None else column.value(infos)
+        self.n_unread += 1
+        self._admit(row)
+
+    def complete_newest(self, by_key: dict[str, Tensor]) -> None:
+        """Write an agent's columns into the row that was added last."""
+        for name, column in self.columns.items():
+            if column.key in by_key:
+                getattr(self, name)[self.pos - 1] = by_key[column.key].numpy(force=True)
+
+    def columns_at(self, draw: Draw) -> dict[Any, np.ndarray]:
+        """The columns that a loss reads, and any importance weights, by their keys in a batch."""
+        found = {
+            x.key: getattr(self, name)[draw.first] for name, x in self.columns.items() if x.key is not None
+        }
+        return found if draw.importance is None else {"priority_weight": draw.importance, **found}
+
+    def read_new_rewards(self) -> tuple[np.ndarray, np.ndarray]:
+        """The rows and environments of the rewards observed since the last call."""
+        rows = np.arange(self.pos - min(self.n_unread, self.size()), self.pos) % self.buffer_size
+        self.n_unread = 0
+        index, envs = np.nonzero(self.reward_observed[rows])
+        return rows[index], envs
+
+    def reset(self) -> None:
+        super().reset()
+        if self.priorities is not None:
+            self.priorities.remove(np.arange(self.priorities.capacity))
+
+    def draw(self, batch_size: int, beta: float = 1.0) -> Draw:
+        """Choose transitions. Without priorities, these are the ones that SB3's buffer would choose."""
+        importance = None
+        if self.priorities is not None:
+            slots, importance = self.priorities.sample(np.random.rand(batch_size), beta)
+            rows, envs = np.divmod(slots, self.n_envs)
+        else:
+            if self.optimize_memory_usage and self.full:
+                rows = (np.random.randint(1, self.buffer_size, batch_size) + self.pos) % self.buffer_size
+            else:
+                rows = np.random.randint(0, self.size(), batch_size)
+            envs = np.random.randint(0, self.n_envs, batch_size) if self.n_envs > 1 else np.zeros_like(rows)
+        rows, envs = rows[:, None], envs[:, None]
+        if self.n_steps == 1:
+            return Draw(rows, envs, None, np.ones(batch_size, np.int64), importance)
+        rows = (rows + np.arange(self.n_steps)) % self.buffer_size
+        newest = rows == (self.pos - 1) % self.buffer_size
+        ended = (self.dones[rows, envs] > 0) | (self.timeouts[rows, envs] > 0) | newest
+        weights, length = n_step_window(torch.from_numpy(ended), self.gamma)
+        return Draw(rows, envs, weights, length.numpy(), importance)
+
+    def update_priorities(self, draw: Draw, errors: Tensor) -> None:
+        if self.priorities is not None:
+            rows, envs = draw.first
+            self.priorities.update(rows * self.n_envs + envs, errors.cpu().numpy())
+
+    def observations_at(self, rows: np.ndarray, envs: np.ndarray, following: bool = False) -> Any:
+        """Unnormalized observations, or those that followed them."""
+        if following and self.optimize_memory_usage:
+            return self.observations[(rows + 1) % self.buffer_size, envs]
+        store: Any = self.next_observations if following else self.observations
+        return (
+            {key: part[rows, envs] for key, part in store.items()}
+            if isinstance(store, dict)
+            else store[rows, envs]
+        )
+
+    def samples_at(self, draw: Draw, env: VecNormalize | None = None) -> Any:
+        """The drawn transitions in SB3's form."""
+        first, last = draw.first, draw.last
+        rewards = self._normalize_reward(self.rewards[draw.rows, draw.envs], env)
+        terminated = self.dones[last] * (1 - self.timeouts[last])
+        observations = self._normalize_obs(self.observations_at(*first), env)
+        return (DictReplayBufferSamples if isinstance(observations, dict) else ReplayBufferSamples)(
+            self._tensors(observations),
+            self._tensors(self.actions[first]),
+            self._tensors(self._normalize_obs(self.observations_at(*last, following=True), env)),
+            self._tensors(terminated[:, None]),
+            self._tensors(rewards if self.n_steps == 1 else draw.total(torch.from_numpy(rewards[..., None]))),
+            self._tensors(
+                n_step_discount(torch.from_numpy(draw.length[:, None]).double(), self.gamma).float()
+            )
+            if self.n_steps > 1
+            else None,
+        )
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        return self.samples_at(self.draw(batch_size), env)
+
+    def _tensors(self, arrays: Any) -> Any:
+        if isinstance(arrays, dict):
+            return {key: self._tensors(array) for key, array in arrays.items()}
+        return as_tensor(arrays, self.device)
+
+    def _admit(self, rows: Any) -> None:
+        if self.priorities is not None:
+            envs = np.arange(self.n_envs)
+            self.priorities.add(np.reshape(rows, (-1, 1)) * self.n_envs + envs)
+            if self.optimize_memory_usage:  # this row's observation has just been overwritten
+                self.priorities.remove(self.pos * self.n_envs + envs)
+
+
+class IndexedDictReplayBuffer(IndexedReplayBuffer, DictReplayBuffer):
+    """For Dict observations."""
+
+
+def as_indexed(buffer: ReplayBuffer) -> IndexedReplayBuffer:
+    """One of SB3's own buffers as an indexed one, on the same arrays."""
+    kind = IndexedDictReplayBuffer if isinstance(buffer, DictReplayBuffer) else IndexedReplayBuffer
+    indexed = kind.__new__(kind)
+    indexed.__setstate__(vars(buffer))
+    return indexed
+
+
+def _reward_observed(infos: list[dict[str, Any]]) -> list[bool]:
+    return [info.get("reward_observed", True) for info in infos]
+
+
+def _draw_masks(n_members: int, probability: float, infos: list[dict[str, Any]]) -> np.ndarray:
+    return bootstrap_mask((len(infos),), n_members, probability).numpy()

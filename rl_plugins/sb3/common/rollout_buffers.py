@@ -1,0 +1,102 @@
+"""SB3's rollout buffers, with true next observations and declared columns."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
+from tensordict import TensorDict
+
+from rl_plugins.learner.batch import FlatBatch
+from rl_plugins.sb3.common.columns import Column
+from rl_plugins.sb3.common.tensors import as_tensor, observation_leaves, observation_tensors
+
+
+class Step(NamedTuple):
+    """One step of every environment. ``state`` is the agent's before it, or None at the very start."""
+
+    observation: Any
+    episode_starts: np.ndarray
+    state: tuple[np.ndarray, ...] | None
+    actions: np.ndarray
+    columns: dict[str, Any]
+    following: Any
+    rewards: np.ndarray
+    dones: np.ndarray
+    infos: list[dict[str, Any]]
+
+
+class TransitionBuffer(RolloutBuffer):
+    """Keeps whole transitions and ``columns``, for a loss that computes values and returns itself."""
+
+    def __init__(self, *args: Any, columns: dict[str, Column], **kwargs: Any) -> None:
+        self.columns = columns
+        super().__init__(*args, **kwargs)
+
+    def reset(self) -> None:
+        super().reset()
+        shape = (self.buffer_size, self.n_envs)
+        for name, column in self.columns.items():
+            setattr(self, name, np.zeros((*shape, *column.shape), column.dtype))
+        self.dones, self.terminated = np.zeros((2, *shape), bool)
+        observations: Any = self.observations
+        self.next_observations: Any = (
+            {key: np.zeros_like(part) for key, part in observations.items()}
+            if isinstance(observations, dict)
+            else np.zeros_like(observations)
+        )
+
+    def add_step(self, step: Step) -> None:
+        """Store ``step``, whose ``columns`` are by the names of this buffer's."""
+        row, infos = self.pos, step.infos
+        for name, column in self.columns.items():
+            getattr(self, name)[row] = step.columns[name] if column.value is None else column.value(infos)
+        self.rewards[row], self.dones[row], self.episode_starts[row] = (
+            step.rewards,
+            step.dones,
+            step.episode_starts,
+        )
+        _write(self.observations, row, step.observation)
+        _write(self.actions, row, step.actions)
+        _write(self.next_observations, row, step.following)
+        for env in np.flatnonzero(self.dones[row]):
+            self.terminated[row, env] = not infos[env].get("TimeLimit.truncated", False)
+            if not self.terminated[row, env]:
+                _write(self.next_observations, (row, env), infos[env]["terminal_observation"])
+        self.pos += 1
+        self.full = self.pos == self.buffer_size
+
+    def as_batch(self) -> FlatBatch:
+        """The rollout, ``[time, env]``."""
+        shape, space, device = (self.buffer_size, self.n_envs), self.observation_space, self.device
+        arrays: dict[Any, Any] = {
+            **observation_leaves(observation_tensors(self.observations, space, shape, device)),
+            "action": self.actions if isinstance(self.action_space, spaces.Box) else self.actions[..., 0],
+            **{column.key: getattr(self, name) for name, column in self.columns.items() if column.key},
+            "is_init": self.episode_starts > 0,
+            **observation_leaves(observation_tensors(self.next_observations, space, shape, device), "next"),
+            ("next", "reward"): self.rewards,
+            ("next", "done"): self.dones,
+            ("next", "terminated"): self.terminated,
+        }
+        leaves = {key: as_tensor(array, device) for key, array in arrays.items()}
+        return FlatBatch(leaves, shape, ("time", None))
+
+    def keep_estimates(self, rollout: TensorDict) -> None:
+        """Fill SB3's usual arrays from a rollout to which the loss has added advantages."""
+        self.values, self.returns, self.advantages, self.log_probs = (
+            rollout[key].reshape(rollout.shape).cpu().numpy()
+            for key in ("state_value", "value_target", "advantage", "action_log_prob")
+        )
+
+
+class DictTransitionBuffer(TransitionBuffer, DictRolloutBuffer):
+    """For Dict observations."""
+
+
+def _write(store: Any, index: Any, observation: Any) -> None:
+    if isinstance(store, dict):
+        for key, part in store.items():
+            _write(part, index, observation[key])
+    else:
+        store[index] = np.reshape(observation, store[index].shape)

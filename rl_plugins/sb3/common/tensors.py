@@ -1,0 +1,44 @@
+"""From SB3's arrays to the tensors and keys of a batch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from tensordict import NestedKey
+from torch import Tensor
+
+_CPU = torch.device("cpu")
+
+
+def as_tensor(array: Any, device: Any) -> Tensor:
+    """``torch.as_tensor``, in half the time where nothing has to move."""
+    if device == _CPU:
+        if type(array) is np.ndarray:
+            return torch.from_numpy(array)
+        if type(array) is Tensor and array.is_cpu:
+            return array
+    return torch.as_tensor(array, device=device)
+
+
+def observation_tensors(observation: Any, space: spaces.Space, shape: Sequence[int], device: Any) -> Any:
+    """Arrays or tensors as tensors of shape ``[*shape, *space.shape]``; buffers give scalars a trailing 1."""
+    if isinstance(space, spaces.Dict):
+        return {
+            key: observation_tensors(observation[key], part, shape, device) for key, part in space.items()
+        }
+    tensor, wanted = as_tensor(observation, device), (*shape, *(space.shape or ()))
+    return tensor if tensor.shape == wanted else tensor.reshape(wanted)
+
+
+def observation_leaves(observation: Any, *group: str) -> dict[NestedKey, Tensor]:
+    """Observation tensors by their keys in a batch, under ``group``."""
+    if isinstance(observation, dict):
+        return {(*group, "observation", key): part for key, part in observation.items()}
+    return {(*group, "observation") if group else "observation": observation}
+
+
+def count_observations(observation: Any) -> int:
+    """Not ``len``, which would fix the batch size of an exported graph."""
+    return (next(iter(observation.values())) if isinstance(observation, dict) else observation).shape[0]
