@@ -6,19 +6,19 @@ import torch
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
-from rl_plugins.sb3._tidy_spaces import (
-    original_action,
-    tidy_action_space,
-    tidy_observation,
-    tidy_observation_space,
-)
 from torchrl.objectives import ValueEstimators
 
 from rl_plugins.functional import masked_argmax
 from rl_plugins.functional.task_inference import gaussian_factor_sums, gaussian_product
 from rl_plugins.modules import EnsembleQNetwork, OptionCriticNetwork
 from rl_plugins.objectives import EnsembleDQNLoss, OptionCriticLoss
-from rl_plugins.sb3._replay_buffers import IndexedReplayBuffer
+from rl_plugins.sb3.common.replay_buffers import IndexedReplayBuffer
+from rl_plugins.sb3.common.spaces import (
+    original_action,
+    tidy_action_space,
+    tidy_observation,
+    tidy_observation_space,
+)
 from tests.support import ensemble_transitions, option_transitions, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")

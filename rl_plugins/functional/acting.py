@@ -57,6 +57,11 @@ def random_choice(mask: Tensor) -> Tensor:
     return masked_argmax(torch.rand(mask.shape, device=mask.device), mask)
 
 
+def draw_index(weights: Tensor) -> Tensor:
+    """The draw that ``multinomial`` makes from ``weights`` ``[*, N]``, with the same random numbers."""
+    return (weights / torch.empty_like(weights).exponential_()).argmax(-1)
+
+
 def epsilon_greedy(scores: Tensor, epsilon: float | Tensor, mask: Tensor | None = None) -> Tensor:
     """The best allowed action or, with probability ``epsilon`` in each row, a uniform one."""
     explore = torch.rand((*scores.shape[:-1], 1), device=scores.device) < epsilon

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributions import Categorical, Distribution, Normal
 
 from rl_plugins.functional.acting import epsilon_greedy, mask_scores
+from rl_plugins.functional.policy_gradient import categorical_entropy
 from rl_plugins.functional.tensors import pick, pick_row, require_shape
 
 
@@ -52,9 +53,7 @@ def log_prob_and_entropy(
         require_shape("action", action, policy.batch_shape)
         return policy.log_prob(action).sum(-1), policy.entropy().sum(-1)
     log_probs = pick_row(logits, option).log_softmax(-1)
-    # An impossible action has log π = -inf, and 0 · -inf must count as 0.
-    finite = log_probs.clamp_min(torch.finfo(log_probs.dtype).min)
-    return pick(log_probs, action), -(log_probs.exp() * finite).sum(-1)
+    return pick(log_probs, action), categorical_entropy(log_probs)
 
 
 def continue_or_switch(

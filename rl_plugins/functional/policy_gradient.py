@@ -36,6 +36,12 @@ def standardize(values: Tensor, mask: Tensor | None = None) -> Tensor:
     return torch.where(count > 1, centred / (variance.sqrt() + 1e-8), values)
 
 
+def categorical_entropy(log_probs: Tensor) -> Tensor:
+    """-Σ π log π. An impossible action has log π = -inf, and 0 · -inf must count as 0."""
+    finite = log_probs.clamp_min(torch.finfo(log_probs.dtype).min)
+    return -(log_probs.exp() * finite).sum(-1)
+
+
 def joint(values: Tensor, shape: Sequence[int]) -> Tensor:
     """Log-probabilities, entropies or divergences of an action's independent parts, summed to ``shape``."""
     if values.shape[: len(shape)] != tuple(shape):

@@ -1,11 +1,13 @@
 """From a batch to clipped gradients, and from those to an optimizer's step."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torch.linalg import vector_norm
 from torch.optim import Optimizer
 from torchrl.objectives import LossModule
 
@@ -49,8 +51,12 @@ def compute_gradients(
     parameters: list[Tensor],
     max_norm: float | None,
     max_value: float | None,
+    may_read: bool,
 ) -> Gradients:
-    """Sum the ``loss*`` outputs, differentiate, and clip by value and then by norm."""
+    """Sum the ``loss*`` outputs, differentiate, and clip by value and then by norm.
+
+    With ``may_read``, work that would change nothing is skipped, which takes reading a tensor.
+    """
     with torch.enable_grad():
         outputs = {
             key if isinstance(key, str) else "/".join(key): value
@@ -68,22 +74,27 @@ def compute_gradients(
     stacked = {id(parameter) for parameter in getattr(type(loss), "member_parameters", lambda _: ())(loss)}
     by_member = [id(parameter) in stacked for parameter in reached]
     norms = _norms(raw, by_member)
-    total = total.detach()
-    finite = sum((norm.sum() for norm in norms.values()), total).abs() < torch.inf
+    health = total.detach()
+    size = float(norms[False]) if may_read and True not in norms else math.nan
+    if not math.isfinite(size + float(health) if may_read else size):
+        finite = sum((norm.sum() for norm in norms.values()), health).abs() < torch.inf
+        health = torch.where(finite, health, torch.nan)
     clipped = raw
     if max_value is not None:
         clipped = [gradient.clamp(-max_value, max_value) for gradient in raw]
         norms = _norms(clipped, by_member)
-    if max_norm is not None:
-        scales = {group: (max_norm / (norm + 1e-6)).clamp(max=1.0) for group, norm in norms.items()}
+    if max_norm is not None and not size + 1e-6 < 0.999 * max_norm:
+        scales = {
+            group: ((norm + 1e-6).reciprocal() * max_norm).clamp(max=1.0) for group, norm in norms.items()
+        }
         clipped = [
             gradient * (scales[True].view(-1, *[1] * (gradient.ndim - 1)) if member else scales[False])
             for gradient, member in zip(clipped, by_member, strict=True)
         ]
     key = priority_key(loss)
     return Gradients(
-        health=torch.where(finite, total, torch.nan),
-        outputs={name: value.detach() for name, value in outputs.items()},
+        health=health,
+        outputs={name: x.detach() if x.requires_grad else x for name, x in outputs.items()},
         priority=None if key is None else batch.get(key, None),
         parameters=reached,
         raw=raw,
@@ -91,15 +102,17 @@ def compute_gradients(
     )
 
 
-def apply_gradients(optimizer: Optimizer, parameters: list[Tensor], gradients: list[Tensor]) -> None:
-    """Step on exactly these gradients, whatever ``.grad`` held before. They stay in ``.grad``."""
-    for parameter in optimized_parameters(optimizer):
-        parameter.grad = None
-    for parameter, gradient in zip(parameters, gradients, strict=True):
-        if gradient.stride() != parameter.stride():  # fused optimizers assume one layout
-            gradient = torch.empty_like(parameter).copy_(gradient)
-        parameter.grad = gradient
+def apply_gradients(optimizer: Optimizer, found: Gradients) -> None:
+    """Step on the clipped gradients, which stay in ``.grad``."""
+    for parameter, gradient in zip(found.parameters, found.clipped, strict=True):
+        if gradient is not parameter.grad:
+            parameter.grad = gradient
     optimizer.step()
+
+
+def members(optimizer: Optimizer | None) -> list[Optimizer]:
+    """The optimizers of a group, or the one."""
+    return [] if optimizer is None else getattr(optimizer, "optimizers", [optimizer])
 
 
 def optimized_parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -114,13 +127,14 @@ def _total(outputs: dict[str, Tensor]) -> Tensor:
         if value.numel() != 1:
             raise ValueError(f"{name!r} has shape {tuple(value.shape)}; use reduction='mean' or 'sum'.")
     first, *others = terms.values()
-    return sum(others, first).reshape(())
+    total = sum(others, first)
+    return total.reshape(()) if total.ndim else total
 
 
 def _norms(gradients: list[Tensor], by_member: list[bool]) -> dict[bool, Tensor]:
     """Under True, each ensemble member's gradient norm; under False, the norm of all that is shared."""
     parts: dict[bool, list[Tensor]] = {}
     for gradient, member in zip(gradients, by_member, strict=True):
-        dims = tuple(range(1, gradient.ndim)) if member else None
-        parts.setdefault(member, []).append(torch.linalg.vector_norm(gradient, dim=dims))
-    return {group: torch.linalg.vector_norm(torch.stack(norms), dim=0) for group, norms in parts.items()}
+        norm = vector_norm(gradient, dim=tuple(range(1, gradient.ndim))) if member else vector_norm(gradient)
+        parts.setdefault(member, []).append(norm)
+    return {group: vector_norm(torch.stack(norms), dim=0) for group, norms in parts.items()}

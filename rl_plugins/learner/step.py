@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torchrl.objectives import LossModule
 
-from rl_plugins.learner.batch import Batch, as_tensordict
+from rl_plugins.learner.batch import Batch, FlatBatch, as_tensordict
 from rl_plugins.learner.gradients import (
     Gradients,
     apply_gradients,
@@ -57,12 +57,15 @@ class Step:
         self._has_statistics, self._n_parameters = bool(found), n_parameters
         return found
 
-    def gradients(self, given: Batch) -> Gradients:
+    def gradients(self, given: Batch, may_read: bool = False) -> Gradients:
         # Losses write into their input, some in place: keep that away from the caller's batch.
         batch = as_tensordict(given)
-        if (key := priority_key(self.loss)) is not None:
+        key = priority_key(self.loss)
+        if key is not None and (not isinstance(given, FlatBatch) or key in given.leaves):
             batch.pop(key, None)
-        return compute_gradients(self.loss, batch, optimized_parameters(self.optimizer), *self.clipping)
+        return compute_gradients(
+            self.loss, batch, optimized_parameters(self.optimizer), *self.clipping, may_read
+        )
 
     @contextmanager
     def keeping_statistics_on_error(self) -> Iterator[_Saved]:
@@ -83,7 +86,7 @@ class Step:
     ) -> UpdateResult:
         """``traced`` stands in for ``gradients``."""
         with self.keeping_statistics_on_error() as statistics:
-            found = (traced or self.gradients)(batch)
+            found = self.gradients(batch, wait) if traced is None else traced(batch)
             # A parameter's first step creates its state, so there would be none to go back to.
             if not wait and all(map(self.optimizer.state.get, found.parameters)):
                 return self._without_waiting(found, statistics, target_weight)
@@ -92,7 +95,7 @@ class Step:
                 if traced is not None:  # only the loss itself can explain a bad batch
                     self.gradients(batch)
                 raise result.non_finite_error()
-        apply_gradients(self.optimizer, found.parameters, found.clipped)
+        apply_gradients(self.optimizer, found)
         if target_weight:
             self.targets.blend(target_weight)
         return result
@@ -104,7 +107,7 @@ class Step:
         guarded = [x.detach() for x in (*found.parameters, *moments) if isinstance(x, Tensor)]
         before = [tensor.clone() for tensor in guarded]
         accepted = ~found.health.isnan()
-        apply_gradients(self.optimizer, found.parameters, found.clipped)
+        apply_gradients(self.optimizer, found)
         for tensor, old in (*zip(guarded, before, strict=True), *statistics):
             if tensor.device == accepted.device:  # a step count on the host advances regardless
                 torch.where(accepted, tensor, old, out=tensor)

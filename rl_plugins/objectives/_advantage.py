@@ -88,7 +88,7 @@ class AdvantageLoss(TemporalDifferenceLoss):
             advantage = standardize(advantage, valid)
         objective, diagnostics = self._objective(data, log_prob, advantage, valid)
         distance = self._critic_distance(data, value, target)
-        self._write_priority(data, target - value.detach(), valid)
+        self._write_priority(data, (target - value.detach()).abs(), valid)
         return {
             "loss_objective": -self._reduce(objective, valid, weight),
             "loss_critic": self.critic_coeff * self._reduce(distance, valid, weight),

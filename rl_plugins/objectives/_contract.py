@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.common import AUTO_LOSS_MASK_KEYS
 from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, ValueEstimatorBase
-from torchrl.objectives.value.functional import td0_return_estimate
 
 from rl_plugins.functional import lambda_returns
 from rl_plugins.functional.returns import trajectory_ends
@@ -104,8 +103,8 @@ class TemporalDifferenceLoss(LossModule):
     def _transition_keys(self, network_keys: Sequence[NestedKey], *others: NestedKey) -> list[NestedKey]:
         keys = self.tensor_keys
         following = (*network_keys, keys.reward, keys.done, keys.terminated)
-        wanted = (*network_keys, keys.action, *others, *(("next", key) for key in following))
-        return list(dict.fromkeys(unravel_key(key) for key in wanted))
+        wanted = (*network_keys, keys.action, *others, *[("next", key) for key in following])
+        return list(dict.fromkeys(map(unravel_key, wanted)))
 
     def _read(self, data: TensorDictBase, key: NestedKey, *shapes: Sequence[int]) -> Tensor:
         value = data.get(key, None)
@@ -116,7 +115,8 @@ class TemporalDifferenceLoss(LossModule):
 
     def _read_scalar(self, data: TensorDictBase, key: NestedKey, shape: Sequence[int]) -> Tensor:
         """One number per transition, stored with or without TorchRL's trailing 1."""
-        return self._read(data, key, (*shape, 1), shape).reshape(shape)
+        value = self._read(data, key, (*shape, 1), shape)
+        return value.squeeze(-1) if value.ndim > len(shape) else value
 
     def _read_action(self, data: TensorDictBase, shape: Sequence[int], n_actions: int) -> Tensor:
         """Action indices, from indices or from one-hot vectors."""
@@ -163,17 +163,17 @@ class TemporalDifferenceLoss(LossModule):
         keys, estimator = self.tensor_keys, self.value_estimator
         shape = next_value.shape[:-1]
         terminated = self._read_scalar(data, ("next", keys.terminated), shape).bool()
-        done = self._read_scalar(data, ("next", keys.done), shape).bool() | terminated
+        done = self._read(data, ("next", keys.done), (*shape, 1), shape)
         cut = (terminated if valid is None else terminated | ~valid).unsqueeze(-1).expand_as(reward)
         next_value = torch.where(cut, 0, next_value)  # a final state's value may be -inf or NaN
         discount = self._read_discount(data, shape)
         if isinstance(estimator, TD0Estimator):
             gamma = estimator.gamma if discount is None else discount.unsqueeze(-1).to(reward.dtype)
-            return td0_return_estimate(gamma, next_value, reward, cut)
+            return reward + gamma * next_value
         if discount is not None:
             raise ValueError("The batch already holds n-step transitions; use the TD0 value estimator.")
         time_dim = _time_dim(data, estimator)
-        done = self._with_breaks(done, data, time_dim)
+        done = self._with_breaks(done.reshape(shape).bool() | terminated, data, time_dim)
         if valid is not None:  # a return must not run on into padding
             done = done | ~valid.roll(-1, time_dim)
             reward = torch.where(valid.unsqueeze(-1), reward, 0)
@@ -206,7 +206,8 @@ class TemporalDifferenceLoss(LossModule):
         return masked_reduce(loss if weight is None else loss * weight.to(loss.dtype), valid, self.reduction)
 
     def _write_priority(self, data: TensorDictBase, error: Tensor, valid: Tensor | None) -> None:
-        data.set(self.tensor_keys.priority, masked_reduce(error.detach().abs(), valid, "none").unsqueeze(-1))
+        """``error`` is |δ|, detached."""
+        data.set(self.tensor_keys.priority, masked_reduce(error, valid, "none").unsqueeze(-1))
 
 
 def checked_reduction(reduction: str | None) -> str:

@@ -64,7 +64,7 @@ class SoftActorCritic(TemporalDifferenceLoss):
         shortfall = policy.log_prob.detach() + self.target_entropy
         loss_alpha = 0 * shortfall if self.fixed_alpha else -self.log_alpha.reshape(()) * shortfall
 
-        self._write_priority(tensordict, (target - values).abs().amax(-1), valid)
+        self._write_priority(tensordict, (target - values.detach()).abs().amax(-1), valid)
         return TensorDict(
             loss_actor=self._reduce(loss_actor, valid, weight),
             loss_qvalue=self._reduce(self.qvalue_coeff * loss_qvalue, valid, weight),

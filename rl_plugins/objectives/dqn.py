@@ -107,12 +107,13 @@ class DQNLoss(TemporalDifferenceLoss, objectives.DQNLoss):
         chosen = pick(values, action.unsqueeze(-1).expand(*shape, n_heads))
         reward = self._read(tensordict, ("next", self.tensor_keys.reward), (*shape, 1), chosen.shape)
         target = self._returns(tensordict, reward.detach().to(chosen).expand_as(chosen), next_value, valid)
-        losses = objectives.distance_loss(chosen, target, self.loss_function)
+        losses, estimate = objectives.distance_loss(chosen, target, self.loss_function), chosen.detach()
 
-        loss, error = self._combine_heads(tensordict, losses, (target - chosen).detach().abs())
+        loss, error = self._combine_heads(tensordict, losses, (target - estimate).abs())
         self._write_priority(tensordict, error, valid)
         return TensorDict(
-            loss=self._reduce(loss, valid, weight), q_mean=masked_reduce(chosen.detach().mean(-1), valid)
+            loss=self._reduce(loss, valid, weight),
+            q_mean=estimate.mean() if valid is None else masked_reduce(estimate.mean(-1), valid),
         )
 
     def _values(self, data: TensorDictBase, role: Role) -> Tensor:

@@ -91,7 +91,7 @@ class OptionCriticLoss(OptionLoss):
         value, log_prob, entropy = self._score(tensordict, heads)
         valid, weight = self._read_valid(tensordict, value.shape), self._read_weight(tensordict, value.shape)
         error = returns - value
-        self._write_priority(tensordict, error, valid)
+        self._write_priority(tensordict, error.detach().abs(), valid)
         return TensorDict(
             loss_critic=self._reduce(self.critic_coeff * 0.5 * error.square(), valid, weight),
             loss_policy=self._reduce(-log_prob * error.detach(), valid, weight),

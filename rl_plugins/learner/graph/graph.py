@@ -36,7 +36,7 @@ class Graph:
 
         known = [*state, *data]
         with internals.BUILDING:
-            with restoring(known):
+            with restoring([*state, *data]):
                 self._graph, self._positions = trace(function, known, REWRITES if compile else {})
             self._rest = [tensor.detach() for tensor in known[len(state) :]]
             self._varying = [

@@ -9,15 +9,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from rl_plugins.learner.gradients import optimized_parameters
+from rl_plugins.learner.gradients import members, optimized_parameters
 from rl_plugins.learner.graph.internals import Slot
 
 _SCHEDULED = ("lr", "betas")
-
-
-def members(optimizer: Optimizer | None) -> list[Optimizer]:
-    """The optimizers of a group, or the one."""
-    return [] if optimizer is None else getattr(optimizer, "optimizers", [optimizer])
 
 
 def optimizer_tensors(optimizer: Optimizer) -> list[Tensor]:

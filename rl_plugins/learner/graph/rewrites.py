@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from rl_plugins.functional.acting import draw_index
+
 _SMALL_PRODUCT = 32_768  # multiplications
 
 
@@ -21,8 +23,7 @@ def _product_plus(bias: Tensor, left: Tensor, right: Tensor) -> Tensor | None:
 
 
 def _draw(weights: Tensor, n_samples: int, _replacement: bool = False) -> Tensor | None:
-    """The draw that ``multinomial`` makes, from the same random numbers, without its checks."""
-    return (weights / torch.empty_like(weights).exponential_()).argmax(-1, True) if n_samples == 1 else None
+    return draw_index(weights).unsqueeze(-1) if n_samples == 1 else None
 
 
 REWRITES = {

@@ -133,6 +133,8 @@ class _TraceableCalls(TorchFunctionMode):
         if func is Tensor.backward and kwargs.get("inputs"):  # accumulating would copy every gradient
             found = torch.autograd.grad(args[0], kwargs["inputs"], allow_unused=True)
             for parameter, gradient in zip(kwargs["inputs"], found, strict=True):
+                if gradient is not None and gradient.stride() != parameter.stride():  # as accumulating does
+                    gradient = torch.empty_like(parameter).copy_(gradient)
                 parameter.grad = gradient
             return None
         if func is torch.nn.functional.one_hot and args:  # it reads its input to check the range

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rl_plugins.learner.batch import Batch, FlatBatch, with_leaves
-from rl_plugins.learner.gradients import Gradients, apply_gradients, optimized_parameters
+from rl_plugins.learner.gradients import Gradients, apply_gradients, members, optimized_parameters
 from rl_plugins.learner.graph import internals, optimizers
 from rl_plugins.learner.graph.cache import GraphCache, Pack, TracedPass
 from rl_plugins.learner.graph.graph import Graph, restoring
@@ -42,6 +42,8 @@ class TracedStep:
             return step.gradients(batch if leaves is given else with_leaves(batch, leaves)).flatten()
 
         parameters = tuple(map(id, optimized_parameters(step.optimizer)))
+        for parameter in optimized_parameters(step.optimizer):
+            parameter.grad = None
         return self._pass(
             function, given, (tuple(flat.leaves), flat.shape, flat.names, step.settings, parameters)
         )
@@ -70,7 +72,7 @@ class CompiledStep(GraphCache):
         snapshot = Snapshot(self.step.loss, self.step.optimizer)
         if optimizers.counts_in_python(self.step.optimizer):
             snapshot.obstacle = "the optimizer keeps Python numbers in its state"
-        elif any(map(internals.has_own_step, optimizers.members(self.step.optimizer))):
+        elif any(map(internals.has_own_step, members(self.step.optimizer))):
             snapshot.obstacle = "the optimizer's step was replaced"
         return snapshot
 
@@ -129,7 +131,7 @@ class _UpdateGraph:
             accepted = ~found.health.isnan()
             *scheduled, weight = numbers.unbind()
             with optimizers.traceable(step.optimizer, scheduled):
-                apply_gradients(step.optimizer, found.parameters, found.clipped)
+                apply_gradients(step.optimizer, found)
             with torch.no_grad():
                 for tensor, old in zip(guarded, before, strict=True):
                     tensor.copy_(torch.where(accepted, _without_denormals(tensor), old))

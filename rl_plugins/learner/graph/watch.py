@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torchrl.objectives import LossModule
 
 from rl_plugins._stock import is_library_code
+from rl_plugins.learner.gradients import members
 from rl_plugins.learner.graph import internals, optimizers
 from rl_plugins.learner.graph.internals import Slot
 
@@ -57,7 +58,7 @@ class Snapshot:
         self.signature: Hashable = (self.settings, layout, frozen)
 
         self._distinct = list({id(tensor): tensor for tensor in self.tensors}.values())
-        self._hooks = internals.Hooks(parts, self._distinct, optimizers.members(optimizer))
+        self._hooks = internals.Hooks(parts, self._distinct, members(optimizer))
         self.obstacle = "a hook is registered" if self._hooks.holds_a_users() else None
         if any(callable(getattr(type(part), name, None)) for part in parts for name in vars(part)):
             self.obstacle = "a method was replaced"

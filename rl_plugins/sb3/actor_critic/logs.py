@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-from stable_baselines3.common.utils import explained_variance
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -29,11 +28,11 @@ class TrainingLog:
     def __init__(self, model: OnPolicyAlgorithm) -> None:
         self._parameters = optimized_parameters(model.policy.optimizer)
         with torch.no_grad():
-            self._old_weights = torch.cat([parameter.reshape(-1) for parameter in self._parameters])
+            self._old_weights = torch.cat(list(map(Tensor.flatten, self._parameters)))
 
     def summarize(self, model: OnPolicyAlgorithm, **figures: float) -> "TrainingLog":
         buffer = model.rollout_buffer
-        figures["explained_variance"] = explained_variance(buffer.values.flatten(), buffer.returns.flatten())
+        figures["explained_variance"] = _explained_variance(buffer.values.ravel(), buffer.returns.ravel())
         if (log_std := getattr(model.policy, "log_std", None)) is not None:
             figures["std"] = log_std.detach().exp().mean().item()
         self._figures, self._advantages = figures, buffer.advantages
@@ -65,6 +64,12 @@ class TrainingLog:
             return {}
         every = torch.ones(len(range(stored)[rows]), dtype=torch.bool, device=device)
         return policy_statistics(old, policy_parts(observations, rows), every)
+
+
+def _explained_variance(values: np.ndarray, returns: np.ndarray) -> float:
+    """SB3's figure. Its two calls of ``np.var`` take 2% of A2C's time."""
+    spread, error = (x - x.sum() / len(x) for x in (returns, returns - values))
+    return 1 - float(error @ error) / total if (total := float(spread @ spread)) else np.nan
 
 
 def _record(model: OnPolicyAlgorithm, figures: dict[str, float]) -> None:

@@ -1,8 +1,13 @@
 """SB3's actor-critic policies, with a state-dependent σ as an option, and as TorchRL's losses see them."""
 
+from functools import cached_property
 from typing import Any
 
-from stable_baselines3.common.distributions import DiagGaussianDistribution, Distribution
+from stable_baselines3.common.distributions import (
+    CategoricalDistribution,
+    DiagGaussianDistribution,
+    Distribution,
+)
 from stable_baselines3.common.policies import (
     ActorCriticCnnPolicy,
     ActorCriticPolicy,
@@ -12,9 +17,39 @@ from stable_baselines3.common.type_aliases import Schedule
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
+from torch.distributions import Categorical
 
+from rl_plugins.functional import pick
+from rl_plugins.functional.acting import draw_index
+from rl_plugins.functional.policy_gradient import categorical_entropy
 from rl_plugins.objectives._networks import plain
 from rl_plugins.sb3.common.policy import set_mode
+
+
+class _Categorical(CategoricalDistribution):
+    """SB3's, from the same random numbers. Building torch's takes a fifth of a small policy's step."""
+
+    def proba_distribution(self, action_logits: Tensor) -> "_Categorical":
+        vars(self).pop("distribution", None)
+        self.log_probs = action_logits.log_softmax(-1)
+        return self
+
+    @cached_property
+    def distribution(self) -> Categorical:  # type: ignore[override]
+        return Categorical(logits=self.log_probs)
+
+    def sample(self) -> Tensor:
+        if "distribution" in vars(self):  # someone may have changed it
+            return super().sample()
+        return draw_index(self.log_probs.exp())
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        if "distribution" in vars(self) or actions.shape != self.log_probs.shape[:-1]:
+            return super().log_prob(actions)
+        return pick(self.log_probs, actions.long())
+
+    def entropy(self) -> Tensor:
+        return super().entropy() if "distribution" in vars(self) else categorical_entropy(self.log_probs)
 
 
 class MlpPolicy(ActorCriticPolicy):
@@ -25,6 +60,8 @@ class MlpPolicy(ActorCriticPolicy):
         super().__init__(*args, **kwargs)
 
     def _build(self, lr_schedule: Schedule) -> None:
+        if type(self.action_dist) is CategoricalDistribution:
+            self.action_dist = _Categorical(self.action_dist.action_dim)
         super()._build(lr_schedule)
         if self.state_dependent_std:
             if not isinstance(self.action_dist, DiagGaussianDistribution):

@@ -1,6 +1,7 @@
 """What ``PPO`` and ``A2C`` share: SB3's policies and rollout buffer, and batches from it."""
 
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from typing import Any, ClassVar
 
 import torch
@@ -14,10 +15,11 @@ from rl_plugins.learner.batch import FlatBatch
 from rl_plugins.modules import Agent
 from rl_plugins.sb3.actor_critic.logs import TrainingLog
 from rl_plugins.sb3.actor_critic.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
-from rl_plugins.sb3.common.acting import PolicyAgent, take_distribution
+from rl_plugins.sb3.common.acting import PolicyAgent, forget_last_pass
 from rl_plugins.sb3.common.on_policy import OnPolicy
+from rl_plugins.sb3.common.policy import prefer_fast_steps
 from rl_plugins.sb3.common.rollout_buffers import Step
-from rl_plugins.sb3.common.tensors import observation_leaves
+from rl_plugins.sb3.common.tensors import as_tensors, observation_leaves
 
 
 class ActorCritic(OnPolicy):
@@ -36,6 +38,7 @@ class ActorCritic(OnPolicy):
     def _setup_model(self) -> None:
         self._check_setup()
         super()._setup_model()
+        prefer_fast_steps(self.policy.optimizer)
 
     def _agent(self) -> Agent:
         return PolicyAgent(self.policy, ("values", "log_probs"))
@@ -49,17 +52,19 @@ class ActorCritic(OnPolicy):
             final = step.infos[env].get("terminal_observation")
             if final is not None and step.infos[env].get("TimeLimit.truncated", False):
                 with self._timed("acting"):
-                    step.rewards[env] += (self.gamma * self._values(final)).item()
+                    step.rewards[env] += (
+                        self.gamma * self._values(self.policy.obs_to_tensor(final)[0])
+                    ).item()
         buffer.add(step.observation, step.actions, step.rewards, step.episode_starts, *step.columns.values())
 
     def _end_rollout(self, buffer: Any) -> dict[str, Any]:
-        values = self._values(self._last_obs)
+        values = self._values(as_tensors(deepcopy(self._last_obs), self.device))
         buffer.compute_returns_and_advantage(last_values=values, dones=self._last_episode_starts)
         return {"values": values}
 
     def _values(self, observation: Any) -> Tensor:
         with torch.no_grad():
-            return self.policy.predict_values(self.policy.obs_to_tensor(observation)[0])
+            return self.policy.predict_values(observation)
 
     def _batches(self, size: int | None) -> Iterator[FlatBatch]:
         for sample in self.rollout_buffer.get(size):
@@ -80,9 +85,9 @@ class ActorCritic(OnPolicy):
     def _policy_parts(self, observations: Any, rows: slice) -> Sequence[Distribution]:
         buffer = self.rollout_buffer
         actions = buffer.to_torch(buffer.actions.reshape(-1, buffer.action_dim)[rows].astype("float32"))
-        take_distribution(self.policy)
+        forget_last_pass(self.policy)
         self.policy.evaluate_actions(observations, self._as_scored(actions))
-        found = take_distribution(self.policy)
+        found = getattr(getattr(self.policy, "action_dist", None), "distribution", None)
         parts = found if isinstance(found, list) else [found]
         # A custom policy may use a distribution for which torch knows no KL.
         return parts if all(isinstance(x, Distribution) and has_analytic_kl(x, x) for x in parts) else []
@@ -93,5 +98,5 @@ class ActorCritic(OnPolicy):
             self._log.record(self, self._policy_parts)
 
     def __getstate__(self) -> dict[str, Any]:
-        take_distribution(self.policy)  # it holds the last update's graph, which cannot be copied
+        forget_last_pass(self.policy)  # it holds the last update's graph, which cannot be copied
         return super().__getstate__()

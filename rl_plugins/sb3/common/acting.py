@@ -77,10 +77,8 @@ class Actor:
             names, end = list(columns), 1 + n_state
 
             def pack(outputs: Sequence[Tensor]) -> Choice:
-                following = tuple([part.numpy(force=True) for part in outputs[1:end]])
-                return Choice(
-                    outputs[0].numpy(force=True), following, dict(zip(names, outputs[end:], strict=True))
-                )
+                following = tuple(map(_array, outputs[1:end]))
+                return Choice(_array(outputs[0]), following, dict(zip(names, outputs[end:], strict=True)))
 
             return [action, *carried, *columns.values()], pack
 
@@ -90,11 +88,16 @@ class Actor:
         if self.traced is None or self.traced.module is not module or self.traced.mode != mode:
             self.traced = TracedPass("the agent", module, checked_mode(mode), stock_only=True)
         choice = self.traced(act, tensors, agent)
-        take_distribution(module)  # a graph would never renew it
+        forget_last_pass(module)
         return choice
 
 
-def take_distribution(module: nn.Module) -> Any:
-    """Remove and return the torch distribution that one of SB3's policies keeps from its last pass."""
-    holder = vars(module).get("action_dist")
-    return None if holder is None else vars(holder).pop("distribution", None)
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.numpy() if tensor.is_cpu else tensor.cpu().numpy()
+
+
+def forget_last_pass(module: nn.Module) -> None:
+    """Drop what one of SB3's policies keeps of its last pass, which a graph would never renew."""
+    if (holder := vars(module).get("action_dist")) is not None:
+        for name in ("distribution", "log_probs"):
+            vars(holder).pop(name, None)

@@ -16,6 +16,7 @@ from rl_plugins._stock import is_library_code
 from rl_plugins.sb3.common import files, replay
 from rl_plugins.sb3.common.algorithm import Algorithm
 from rl_plugins.sb3.common.normalization import mend_final_observations
+from rl_plugins.sb3.common.policy import prefer_fast_steps
 from rl_plugins.sb3.common.replay_buffers import Draw, IndexedReplayBuffer
 from rl_plugins.sb3.common.settings import COUNT, FREQUENCY, FROM_1, NUMBER, UNIT, WHOLE, setting
 from rl_plugins.sb3.common.sizes import check_replay_sizes
@@ -86,6 +87,7 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
             super()._setup_model()
         finally:
             own.update(given)
+        prefer_fast_steps(self._optimizer())
         self._own_buffer()
 
     def _own_buffer(self) -> Any:

@@ -8,7 +8,6 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from rl_plugins._memory import require_memory
@@ -18,6 +17,7 @@ from rl_plugins.sb3.common.policy import clip_actions
 from rl_plugins.sb3.common.rollout_buffers import Step
 from rl_plugins.sb3.common.settings import COUNT, FINITE, UNIT, WEIGHT, setting
 from rl_plugins.sb3.common.sizes import transition_bytes
+from rl_plugins.sb3.common.tensors import as_tensors
 
 Self = TypeVar("Self", bound="OnPolicy")
 
@@ -73,7 +73,7 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
             if self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
                 self._draw_exploration_noise()
             before: Any = (self._last_obs, self._last_episode_starts, self._last_state)
-            obs_tensor = obs_as_tensor(before[0], self.device)
+            obs_tensor = as_tensors(before[0], self.device)
             actions, state, columns = self._act(before[2], before[1])
             clipped_actions = self._for_environment(actions)
             self._seconds["acting"] += time.perf_counter() - start

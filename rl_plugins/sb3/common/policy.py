@@ -1,6 +1,5 @@
 """An agent as an SB3 policy, and the parts that policies share."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,15 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from rl_plugins.learner.gradients import members
 from rl_plugins.modules import Agent
 from rl_plugins.sb3.common.tensors import count_observations, observation_tensors
 
 Observation = np.ndarray | dict[str, np.ndarray]
 State = tuple[np.ndarray, ...]
+_FASTEST = {torch.optim.Adam: "fused", torch.optim.AdamW: "fused", torch.optim.RMSprop: "foreach"}
 _LEAVES = (nn.Linear, nn.ReLU, nn.Tanh, nn.Flatten)
 
 
@@ -175,14 +177,17 @@ class Features(nn.Module):
         return self.extractor(preprocess_obs(flat, self.space, self.normalize_images)).reshape(*batch, -1)
 
 
-def fast_adam(
-    optimizer_class: type[torch.optim.Optimizer], kwargs: Mapping[str, Any] | None
-) -> dict[str, Any]:
-    """Optimizer arguments that select Adam's fused kernel, unless the user chose an implementation."""
-    kwargs = dict(kwargs or {})
-    if optimizer_class in (torch.optim.Adam, torch.optim.AdamW) and "foreach" not in kwargs:
-        kwargs.setdefault("fused", True)
-    return kwargs
+def prefer_fast_steps(optimizer: Optimizer) -> None:
+    """Choose the fastest of torch's implementations, unless the user chose one."""
+    for part in members(optimizer):
+        for group in part.param_groups if type(part) in _FASTEST else ():
+            is_chosen = (
+                group["foreach"] is not None or group.get("fused") is not None or group["differentiable"]
+            )
+            if not is_chosen and all(
+                x.is_floating_point() and (x.is_cpu or x.is_cuda) for x in group["params"]
+            ):
+                group[_FASTEST[type(part)]] = True
 
 
 def clip_actions(actions: np.ndarray, space: spaces.Space) -> np.ndarray:

@@ -14,7 +14,7 @@ from rl_plugins.data.priorities import Priorities
 from rl_plugins.functional import bootstrap_mask, n_step_window
 from rl_plugins.functional.returns import discounted_sum, n_step_discount
 from rl_plugins.sb3.common.columns import Column
-from rl_plugins.sb3.common.tensors import as_tensor
+from rl_plugins.sb3.common.tensors import as_tensors
 
 
 class Draw(NamedTuple):
@@ -206,9 +206,7 @@ class IndexedReplayBuffer(ReplayBuffer):
         return self.samples_at(self.draw(batch_size), env)
 
     def _tensors(self, arrays: Any) -> Any:
-        if isinstance(arrays, dict):
-            return {key: self._tensors(array) for key, array in arrays.items()}
-        return as_tensor(arrays, self.device)
+        return as_tensors(arrays, self.device)
 
     def _admit(self, rows: Any) -> None:
         if self.priorities is not None:

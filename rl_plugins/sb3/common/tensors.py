@@ -22,6 +22,12 @@ def as_tensor(array: Any, device: Any) -> Tensor:
     return torch.as_tensor(array, device=device)
 
 
+def as_tensors(observation: Any, device: Any) -> Any:
+    if isinstance(observation, dict):
+        return {key: as_tensor(part, device) for key, part in observation.items()}
+    return as_tensor(observation, device)
+
+
 def observation_tensors(observation: Any, space: spaces.Space, shape: Sequence[int], device: Any) -> Any:
     """Arrays or tensors as tensors of shape ``[*shape, *space.shape]``; buffers give scalars a trailing 1."""
     if isinstance(space, spaces.Dict):

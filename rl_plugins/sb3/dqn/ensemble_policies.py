@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import Schedule
@@ -13,7 +12,7 @@ from rl_plugins.functional.bounds import BOUNDS
 from rl_plugins.modules import Agent
 from rl_plugins.modules.agents.values import EnsembleAgent
 from rl_plugins.modules.ensemble import WithPrior, ensemble_head
-from rl_plugins.sb3.common.policy import AgentPolicy, State, fast_adam, require_indices
+from rl_plugins.sb3.common.policy import AgentPolicy, State, require_indices
 from rl_plugins.sb3.dqn import policies
 from rl_plugins.sb3.dqn.networks import QNetwork
 
@@ -43,8 +42,6 @@ class MlpPolicy(AgentPolicy, policies.MlpPolicy):
         bounded: bool = False,
         rule: str = "member",
         kappa: float = 0.0,
-        optimizer_class: type[torch.optim.Optimizer] = torch.optim.Adam,
-        optimizer_kwargs: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         self.n_states = self.n_members = n_members
@@ -56,8 +53,6 @@ class MlpPolicy(AgentPolicy, policies.MlpPolicy):
             lr_schedule,
             # Members need hidden layers of their own to differ, even on top of a CNN.
             net_arch if net_arch is not None else [64, 64] if bounded else [50, 50],
-            optimizer_class=optimizer_class,
-            optimizer_kwargs=fast_adam(optimizer_class, optimizer_kwargs),
             **kwargs,
         )
 

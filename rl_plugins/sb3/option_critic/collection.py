@@ -12,7 +12,7 @@ from rl_plugins.functional import anneal
 from rl_plugins.sb3.common.acting import Choice
 from rl_plugins.sb3.common.columns import Column
 from rl_plugins.sb3.common.on_policy import OnPolicy
-from rl_plugins.sb3.common.policy import State
+from rl_plugins.sb3.common.policy import State, prefer_fast_steps
 from rl_plugins.sb3.common.rollout_buffers import DictTransitionBuffer, TransitionBuffer
 from rl_plugins.sb3.common.settings import COUNT, POSITIVE, UNIT, WEIGHT, one_of, setting
 from rl_plugins.sb3.option_critic.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
@@ -83,6 +83,7 @@ class OptionCollection(OnPolicy):
         policy: Any = self.policy_class(*spaces_, self.lr_schedule, self.n_options, **arguments)
         self.policy = policy.to(self.device)
         self.policy.epsilon.fill_(self.exploration_initial_eps)
+        prefer_fast_steps(self.policy.optimizer)
 
     def _loss_parts(self) -> dict[str, Any]:
         return {

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from rl_plugins.modules import Agent, Decision
 from rl_plugins.modules.agents.options import OptionAgent
 from rl_plugins.modules.option_critic import HEAD_KEYS, OptionCriticHeads
-from rl_plugins.sb3.common.policy import AgentPolicy, Features, State, fast_adam, require_indices, set_mode
+from rl_plugins.sb3.common.policy import AgentPolicy, Features, State, require_indices, set_mode
 
 
 class MlpPolicy(AgentPolicy):
@@ -56,7 +56,7 @@ class MlpPolicy(AgentPolicy):
             features_extractor_kwargs,
             normalize_images=normalize_images,
             optimizer_class=optimizer_class,
-            optimizer_kwargs=fast_adam(optimizer_class, optimizer_kwargs),
+            optimizer_kwargs=optimizer_kwargs,
         )
         if isinstance(net_arch, dict):
             raise TypeError("net_arch is one list of layer sizes, which the critic and the actor both use.")

@@ -26,7 +26,7 @@ from rl_plugins.modules import (
 )
 from rl_plugins.modules.agents.belief import BeliefAgent
 from rl_plugins.modules.agents.values import GreedyAgent
-from rl_plugins.sb3.common.policy import AgentPolicy, Features, fast_adam, set_mode
+from rl_plugins.sb3.common.policy import AgentPolicy, Features, set_mode
 
 _ENCODERS: dict[str | None, type[ContextEncoder]] = {
     "gaussian": GaussianContextEncoder,
@@ -92,7 +92,7 @@ class MlpPolicy(AgentPolicy):
             features_extractor_kwargs,
             normalize_images=normalize_images,
             optimizer_class=optimizer_class,
-            optimizer_kwargs=fast_adam(optimizer_class, optimizer_kwargs),
+            optimizer_kwargs=optimizer_kwargs,
             squash_output=not self.is_discrete,
         )
         if encoder not in _ENCODERS:
