@@ -1,6 +1,6 @@
 """Tell library code, which is known to keep no state in Python, from a user's."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 _LIBRARIES = {
@@ -15,3 +15,18 @@ def is_library_code(value: Any) -> bool:
         return is_library_code(value.func)
     home = getattr(value if callable(value) else type(value), "__module__", None) or "builtins"
     return home.partition(".")[0] in _LIBRARIES
+
+
+@cache
+def are_library_code(*classes_or_functions: Any) -> bool:
+    return all(map(is_library_code, classes_or_functions))
+
+
+def is_untouched(value: Any, kind: type) -> bool:
+    """Whether ``value`` is a ``kind`` itself, with none of its methods replaced."""
+    return type(value) is kind and vars(value).keys().isdisjoint(_methods(kind))
+
+
+@cache
+def _methods(kind: type) -> frozenset[str]:
+    return frozenset(name for name, member in vars(kind).items() if callable(member))

@@ -7,7 +7,6 @@ import torch
 from tensordict import TensorDictBase
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torchrl.envs import exploration_type, set_exploration_type
 from torchrl.objectives import LossModule
 from torchrl.objectives.utils import TargetNetUpdater
 
@@ -109,9 +108,7 @@ class Learner:
             self.wait()
         fused = targets.is_fusable(self.target_updater)
         step: Any = self._graph_steps[checked_mode(self.compile)] if self.compile else self._step
-        # A loss sets TorchRL's exploration type, which would otherwise be that of every thread.
-        with set_exploration_type(exploration_type(), thread_local=True):
-            result = step(batch, targets.next_weight(self.target_updater) if fused else None, wait)
+        result = step(batch, targets.next_weight(self.target_updater) if fused else None, wait)
         if not wait:
             self._unread.append(torch.as_tensor(result.loss))
         if result.priority is not None and not isinstance(batch, FlatBatch):

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torchrl.envs import exploration_type, set_exploration_type
 from torchrl.objectives import LossModule
 
 from rl_plugins.learner.batch import Batch, FlatBatch, as_tensordict
@@ -63,9 +64,10 @@ class Step:
         key = priority_key(self.loss)
         if key is not None and (not isinstance(given, FlatBatch) or key in given.leaves):
             batch.pop(key, None)
-        return compute_gradients(
-            self.loss, batch, optimized_parameters(self.optimizer), *self.clipping, may_read
-        )
+        parameters = optimized_parameters(self.optimizer)
+        # A loss sets TorchRL's exploration type, which would otherwise be that of every thread.
+        with set_exploration_type(exploration_type(), thread_local=True):
+            return compute_gradients(self.loss, batch, parameters, *self.clipping, may_read)
 
     @contextmanager
     def keeping_statistics_on_error(self) -> Iterator[_Saved]:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
 from typing import Any, Literal
 
 import torch
@@ -13,6 +14,7 @@ from rl_plugins.learner.graph.watch import Snapshot
 Mode = bool | Literal["trace"]
 Pack = Callable[[Sequence[Tensor]], Any]
 Pass = Callable[[Sequence[Tensor]], tuple[Sequence[Tensor], Pack]]
+_layout = attrgetter("shape", "dtype", "device")
 _MAX_GRAPHS = 8
 _MAX_CASES = 32
 _MAX_UNSTEADY = 3
@@ -56,10 +58,10 @@ class GraphCache:
         """What takes the place of ``_eager``, on the snapshot's tensors."""
         raise NotImplementedError
 
-    def _call(self, form: Hashable, device: torch.device, *arguments: Any) -> Any:
+    def _call(self, form: Hashable, device_type: str, *arguments: Any) -> Any:
         if not (self._builds or self.graphs):
             return self._eager(*arguments)
-        if torch.is_anomaly_enabled() or torch.is_autocast_enabled(device.type):
+        if torch.is_anomaly_enabled() or torch.is_autocast_enabled(device_type):
             self._say("autocast or anomaly detection is on")
             return self._eager(*arguments)
         if self._snapshot is not None and not self._snapshot.is_current():
@@ -108,7 +110,7 @@ class GraphCache:
     def _without_side_effects(self, before: Snapshot, run: Callable[..., Any], *arguments: Any) -> Any:
         try:
             result = run(*arguments)
-            if self._inspect().settings != before.settings:
+            if not self._inspect().agrees_with(before):
                 raise RuntimeError("a run changes an attribute of one of its modules")
         except BaseException:
             before.restore_settings()
@@ -117,7 +119,7 @@ class GraphCache:
 
     def _compare(self, form: Hashable, before: Snapshot) -> None:
         after = self._inspect()
-        self._n_unsteady = 0 if after.settings == before.settings else self._n_unsteady + 1
+        self._n_unsteady = 0 if after.agrees_with(before) else self._n_unsteady + 1
         if not self._n_unsteady:
             self._steady.add((form, after.signature))
         elif self._n_unsteady >= _MAX_UNSTEADY:
@@ -150,8 +152,8 @@ class TracedPass(GraphCache):
 
     def __call__(self, function: Pass, tensors: Sequence[Tensor], key: Hashable = None) -> Any:
         """``pack(outputs)``, where ``function(tensors)`` returns both. ``key`` is whatever else it reads."""
-        form = (key, tuple([(x.shape, x.stride(), x.dtype, x.device) for x in tensors]))
-        return self._call(form, tensors[0].device, function, tensors)
+        form = (key, *map(_layout, tensors), *map(Tensor.stride, tensors))
+        return self._call(form, "cpu" if tensors[0].is_cpu else tensors[0].device.type, function, tensors)
 
     def _eager(self, function: Pass, tensors: Sequence[Tensor]) -> Any:  # type: ignore[override]
         outputs, pack = function(tensors)

@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private names. Each is looked up when it is needed, so a missing one costs only speed."""
+"""Every use of PyTorch's private names. Each is looked up when needed, so a missing one costs only speed."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -95,6 +95,19 @@ def copier() -> Callable[[list[Tensor], Sequence[Tensor]], Any]:
 def below_autograd() -> Callable[[], Any]:
     """A context in which operations skip autograd's layers, which have nothing to do in a traced graph."""
     return torch._C._AutoDispatchBelowADInplaceOrView
+
+
+def set_mode(module: nn.Module, training: bool) -> None:
+    """``module.train(training)``, several times faster where torch keeps its children as expected."""
+    usual, pending = nn.Module.train, [module]
+    for part in pending:
+        if part is not None:
+            own = part.__dict__
+            if type(part).train is usual and "train" not in own and "training" in own and "_modules" in own:
+                own["training"] = training
+                pending += own["_modules"].values()
+            else:
+                part.train(training)
 
 
 def own_tensors(modules: Sequence[nn.Module]) -> list[Tensor]:

@@ -62,8 +62,8 @@ class CompiledStep(GraphCache):
     def __call__(self, batch: Batch, target_weight: float | None, wait: bool) -> UpdateResult:
         step, flat = self.step, FlatBatch.of(batch)
         form = (flat.form(), step.settings, target_weight is None, optimizers.group_sizes(step.optimizer))
-        device = next(iter(flat.leaves.values())).device if flat.leaves else torch.device("cpu")
-        return self._call(form, device, batch, flat, target_weight, wait)
+        device_type = next(iter(flat.leaves.values())).device.type if flat.leaves else "cpu"
+        return self._call(form, device_type, batch, flat, target_weight, wait)
 
     def _eager(self, batch: Batch, _: FlatBatch, weight: float | None, wait: bool) -> UpdateResult:  # type: ignore[override]
         return self.step(batch, weight, wait)
@@ -77,7 +77,7 @@ class CompiledStep(GraphCache):
         return snapshot
 
     def _prepare(self, form: Hashable, arguments: tuple[Any, ...]) -> Snapshot:
-        # A resumed run must go on with the rounding of the run that never stopped, so this takes no eager step.
+        # A resumed run takes no eager step, so that it rounds like the run that never stopped.
         is_resumed = self.step.optimizer.state and not (self._steady or self._n_unsteady)
         if is_resumed and (before := self._inspect()).obstacle is None:
             with restoring(before.tensors):

@@ -49,6 +49,7 @@ class Snapshot:
         self.settings = (tuple(parts), tuple(map(self._settings_of, parts)))
 
         self.tensors = internals.own_tensors(holders)
+        self._identities = list(map(id, self.tensors))
         frozen: Hashable = None
         if optimizer is not None:
             self.tensors = optimizers.optimizer_tensors(optimizer) + self.tensors
@@ -58,6 +59,7 @@ class Snapshot:
         self.signature: Hashable = (self.settings, layout, frozen)
 
         self._distinct = list({id(tensor): tensor for tensor in self.tensors}.values())
+        self._trainable = [x for x in self._distinct if isinstance(x, nn.Parameter) or x.requires_grad]
         self._hooks = internals.Hooks(parts, self._distinct, members(optimizer))
         self.obstacle = "a hook is registered" if self._hooks.holds_a_users() else None
         if any(callable(getattr(type(part), name, None)) for part in parts for name in vars(part)):
@@ -71,14 +73,18 @@ class Snapshot:
         now = chain(map(dict.get, self._holders, self._names), *self._lists)
         return all(map(is_, now, self._values)) and self._read_memory() == self._memory and self._hooks.same()
 
+    def agrees_with(self, other: "Snapshot") -> bool:
+        """Whether no attribute was assigned between the two, be it a setting or a buffer."""
+        return self.settings == other.settings and self._identities == other._identities
+
     def restore_settings(self) -> None:
         for holder, name, value in zip(self._holders, self._names, self._values, strict=False):
             if holder.get(name) is not value:
                 holder[name] = value
 
     def _read_memory(self) -> list[int]:
-        tensors = self._distinct
-        return [*map(Tensor.data_ptr, tensors), *map(requires_grad, tensors), *map(len, self._closed)]
+        addresses, trained = map(Tensor.data_ptr, self._distinct), map(requires_grad, self._trainable)
+        return [*addresses, *trained, *map(len, self._closed)]
 
     def _settings_of(self, part: nn.Module) -> Hashable:
         if type(part) in _WITHOUT_SETTINGS:

@@ -18,7 +18,7 @@ from rl_plugins.sb3.actor_critic.policies import CnnPolicy, MlpPolicy, MultiInpu
 from rl_plugins.sb3.common.acting import PolicyAgent, forget_last_pass
 from rl_plugins.sb3.common.on_policy import OnPolicy
 from rl_plugins.sb3.common.policy import prefer_fast_steps
-from rl_plugins.sb3.common.rollout_buffers import Step
+from rl_plugins.sb3.common.rollout_buffers import Step, add_to
 from rl_plugins.sb3.common.tensors import as_tensors, observation_leaves
 
 
@@ -55,7 +55,7 @@ class ActorCritic(OnPolicy):
                     step.rewards[env] += (
                         self.gamma * self._values(self.policy.obs_to_tensor(final)[0])
                     ).item()
-        buffer.add(step.observation, step.actions, step.rewards, step.episode_starts, *step.columns.values())
+        add_to(buffer, step, *step.columns.values())
 
     def _end_rollout(self, buffer: Any) -> dict[str, Any]:
         values = self._values(as_tensors(deepcopy(self._last_obs), self.device))

@@ -58,11 +58,11 @@ class Actor:
         parts = [observation[key] for key in keys] if keys else [observation]
         if state is None:
             state, is_first = agent.initial_state(len(parts[0])), np.ones(len(parts[0]), bool)
-        given = [*parts, *state, *([is_first] if state else []), *([] if mask is None else [mask])]
+        given = [*parts, *state, is_first] if state else parts
         # Arrays are copied, since a features extractor may work in place on what is yet to be stored.
         tensors = [
             as_tensor(x.contiguous() if isinstance(x, Tensor) else np.array(x, order="C"), device)
-            for x in given
+            for x in (given if mask is None else [*given, mask])
         ]
         n_parts, n_state, has_mask = len(parts), len(state), mask is not None
 
@@ -77,8 +77,9 @@ class Actor:
             names, end = list(columns), 1 + n_state
 
             def pack(outputs: Sequence[Tensor]) -> Choice:
-                following = tuple(map(_array, outputs[1:end]))
-                return Choice(_array(outputs[0]), following, dict(zip(names, outputs[end:], strict=True)))
+                following = tuple(map(_array, outputs[1:end])) if n_state else ()
+                found = dict(zip(names, outputs[end:], strict=True)) if names else {}
+                return Choice(_array(outputs[0]), following, found)
 
             return [action, *carried, *columns.values()], pack
 

@@ -1,5 +1,6 @@
 """What every algorithm adds to its SB3 base class: an agent that acts, and a learner that trains."""
 
+import copy
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,12 +11,14 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchrl.objectives import LossModule
 
+from rl_plugins._stock import is_untouched
 from rl_plugins.learner import Learner, TargetUpdate, UpdateResult
 from rl_plugins.learner.batch import Batch, as_tensordict
 from rl_plugins.learner.graph.cache import Mode, checked_mode
@@ -26,6 +29,7 @@ from rl_plugins.sb3.common.acting import Actor, Choice
 from rl_plugins.sb3.common.checks import VecCheckFinite, check_action_space
 from rl_plugins.sb3.common.interruption import Interruption
 from rl_plugins.sb3.common.policy import AgentPolicy, Observation, State
+from rl_plugins.sb3.common.rollout_buffers import write_at
 from rl_plugins.sb3.common.settings import POSITIVE, UNIT, WEIGHT, WHOLE_FROM_0, check_settings, setting
 
 Self = TypeVar("Self", bound="Algorithm")
@@ -195,8 +199,8 @@ class Algorithm(BaseAlgorithm):
     ) -> State | None:
         """Tell the agent what happened, and get the ``state`` for the next ``predict``.
 
-        Observations and actions are as ``predict`` takes and gives them, single or batched, and rewards as the
-        environment paid them. An agent with nothing to learn from a transition returns ``state`` unchanged.
+        Observations and actions are as in ``predict``, single or batched, and rewards as the environment paid
+        them. An agent with nothing to learn from a transition returns ``state`` unchanged.
         """
         if not isinstance(self.policy, AgentPolicy):
             return state
@@ -235,6 +239,18 @@ class Algorithm(BaseAlgorithm):
         outcome = self._checked_for(env).step(actions)
         self._seconds["env"] += time.perf_counter() - start
         return outcome
+
+    def _observed(
+        self, state: State | None, actions: np.ndarray, new_obs: Any, rewards: np.ndarray, infos: Any
+    ) -> State | None:
+        """The agent's state once it has seen what ``actions`` led to from the last observation."""
+        if not (state and self._agent().observes):
+            return state
+        following = copy.deepcopy(new_obs)
+        for env, info in enumerate(infos):
+            if "terminal_observation" in info:
+                write_at(following, env, info["terminal_observation"])
+        return self.policy.observe(state, self._last_obs, actions, rewards, following)  # type: ignore[operator]
 
     @contextmanager
     def _interruptible(self) -> Iterator[None]:
@@ -338,14 +354,14 @@ class Algorithm(BaseAlgorithm):
         self._record("time", self._seconds)
         if self._last_update is not None:
             figures = {**self._last_update.diagnostics(), "loss_running_mean": self._running_loss}
-            figures["loss"] = self.logger.name_to_value.get(
-                "train/loss", figures["loss"]
-            )  # SB3's meaning holds
+            # SB3's meaning of the name holds.
+            figures["loss"] = self.logger.name_to_value.get("train/loss", figures["loss"])
             self._record("train", figures)
             self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
     def dump_logs(self, *args: Any, **kwargs: Any) -> None:
-        self._record_diagnostics()
+        if self.logger.output_formats or not is_untouched(self.logger, Logger):  # else nobody can see them
+            self._record_diagnostics()
         super().dump_logs(*args, **kwargs)
 
     # Saving

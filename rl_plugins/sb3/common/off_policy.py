@@ -12,7 +12,7 @@ from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, 
 from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
-from rl_plugins._stock import is_library_code
+from rl_plugins._stock import are_library_code
 from rl_plugins.sb3.common import files, replay
 from rl_plugins.sb3.common.algorithm import Algorithm
 from rl_plugins.sb3.common.normalization import mend_final_observations
@@ -219,6 +219,7 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
             actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
             self._seconds["acting"] += time.perf_counter() - start
             new_obs, rewards, dones, infos = self._step_env(env, actions)
+            self._last_state = self._observed(self._last_state, actions, new_obs, rewards, infos)
             self.num_timesteps += env.num_envs
             num_collected_steps += 1
             callback.update_locals(locals())
@@ -242,11 +243,9 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
     def _has_stock_acting(self) -> bool:
         """Whether the user has left ``predict`` and the policy alone. If not, acting goes through those."""
         replaced = vars(self.policy)
-        return (
-            is_library_code(type(self.policy))
-            and is_library_code(type(self).predict)
-            and not ("predict" in vars(self) or "predict" in replaced or "_predict" in replaced)
-        )
+        if "predict" in vars(self) or "predict" in replaced or "_predict" in replaced:
+            return False
+        return are_library_code(type(self.policy), type(self).predict)
 
     def _agent_actions(self) -> np.ndarray:
         """The agent's actions at the last observation. Its state and columns are kept for this step."""

@@ -26,7 +26,8 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
     """Collects rollouts with the agent. A subclass stores each ``Step``, and trains on the rollout."""
 
     n_steps = setting(COUNT)
-    gae_lambda = setting(UNIT)
+    gamma = setting(UNIT, on_change="_set_gamma")
+    gae_lambda = setting(UNIT, on_change="_set_lambda")
     ent_coef = setting(FINITE)
     vf_coef = setting(WEIGHT)
 
@@ -39,6 +40,12 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
     def _end_rollout(self, buffer: Any) -> dict[str, Any]:
         """Complete a full buffer. Callbacks find what this returns among their locals."""
         return {}
+
+    def _set_gamma(self, value: float) -> None:
+        self.rollout_buffer.gamma = value  # SB3's buffer computes advantages with copies of these two
+
+    def _set_lambda(self, value: float) -> None:
+        self.rollout_buffer.gae_lambda = value
 
     def _check_setup(self) -> None:
         super()._check_setup()
@@ -80,6 +87,7 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
             new_obs, rewards, dones, infos = self._step_env(env, clipped_actions)
             # A SubprocVecEnv passes integer rewards on, which would truncate what a timeout adds.
             rewards = rewards.astype(np.float32, copy=False)
+            state = self._observed(state, clipped_actions, new_obs, rewards, infos)
             self.num_timesteps += env.num_envs
             callback.update_locals(locals() | columns)
             try:

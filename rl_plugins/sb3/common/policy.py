@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rl_plugins.learner.gradients import members
+from rl_plugins.learner.graph.internals import set_mode as set_mode
 from rl_plugins.modules import Agent
 from rl_plugins.sb3.common.tensors import count_observations, observation_tensors
 
 Observation = np.ndarray | dict[str, np.ndarray]
 State = tuple[np.ndarray, ...]
 _FASTEST = {torch.optim.Adam: "fused", torch.optim.AdamW: "fused", torch.optim.RMSprop: "foreach"}
-_LEAVES = (nn.Linear, nn.ReLU, nn.Tanh, nn.Flatten)
 
 
 class AgentPolicy(BasePolicy):
@@ -136,18 +136,6 @@ class AgentPolicy(BasePolicy):
 def require_indices(state: np.ndarray, n: int) -> None:
     if np.min(state) < 0 or np.max(state) >= n:
         raise ValueError(f"The state must hold indices below {n}, got {state}.")
-
-
-def set_mode(module: nn.Module, training: bool) -> None:
-    """``module.train(training)``, several times faster."""
-    own = vars(module)
-    if type(module).train is not nn.Module.train or "train" in own or "training" not in own:
-        module.train(training)
-        return
-    own["training"] = training
-    if type(module) not in _LEAVES:
-        for child in module.children():
-            set_mode(child, training)
 
 
 class Features(nn.Module):

@@ -6,7 +6,9 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from tensordict import TensorDict
+from torch import Tensor
 
+from rl_plugins._stock import is_untouched
 from rl_plugins.learner.batch import FlatBatch
 from rl_plugins.sb3.common.columns import Column
 from rl_plugins.sb3.common.tensors import as_tensor, observation_leaves, observation_tensors
@@ -51,18 +53,15 @@ class TransitionBuffer(RolloutBuffer):
         row, infos = self.pos, step.infos
         for name, column in self.columns.items():
             getattr(self, name)[row] = step.columns[name] if column.value is None else column.value(infos)
-        self.rewards[row], self.dones[row], self.episode_starts[row] = (
-            step.rewards,
-            step.dones,
-            step.episode_starts,
-        )
-        _write(self.observations, row, step.observation)
-        _write(self.actions, row, step.actions)
-        _write(self.next_observations, row, step.following)
+        self.rewards[row], self.dones[row] = step.rewards, step.dones
+        self.episode_starts[row] = step.episode_starts
+        write_at(self.observations, row, step.observation)
+        write_at(self.actions, row, step.actions)
+        write_at(self.next_observations, row, step.following)
         for env in np.flatnonzero(self.dones[row]):
             self.terminated[row, env] = not infos[env].get("TimeLimit.truncated", False)
             if not self.terminated[row, env]:
-                _write(self.next_observations, (row, env), infos[env]["terminal_observation"])
+                write_at(self.next_observations, (row, env), infos[env]["terminal_observation"])
         self.pos += 1
         self.full = self.pos == self.buffer_size
 
@@ -94,9 +93,22 @@ class DictTransitionBuffer(TransitionBuffer, DictRolloutBuffer):
     """For Dict observations."""
 
 
-def _write(store: Any, index: Any, observation: Any) -> None:
+def add_to(buffer: RolloutBuffer, step: Step, values: Tensor, log_probs: Tensor) -> None:
+    """``buffer.add``, without the copies that SB3's own makes first: a tenth of PPO's time."""
+    if not is_untouched(buffer, RolloutBuffer):
+        return buffer.add(
+            step.observation, step.actions, step.rewards, step.episode_starts, values, log_probs
+        )
+    row = buffer.pos
+    buffer.observations[row].flat, buffer.actions[row].flat = step.observation, step.actions
+    buffer.values[row].flat, buffer.log_probs[row].flat = values.cpu().numpy(), log_probs.cpu().numpy()
+    buffer.rewards[row], buffer.episode_starts[row] = step.rewards, step.episode_starts
+    buffer.pos, buffer.full = row + 1, row + 1 == buffer.buffer_size
+
+
+def write_at(store: Any, index: Any, observation: Any) -> None:
     if isinstance(store, dict):
         for key, part in store.items():
-            _write(part, index, observation[key])
+            write_at(part, index, observation[key])
     else:
         store[index] = np.reshape(observation, store[index].shape)
