@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor, nn
+from torch import nn
 from torchrl.data import Categorical, OneHot, TensorSpec
-from torchrl.envs import TensorDictPrimer
 from torchrl.modules import EGreedyModule
 
 from rl_plugins.functional import anneal
-from rl_plugins.modules.agents.adapter import Adapter, StatePrimer, is_exploring
+from rl_plugins.modules.agents.adapter import Adapter, StatefulAdapter, is_exploring
 from rl_plugins.modules.agents.protocol import Agent, as_given
 from rl_plugins.modules.agents.values import EnsembleAgent
 from rl_plugins.modules.q_networks import resample_noise
@@ -36,9 +35,8 @@ class EnsembleRule(Adapter):
             )
         super().__init__(spec, action_key, action_mask_key)
         self.action_value_key = action_value_key
-
-    def _state_keys(self) -> list[NestedKey]:
-        return []
+        self.in_keys = [key for key in (action_value_key, action_mask_key) if key is not None]
+        self.out_keys = [action_key]
 
     def _observation(self, data: TensorDictBase) -> Any:
         values = data[self.action_value_key]
@@ -50,7 +48,7 @@ class EnsembleRule(Adapter):
         return values
 
 
-class MemberPerEpisode(EnsembleRule):
+class MemberPerEpisode(EnsembleRule, StatefulAdapter):
     """Follows one random member for a whole episode, in each environment; in evaluation, the members vote.
 
     The member travels in the TensorDict, so the environment needs an ``InitTracker`` and this module's
@@ -70,10 +68,6 @@ class MemberPerEpisode(EnsembleRule):
         self._declare_keys(self.action_value_key)
         self.out_keys = [self.action_key, *self._state_keys(), *self.out_keys[1:]]
 
-    def make_tensordict_primer(self) -> TensorDictPrimer:
-        """The transform that makes an environment carry ``member``."""
-        return StatePrimer(self._agent(), self._state_keys(), self.agent_shape)
-
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         (key,) = self._state_keys()
         return tensordict.set(key, super().forward(tensordict)["next", key].clone())  # the one that acted
@@ -81,16 +75,9 @@ class MemberPerEpisode(EnsembleRule):
     def _agent(self) -> Agent:
         return EnsembleAgent(as_given, True, "vote")
 
-    def _state_keys(self) -> list[NestedKey]:
-        return Adapter._state_keys(self)
-
 
 class MajorityVote(EnsembleRule):
     """Takes the action that most members rank first. The mean value settles a tie."""
-
-    def __init__(self, spec: TensorSpec, **keys: Any) -> None:
-        super().__init__(spec, **keys)
-        self._declare_keys(self.action_value_key)
 
     def _agent(self) -> Agent:
         return EnsembleAgent(as_given, False, "vote")
@@ -99,12 +86,9 @@ class MajorityVote(EnsembleRule):
 class MeanPlusStd(EnsembleRule):
     """Maximizes mean + κ·std over members: optimistic for κ > 0, cautious for κ < 0."""
 
-    kappa: Tensor
-
     def __init__(self, spec: TensorSpec, kappa: float = 0.0, **keys: Any) -> None:
         super().__init__(spec, **keys)
-        self.register_buffer("kappa", torch.tensor(float(kappa)))
-        self._declare_keys(self.action_value_key)
+        self.kappa = nn.Buffer(torch.tensor(float(kappa)))
 
     def _agent(self) -> Agent:
         return EnsembleAgent(as_given, False, "mean", self.kappa)

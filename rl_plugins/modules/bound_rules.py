@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.data import TensorSpec
 
 from rl_plugins.functional.bounds import BOUNDS, require_beta, select_bound
@@ -38,8 +38,6 @@ class SafeAction(EnsembleRule):
     Otherwise, and in evaluation, it takes the best mean value. Put ``SelectBound`` before it.
     """
 
-    epsilon: Tensor
-
     def __init__(
         self,
         spec: TensorSpec,
@@ -59,8 +57,7 @@ class SafeAction(EnsembleRule):
         self.threshold = threshold
         self.beta = require_beta(beta)
         self.observation_key = observation_key
-        self.register_buffer("epsilon", torch.tensor(float(epsilon)))
-        self._declare_keys(self.action_value_key)
+        self.epsilon = nn.Buffer(torch.tensor(float(epsilon)))
         self.in_keys = [*self.in_keys, observation_key]
 
     def _agent(self) -> Agent:

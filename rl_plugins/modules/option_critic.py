@@ -7,11 +7,10 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.data import TensorSpec
-from torchrl.envs import TensorDictPrimer
 from torchrl.modules import MLP
 
 from rl_plugins.functional import anneal
-from rl_plugins.modules.agents.adapter import Adapter, StatePrimer, sibling
+from rl_plugins.modules.agents.adapter import StatefulAdapter, sibling
 from rl_plugins.modules.agents.options import OptionAgent
 from rl_plugins.modules.agents.protocol import Agent, as_given
 
@@ -120,7 +119,7 @@ class OptionCriticNetwork(TensorDictModule):
         super().__init__(module, [in_key], [sibling(in_key, name) for name in heads.out_keys])
 
 
-class OptionCriticActor(Adapter):
+class OptionCriticActor(StatefulAdapter):
     """Follows an option until it ends, then picks the next ε-greedily (call-and-return).
 
     The option travels in the TensorDict: the environment needs an ``InitTracker`` and this module's
@@ -136,9 +135,6 @@ class OptionCriticActor(Adapter):
         action_key: where to write the action. The option's keys go into the same group.
         agent_shape: dimensions beyond the environment's batch size, when agents share the policy.
     """
-
-    epsilon: Tensor
-    frames: Tensor
 
     def __init__(
         self,
@@ -166,14 +162,10 @@ class OptionCriticActor(Adapter):
         self.is_init_key = is_init_key
         self.agent_shape = tuple(agent_shape)
         device = next(network.parameters()).device
-        self.register_buffer("epsilon", torch.tensor(float(eps_init), device=device))
-        self.register_buffer("frames", torch.tensor(0, device=device))
+        self.epsilon = nn.Buffer(torch.tensor(float(eps_init), device=device))
+        self.frames: Tensor = nn.Buffer(torch.tensor(0, device=device))
         self._declare_keys(*network.in_keys)
         self.out_keys[4:6] = self.out_keys[5], self.out_keys[4]  # callers may take the outputs by position
-
-    def make_tensordict_primer(self) -> TensorDictPrimer:
-        """The transform that makes an environment carry ``previous_option``."""
-        return StatePrimer(self._agent(), self._state_keys(), self.agent_shape)
 
     def step(self, frames: int = 1) -> None:
         """Advance ε's schedule."""

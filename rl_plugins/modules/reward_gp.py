@@ -44,6 +44,10 @@ def _is_scaled_rbf(kernel: Kernel) -> bool:
     )
 
 
+def _zeros(*shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
+    return nn.Buffer(torch.zeros(shape, dtype=dtype))
+
+
 class RewardGP(nn.Module):
     """GP regression with at most ``capacity`` inducing points, in float64, on standardized data.
 
@@ -73,20 +77,6 @@ class RewardGP(nn.Module):
         1.0
     """
 
-    inducing: Tensor
-    summary: Tensor
-    input_mean: Tensor
-    input_variance: Tensor
-    reward_scale: Tensor
-    mean_weights: Tensor
-    variance_factor: Tensor
-    waiting: Tensor
-    n_inducing: Tensor
-    n_waiting: Tensor
-    n_absorbed: Tensor
-    last_fit: Tensor
-    fitted_std: Tensor
-
     def __init__(
         self,
         input_dim: int,
@@ -113,20 +103,15 @@ class RewardGP(nn.Module):
         self.likelihood = gpytorch.likelihoods.GaussianLikelihood(noise_constraint=GreaterThan(1e-6)).double()
         self.likelihood.noise = torch.tensor(noise, dtype=torch.float64)
         self._initial_values = [parameter.detach().clone() for parameter in self.parameters()]
-        for name, shape in {
-            "inducing": (capacity, input_dim),
-            "summary": (capacity + 2, capacity + 2),
-            "fitted_std": (),
-            "input_mean": (input_dim,),
-            "input_variance": (input_dim,),
-            "mean_weights": (capacity,),
-            "variance_factor": (capacity, capacity),
-            "waiting": (update_interval, input_dim + 1),
-        }.items():
-            self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
-        self.register_buffer("reward_scale", torch.tensor([0.0, 1.0], dtype=torch.float64))
-        for name in ("n_inducing", "n_waiting", "n_absorbed", "last_fit"):
-            self.register_buffer(name, torch.tensor(0))
+        self.inducing = _zeros(capacity, input_dim)
+        self.summary = _zeros(capacity + 2, capacity + 2)
+        self.fitted_std = _zeros()
+        self.input_mean, self.input_variance = _zeros(input_dim), _zeros(input_dim)
+        self.mean_weights, self.variance_factor = _zeros(capacity), _zeros(capacity, capacity)
+        self.waiting = _zeros(update_interval, input_dim + 1)
+        self.reward_scale = nn.Buffer(torch.tensor([0.0, 1.0], dtype=torch.float64))
+        self.n_inducing, self.n_waiting = _zeros(dtype=torch.long), _zeros(dtype=torch.long)
+        self.n_absorbed, self.last_fit = _zeros(dtype=torch.long), _zeros(dtype=torch.long)
 
     @property
     def n_observations(self) -> int:
@@ -263,14 +248,11 @@ class RewardGP(nn.Module):
         evidence = self._evidence()
         if evidence.is_constant:  # the best fit would be a flat function, known everywhere with certainty
             return
-        trainable = [parameter.requires_grad for parameter in self.parameters()]
-        starts = [
-            [parameter.detach().clone() for parameter in self.parameters() if parameter.requires_grad],
-            [value for value, free in zip(self._initial_values, trainable, strict=True) if free],
-        ]
-        parameters = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        if parameters:
-            minimize(self._negative_log_posterior, parameters, starts, _FIT_ITERATIONS)
+        pairs = zip(self.parameters(), self._initial_values, strict=True)
+        if trainable := [(parameter, initial) for parameter, initial in pairs if parameter.requires_grad]:
+            parameters, initial = zip(*trainable, strict=True)
+            current = [parameter.detach().clone() for parameter in parameters]
+            minimize(self._negative_log_posterior, parameters, [current, initial], _FIT_ITERATIONS)
         self.last_fit.copy_(self.n_absorbed)
         self.fitted_std.copy_(evidence.reward_std)
 

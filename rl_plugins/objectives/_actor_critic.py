@@ -24,6 +24,18 @@ class ActorCriticLoss(AdvantageLoss):
     actor_network: TensorDictModuleBase
     critic_network: TensorDictModuleBase
 
+    def __init__(self, actor: TensorDictModuleBase, critic: TensorDictModuleBase) -> None:
+        if not (hasattr(actor, "get_dist") or hasattr(actor, "evaluate_actions")):
+            raise TypeError(f"The actor must be a ProbabilisticActor, not a {type(actor).__name__}.")
+        if len(actor.dist_sample_keys) != 1:
+            raise TypeError(
+                f"The actor must write one action, not {actor.dist_sample_keys}. Stack the parts in one "
+                "tensor, or use TorchRL's own loss for a CompositeDistribution."
+            )
+        super().__init__(actor, critic, functional=False)
+        if self.tensor_keys.value not in critic.out_keys:  # the estimator insists on one of those
+            self.set_keys(value=critic.out_keys[-1])
+
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         target = self._missing_targets(tensordict)
@@ -46,21 +58,6 @@ class ActorCriticLoss(AdvantageLoss):
             old = self.actor_network.build_dist_from_params(rollout)
             new = self.actor_network.get_dist(self._inputs(rollout))
         return self._compare(rollout, self._frozen_value(rollout), old, new)
-
-    @staticmethod
-    def _check_actor(actor: TensorDictModuleBase) -> None:
-        if not (hasattr(actor, "get_dist") or hasattr(actor, "evaluate_actions")):
-            raise TypeError(f"The actor must be a ProbabilisticActor, not a {type(actor).__name__}.")
-        if len(actor.dist_sample_keys) != 1:
-            raise TypeError(
-                f"The actor must write one action, not {actor.dist_sample_keys}. Stack the parts in one "
-                "tensor, or use TorchRL's own loss for a CompositeDistribution."
-            )
-
-    def _adopt_value_key(self) -> None:
-        """The estimator insists on a key that the critic writes."""
-        if self.tensor_keys.value not in self.critic_network.out_keys:
-            self.set_keys(value=self.critic_network.out_keys[-1])
 
     def _network_keys(self) -> list[NestedKey]:
         """What the networks read from the batch."""

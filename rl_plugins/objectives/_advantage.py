@@ -29,14 +29,15 @@ class AdvantageLoss(TemporalDifferenceLoss):
         loss_critic_type: str,
         normalize_advantage: bool,
         reduction: str | None,
-        **coefficients: float | None,
+        entropy_coeff: float,
+        critic_coeff: float,
     ) -> None:
         if loss_critic_type not in ("l2", "smooth_l1", "l1"):
             raise ValueError(f"loss_critic_type must be 'l2', 'smooth_l1' or 'l1', got {loss_critic_type!r}.")
         self.loss_critic_type = loss_critic_type
         self.normalize_advantage = normalize_advantage
         self.reduction = checked_reduction(reduction)
-        self._register_coefficients(**coefficients)
+        self._register_coefficients(entropy_coeff=entropy_coeff, critic_coeff=critic_coeff)
         self.make_value_estimator()
 
     def _value_targets(self, data: TensorDictBase) -> Tensor:
@@ -49,11 +50,8 @@ class AdvantageLoss(TemporalDifferenceLoss):
 
     def _write_advantages(self, rollout: TensorDictBase, value: Tensor) -> TensorDictBase:
         keys, target = self.tensor_keys, self._value_targets(rollout)
-        for key, entry in (
-            (keys.value, value),
-            (keys.value_target, target),
-            (keys.advantage, target - value),
-        ):
+        entries = {keys.value: value, keys.value_target: target, keys.advantage: target - value}
+        for key, entry in entries.items():
             rollout.set(key, entry.unsqueeze(-1))
         return rollout
 
@@ -112,7 +110,10 @@ class ClippedLoss(AdvantageLoss):
     """Keeps the policy, and optionally the critic, near those that collected the batch."""
 
     _schedulable_buffers = frozenset({"clip_epsilon", "clip_value"})
-    pessimistic_value: bool
+
+    def _init_clipping(self, clip_epsilon: float, clip_value: float | None, pessimistic_value: bool) -> None:
+        self.pessimistic_value = pessimistic_value
+        self._register_coefficients(clip_epsilon=clip_epsilon, clip_value=clip_value)
 
     def _old_keys(self) -> list[NestedKey]:
         keys = self.tensor_keys

@@ -60,13 +60,13 @@ class OptionLoss(TemporalDifferenceLoss):
     delay_value = True  # right for any pickled loss that lacks it, at the cost of a second pass
 
     def _init_options(
-        self, network: TensorDictModuleBase, delay_value: bool, state_value: str, **coefficients: float
+        self, network: TensorDictModuleBase, delay_value: bool, state_value: str, margin: float, cost: float
     ) -> None:
         if state_value not in ("max", "epsilon_greedy"):
             raise ValueError(f"state_value must be 'max' or 'epsilon_greedy', got {state_value!r}.")
         self.convert_to_functional(network, "network", create_target_params=delay_value)
         self.delay_value, self.state_value = delay_value, state_value
-        self._register_coefficients(**coefficients)
+        self._register_coefficients(termination_margin=margin, deliberation_cost=cost)
 
     def _option_keys(self, *others: NestedKey) -> list[NestedKey]:
         keys = self.tensor_keys
@@ -79,11 +79,8 @@ class OptionLoss(TemporalDifferenceLoss):
         keys = self.tensor_keys
         output = self._run("network", data, role)
         values = output[keys.option_value]
-        return Heads(
-            values,
-            self._read(output, keys.termination, values.shape),
-            *self._read_policies(output, values.shape),
-        )
+        termination = self._read(output, keys.termination, values.shape)
+        return Heads(values, termination, *self._read_policies(output, values.shape))
 
     def _read_policies(self, data: TensorDictBase, shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
         keys = self.tensor_keys

@@ -16,26 +16,15 @@ class A2CLoss(ActorCriticLoss, objectives.A2CLoss):
     Unless the batch has an ``advantage`` and a ``value_target``, it must be in time order, and the loss
     estimates both. Unlike in TorchRL's loss, that traces as part of one graph, and padding is left out of it.
 
-    Args:
-        actor_network: a ``ProbabilisticActor`` that writes one action tensor.
-        critic_network: writes ``state_value``, ``[*, 1]``.
-        entropy_coeff: weight of the entropy bonus.
-        critic_coeff: weight of the critic's term.
-        loss_critic_type: ``"smooth_l1"`` (Huber), ``"l2"`` or ``"l1"``.
-        normalize_advantage: whether to standardize the advantages of each batch.
-        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
-
-    The two weights are buffers: assigning to one takes effect in a compiled update too.
+    The arguments are those of ``ClipPPOLoss``, but the actor need not return its log-probability. The two
+    weights are buffers: assigning to one takes effect in a compiled update too.
 
     Examples:
-        >>> from torch import nn
-        >>> from tensordict.nn import TensorDictModule
         >>> from torchrl.envs import GymEnv
-        >>> from torchrl.modules import OneHotCategorical, ProbabilisticActor, ValueOperator
         >>> from torchrl.objectives import ValueEstimators
-        >>> logits = TensorDictModule(nn.Linear(4, 2), ["observation"], ["logits"])
-        >>> actor = ProbabilisticActor(logits, ["logits"], distribution_class=OneHotCategorical)
-        >>> loss = A2CLoss(actor, ValueOperator(nn.Linear(4, 1)), loss_critic_type="l2")
+        >>> from rl_plugins.builders import build_actor_critic
+        >>> actor, critic = build_actor_critic(GymEnv("CartPole-v1"))
+        >>> loss = A2CLoss(actor, critic, loss_critic_type="l2")
         >>> loss = loss.make_value_estimator(ValueEstimators.TD0, gamma=0.99)
         >>> step = GymEnv("CartPole-v1").rollout(1, actor)
         >>> sorted(key for key in loss(step).keys() if key.startswith("loss"))
@@ -62,16 +51,8 @@ class A2CLoss(ActorCriticLoss, objectives.A2CLoss):
         normalize_advantage: bool = False,
         reduction: str | None = None,
     ) -> None:
-        self._check_actor(actor_network)
-        super().__init__(actor_network, critic_network, functional=False)
-        self._adopt_value_key()
-        self._init_terms(
-            loss_critic_type,
-            normalize_advantage,
-            reduction,
-            entropy_coeff=entropy_coeff,
-            critic_coeff=critic_coeff,
-        )
+        super().__init__(actor_network, critic_network)
+        self._init_terms(loss_critic_type, normalize_advantage, reduction, entropy_coeff, critic_coeff)
 
     @property
     def in_keys(self) -> list[NestedKey]:

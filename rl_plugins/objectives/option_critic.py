@@ -68,15 +68,8 @@ class OptionCriticLoss(OptionLoss):
     ) -> None:
         super().__init__()
         self.reduction = checked_reduction(reduction)
-        self._init_options(
-            network,
-            delay_value,
-            state_value,
-            entropy_coeff=entropy_coeff,
-            critic_coeff=critic_coeff,
-            termination_margin=termination_margin,
-            deliberation_cost=deliberation_cost,
-        )
+        self._init_options(network, delay_value, state_value, termination_margin, deliberation_cost)
+        self._register_coefficients(entropy_coeff=entropy_coeff, critic_coeff=critic_coeff)
         self.make_value_estimator()
 
     @property

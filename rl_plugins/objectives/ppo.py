@@ -73,19 +73,10 @@ class ClipPPOLoss(ActorCriticLoss, ClippedLoss, objectives.ClipPPOLoss):
         pessimistic_value: bool = True,
         reduction: str | None = None,
     ) -> None:
-        self._check_actor(actor_network)
-        super().__init__(actor_network, critic_network, functional=False)
-        self._adopt_value_key()
-        self.pessimistic_value = pessimistic_value
-        self._init_terms(
-            loss_critic_type,
-            normalize_advantage,
-            reduction,
-            clip_epsilon=clip_epsilon,
-            clip_value=clip_epsilon if clip_value is True else None if clip_value is False else clip_value,
-            entropy_coeff=entropy_coeff,
-            critic_coeff=critic_coeff,
-        )
+        super().__init__(actor_network, critic_network)
+        clip_value = clip_epsilon if clip_value is True else None if clip_value is False else clip_value
+        self._init_clipping(clip_epsilon, clip_value, pessimistic_value)
+        self._init_terms(loss_critic_type, normalize_advantage, reduction, entropy_coeff, critic_coeff)
 
     @property
     def in_keys(self) -> list[NestedKey]:

@@ -18,14 +18,9 @@ class ProximalOptionCriticLoss(OptionLoss, ClippedLoss):
     ``add_advantages`` on each rollout of an ``OptionCriticActor``, and then train on minibatches of it.
     With one option and no deliberation cost or margin, this is ``ClipPPOLoss``.
 
-    Args:
-        network: as for ``OptionCriticLoss``, with categorical or Gaussian policies.
-        termination_margin: ξ, by which an option may trail the best and still be pushed to go on.
-        deliberation_cost: taken from the reward wherever an option ended, and added to ξ.
-        state_value: V in the termination advantage, ``"max"`` or ``"epsilon_greedy"`` (at the actor's ε).
-
-    The other arguments are those of ``ClipPPOLoss``. All the numbers are buffers: assigning to one takes
-    effect in a compiled update too.
+    ``network``, ``termination_margin``, ``deliberation_cost`` and ``state_value`` are as for
+    ``OptionCriticLoss``, and the other arguments as for ``ClipPPOLoss``. All the numbers are buffers:
+    assigning to one takes effect in a compiled update too.
 
     Examples:
         >>> from torchrl.envs import GymEnv, InitTracker
@@ -67,23 +62,9 @@ class ProximalOptionCriticLoss(OptionLoss, ClippedLoss):
         reduction: str | None = None,
     ) -> None:
         super().__init__()
-        self.pessimistic_value = pessimistic_value
-        self._init_options(
-            network,
-            False,
-            state_value,
-            termination_margin=termination_margin,
-            deliberation_cost=deliberation_cost,
-        )
-        self._init_terms(
-            loss_critic_type,
-            normalize_advantage,
-            reduction,
-            clip_epsilon=clip_epsilon,
-            clip_value=clip_value,
-            entropy_coeff=entropy_coeff,
-            critic_coeff=critic_coeff,
-        )
+        self._init_options(network, False, state_value, termination_margin, deliberation_cost)
+        self._init_clipping(clip_epsilon, clip_value, pessimistic_value)
+        self._init_terms(loss_critic_type, normalize_advantage, reduction, entropy_coeff, critic_coeff)
 
     @property
     def in_keys(self) -> list[NestedKey]:

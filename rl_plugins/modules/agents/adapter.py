@@ -61,7 +61,7 @@ class Adapter(TensorDictModuleBase):
         raise NotImplementedError
 
     def _state_keys(self) -> list[NestedKey]:
-        return [sibling(self.action_key, name) for name in self._agent().state_layout()]
+        return []
 
     def _declare_keys(self, *observed: NestedKey) -> None:
         state, mask = self._state_keys(), [] if self.action_mask_key is None else [self.action_mask_key]
@@ -109,7 +109,18 @@ class Adapter(TensorDictModuleBase):
         return data.set(self.action_key, action.to(self._action_dtype))
 
 
-class AgentModule(Adapter):
+class StatefulAdapter(Adapter):
+    """An adapter whose agent has a state, which travels in the TensorDict."""
+
+    def make_tensordict_primer(self) -> TensorDictPrimer:
+        """The transform that makes an environment carry the agent's state, and calls its ``observe``."""
+        return StatePrimer(self._agent(), self._state_keys(), self.agent_shape)
+
+    def _state_keys(self) -> list[NestedKey]:
+        return [sibling(self.action_key, name) for name in self._agent().state_layout()]
+
+
+class AgentModule(StatefulAdapter):
     """Any ``Agent`` as a policy for TorchRL's collectors.
 
     The agent's state travels in the TensorDict: the environment needs an ``InitTracker`` and this module's
@@ -139,10 +150,6 @@ class AgentModule(Adapter):
         self.networks = nn.ModuleList(part for part in vars(agent).values() if isinstance(part, nn.Module))
         self.is_init_key, self.agent_shape = is_init_key, tuple(agent_shape)
         self._declare_keys(observation_key)
-
-    def make_tensordict_primer(self) -> TensorDictPrimer:
-        """The transform that makes an environment carry the agent's state, and calls its ``observe``."""
-        return StatePrimer(self.agent, self._state_keys(), self.agent_shape)
 
     def _agent(self) -> Agent:
         return self.agent

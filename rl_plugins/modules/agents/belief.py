@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rl_plugins.modules.agents.protocol import Agent, Decision, Layout, State
+from rl_plugins.modules.agents.protocol import Agent, Decision, Layout, Mask, State
 from rl_plugins.modules.context_encoders import ContextEncoder
 
 
@@ -23,7 +23,7 @@ class BeliefAgent(Agent):
     """
 
     encoder: ContextEncoder
-    policy: Callable[[Any, Tensor, bool, Tensor | None], Tensor] | None = None
+    policy: Callable[[Any, Tensor, bool, Mask], Tensor] | None = None
     redraws: bool = True
 
     @property
@@ -47,19 +47,14 @@ class BeliefAgent(Agent):
         return latent
 
     def act(
-        self,
-        observation: Any,
-        state: State,
-        is_first: Tensor,
-        deterministic: bool = False,
-        mask: Tensor | None = None,
+        self, observation: Any, state: State, is_first: Tensor, deterministic: bool = False, mask: Mask = None
     ) -> Decision:
         assert self.policy is not None
         latent = self.episode_latent(state, is_first, deterministic)
         return Decision(self.policy(observation, latent, deterministic, mask), (state[0], latent), {})
 
     def observe(self, state: State, transition: TensorDictBase) -> State:
-        """Takes one step for each belief, or a run of them. Those whose ``is_context`` is false are left out."""
+        """Takes one step for each belief, or a run of them. It skips those whose ``is_context`` is false."""
         belief, latent = state
         device = self.encoder.prior_belief().device  # an environment's transform may be on another
         transition = transition.to(device)

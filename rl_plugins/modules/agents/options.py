@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rl_plugins.functional import continue_or_switch, log_prob_and_entropy
 from rl_plugins.functional.option_critic import mask_logits
-from rl_plugins.modules.agents.protocol import Agent, Decision, Layout, State
+from rl_plugins.modules.agents.protocol import Agent, Decision, Layout, Mask, State
 
 
 @dataclass(unsafe_hash=True)
@@ -33,12 +33,7 @@ class OptionAgent(Agent):
         return {"previous_option": ((), torch.long)}
 
     def act(
-        self,
-        observation: Any,
-        state: State,
-        is_first: Tensor,
-        deterministic: bool = False,
-        mask: Tensor | None = None,
+        self, observation: Any, state: State, is_first: Tensor, deterministic: bool = False, mask: Mask = None
     ) -> Decision:
         values, termination, logits, *scale = self.network(observation)
         logits = mask_logits(logits, mask)

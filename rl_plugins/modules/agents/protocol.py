@@ -7,6 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 State = tuple[Tensor, ...]
+Mask = Tensor | None  # the valid actions, ``[*, actions]``; None allows all
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
@@ -42,12 +43,7 @@ class Agent:
         return tuple(torch.zeros((*shape, *own), dtype=dtype, device=device) for own, dtype in layout)
 
     def act(
-        self,
-        observation: Any,
-        state: State,
-        is_first: Tensor,
-        deterministic: bool = False,
-        mask: Tensor | None = None,
+        self, observation: Any, state: State, is_first: Tensor, deterministic: bool = False, mask: Mask = None
     ) -> Decision:
         """Choose an action that ``mask`` allows. ``is_first`` marks the first step of an episode."""
         raise NotImplementedError

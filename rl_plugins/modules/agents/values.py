@@ -17,7 +17,7 @@ from rl_plugins.functional import (
     vote_scores,
 )
 from rl_plugins.functional.bounds import select_bound
-from rl_plugins.modules.agents.protocol import Agent, Decision, Layout, State
+from rl_plugins.modules.agents.protocol import Agent, Decision, Layout, Mask, State
 from rl_plugins.modules.q_networks import resample_noise
 
 
@@ -29,12 +29,7 @@ class GreedyAgent(Agent):
     epsilon: float | None = None
 
     def act(
-        self,
-        observation: Any,
-        state: State,
-        is_first: Tensor,
-        deterministic: bool = False,
-        mask: Tensor | None = None,
+        self, observation: Any, state: State, is_first: Tensor, deterministic: bool = False, mask: Mask = None
     ) -> Decision:
         values = self.network(observation)
         if deterministic or self.epsilon is None:
@@ -62,18 +57,13 @@ class EnsembleAgent(Agent):
         return {"member": ((), torch.long)}
 
     def act(
-        self,
-        observation: Any,
-        state: State,
-        is_first: Tensor,
-        deterministic: bool = False,
-        mask: Tensor | None = None,
+        self, observation: Any, state: State, is_first: Tensor, deterministic: bool = False, mask: Mask = None
     ) -> Decision:
         scores, state = self.scores(observation, state, is_first, deterministic, mask)
         return Decision(masked_argmax(scores, mask), state, {})
 
     def scores(
-        self, observation: Any, state: State, is_first: Tensor, deterministic: bool, mask: Tensor | None
+        self, observation: Any, state: State, is_first: Tensor, deterministic: bool, mask: Mask
     ) -> tuple[Tensor, State]:
         """One score for each action, and the new state."""
         values = self.network(observation)
@@ -105,12 +95,7 @@ class SafeAgent(Agent):
         return self.ensemble.state_layout()
 
     def act(
-        self,
-        observation: Any,
-        state: State,
-        is_first: Tensor,
-        deterministic: bool = False,
-        mask: Tensor | None = None,
+        self, observation: Any, state: State, is_first: Tensor, deterministic: bool = False, mask: Mask = None
     ) -> Decision:
         scores, state = self.ensemble.scores(observation, state, is_first, deterministic, mask)
         lower, upper = (
@@ -135,12 +120,7 @@ class NoisyAgent(Agent):
         return self.agent.state_layout()
 
     def act(
-        self,
-        observation: Any,
-        state: State,
-        is_first: Tensor,
-        deterministic: bool = False,
-        mask: Tensor | None = None,
+        self, observation: Any, state: State, is_first: Tensor, deterministic: bool = False, mask: Mask = None
     ) -> Decision:
         if not deterministic:
             resample_noise(self.network)
