@@ -2,20 +2,29 @@
 
 import gymnasium
 
-from rl_plugins.envs.cheetah import CheetahDirection as CheetahDirection
-from rl_plugins.envs.cheetah import CheetahVelocity as CheetahVelocity
-from rl_plugins.envs.deep_sea import DeepSea as DeepSea
-from rl_plugins.envs.env_family import EnvFamily as EnvFamily
-from rl_plugins.envs.four_rooms import FourRooms as FourRooms
-from rl_plugins.envs.hazard_grid import HazardGrid as HazardGrid
-from rl_plugins.envs.point import DiscretePoint as DiscretePoint
-from rl_plugins.envs.point import Point as Point
-from rl_plugins.envs.point import RotatedPoint as RotatedPoint
-from rl_plugins.envs.point import SparsePoint as SparsePoint
-from rl_plugins.envs.recommender import Recommender as Recommender
-from rl_plugins.envs.task_cycle import TaskCycle as TaskCycle
+from rl_plugins.envs.cheetah import CheetahDirection, CheetahVelocity
+from rl_plugins.envs.deep_sea import DeepSea
+from rl_plugins.envs.env_family import EnvFamily
+from rl_plugins.envs.four_rooms import FourRooms
+from rl_plugins.envs.hazard_grid import HazardGrid
+from rl_plugins.envs.point import DiscretePoint, Point, RotatedPoint, SparsePoint
+from rl_plugins.envs.recommender import Recommender
+from rl_plugins.envs.task_cycle import TaskCycle
 
-__all__ = sorted(name for name, value in globals().items() if callable(value))
+__all__ = [
+    "CheetahDirection",
+    "CheetahVelocity",
+    "DeepSea",
+    "DiscretePoint",
+    "EnvFamily",
+    "FourRooms",
+    "HazardGrid",
+    "Point",
+    "Recommender",
+    "RotatedPoint",
+    "SparsePoint",
+    "TaskCycle",
+]
 
 gymnasium.register("rl_plugins/FourRooms-v0", "rl_plugins.envs:FourRooms", max_episode_steps=1000)
 gymnasium.register("rl_plugins/DeepSea-v0", "rl_plugins.envs:DeepSea")
