@@ -12,7 +12,7 @@ from rl_plugins.objectives._networks import live_networks
 
 
 class TargetPairs:
-    """Each target tensor of a loss, with the online tensor that it follows. They are looked up at each use."""
+    """Each target tensor of a loss, with the online tensor that it follows. Looked up at each use."""
 
     def __init__(self, loss: LossModule) -> None:
         self._trees = [

@@ -224,7 +224,7 @@ def test_an_edit_has_the_effect_that_it_has_in_sb3(algorithm, edit):
     expected = edited_run(build(algorithm, stable_baselines3, plain=True), edit)
     found = edited_run(build(algorithm, plain=True), edit)
     if algorithm is sb3.SAC:
-        # SB3 steps the critics before the actor's loss, and lets next observations into the actor's statistics.
+        # SB3 steps the critics first, and lets next observations into the actor's statistics.
         for path in [path for path in expected if path.startswith("/actor") and path.endswith("mean")]:
             assert found.pop(path).all() and expected.pop(path).all()
     assert_same(found, expected, 5e-3 if algorithm is sb3.SAC else 1e-4)

@@ -1,4 +1,4 @@
-"""Operations whose call costs more than their work, in forms that Inductor fuses. None leaves one as it is."""
+"""Operations whose call costs more than their work, in forms that Inductor fuses. None keeps the original."""
 
 import torch
 from torch import Tensor

@@ -38,7 +38,7 @@ def check_action_space(name: str, space: spaces.Space, kinds: tuple[type, ...], 
 class VecCheckFinite(VecEnvWrapper):
     """Checks each step at a glance, and looks closer only at one that fails that.
 
-    The loops step through it, but it is not in ``model.env``, whose wrappers callbacks compare with their own.
+    The loops step through it, but it is not in ``model.env``, whose wrappers callbacks compare with theirs.
 
     Args:
         policy: its features extractor may give NaN a meaning, such as a missing reading.

@@ -11,7 +11,7 @@ class Column(NamedTuple):
 
     Args:
         key: where a batch has it, if the loss reads it. An agent's column of that name fills it.
-        value: fills it instead, from the environments' infos. Steps from before it was declared have empty ones.
+        value: fills it instead, from the environments' infos. Steps stored earlier count as empty infos.
     """
 
     key: NestedKey | None

@@ -19,7 +19,7 @@ from stable_baselines3.common.save_util import json_to_data, open_path
 FORMAT_VERSION = 1
 MODEL, BUFFER, TASK_BUFFER = "a model", "a replay buffer of DQN's family or SAC", "a replay buffer of PEARL"
 _ZIP_START, _PICKLE_START = b"PK", b"\x80"
-# SB3's files, and ours without "_saved_by", are told by their settings. The first match holds. New classes need no entry.
+# Files without "_saved_by" are told by their settings, so a new class needs no entry. The first match holds.
 _MARKS = {
     "PEARL": {"context_size", "tasks_per_update"},
     "GPBoundedDQN": {"gp_inputs", "mask_probability"},

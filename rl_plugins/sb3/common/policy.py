@@ -84,17 +84,14 @@ class AgentPolicy(BasePolicy):
         n, space = count_observations(before), self.action_space
         if np.size(reward) != n or np.size(action) != n * np.prod(space.shape or 1):
             raise ValueError(
-                f"There are {n} observations, but actions of shape {np.shape(action)} and {np.size(reward)} rewards."
+                f"Got {n} observations, actions of shape {np.shape(action)} and {np.size(reward)} rewards."
             )
         if not np.isfinite(reward).all():
             raise ValueError(f"The reward is not finite: {reward}.")
         action = np.reshape(action, (n, *(space.shape or ())))
         if isinstance(space, spaces.Box):
-            action = (
-                (self.scale_action(action) if self.squash_output else action)
-                .reshape(n, -1)
-                .astype(np.float32)
-            )
+            action = self.scale_action(action) if self.squash_output else action
+            action = action.reshape(n, -1).astype(np.float32)
         following = {"observation": after, "reward": np.reshape(reward, (n, 1)).astype(np.float32)}
         step = TensorDict({"observation": before, "action": action, "next": following}, [n], self.device)
         return tuple(part.cpu().numpy() for part in agent.observe(self._read_state(agent, state, n), step))

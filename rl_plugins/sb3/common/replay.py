@@ -1,4 +1,4 @@
-"""Making any of SB3's replay buffers a model's own, resuming into one, and turning its samples into batches."""
+"""Making one of SB3's replay buffers a model's own, resuming into it, and turning samples into batches."""
 
 from typing import Any, NamedTuple
 

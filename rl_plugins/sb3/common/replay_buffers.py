@@ -1,6 +1,6 @@
 """SB3's replay buffers, with priorities, n-step windows and declared columns."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -157,10 +157,12 @@ class IndexedReplayBuffer(ReplayBuffer):
                 rows = (np.random.randint(1, self.buffer_size, batch_size) + self.pos) % self.buffer_size
             else:
                 rows = np.random.randint(0, self.size(), batch_size)
-            envs = np.random.randint(0, self.n_envs, batch_size) if self.n_envs > 1 else np.zeros_like(rows)
+            envs = (
+                np.random.randint(0, self.n_envs, batch_size) if self.n_envs > 1 else _filled(0, batch_size)
+            )
         rows, envs = rows[:, None], envs[:, None]
         if self.n_steps == 1:
-            return Draw(rows, envs, None, np.ones(batch_size, np.int64), importance)
+            return Draw(rows, envs, None, _filled(1, batch_size), importance)
         rows = (rows + np.arange(self.n_steps)) % self.buffer_size
         newest = rows == (self.pos - 1) % self.buffer_size
         ended = (self.dones[rows, envs] > 0) | (self.timeouts[rows, envs] > 0) | newest
@@ -174,39 +176,35 @@ class IndexedReplayBuffer(ReplayBuffer):
 
     def observations_at(self, rows: np.ndarray, envs: np.ndarray, following: bool = False) -> Any:
         """Unnormalized observations, or those that followed them."""
+        return self._observations_in(rows * self.n_envs + envs, following)
+
+    def _observations_in(self, slots: np.ndarray, following: bool = False) -> Any:
         if following and self.optimize_memory_usage:
-            return self.observations[(rows + 1) % self.buffer_size, envs]
-        store: Any = self.next_observations if following else self.observations
-        return (
-            {key: part[rows, envs] for key, part in store.items()}
-            if isinstance(store, dict)
-            else store[rows, envs]
-        )
+            return _take(self.observations, (slots + self.n_envs) % (self.buffer_size * self.n_envs))
+        return _take(self.next_observations if following else self.observations, slots)
 
     def samples_at(self, draw: Draw, env: VecNormalize | None = None) -> Any:
         """The drawn transitions in SB3's form."""
-        first, last = draw.first, draw.last
-        rewards = self._normalize_reward(self.rewards[draw.rows, draw.envs], env)
-        terminated = self.dones[last] * (1 - self.timeouts[last])
-        observations = self._normalize_obs(self.observations_at(*first), env)
-        return (DictReplayBufferSamples if isinstance(observations, dict) else ReplayBufferSamples)(
-            self._tensors(observations),
-            self._tensors(self.actions[first]),
-            self._tensors(self._normalize_obs(self.observations_at(*last, following=True), env)),
-            self._tensors(terminated[:, None]),
-            self._tensors(rewards if self.n_steps == 1 else draw.total(torch.from_numpy(rewards[..., None]))),
-            self._tensors(
-                n_step_discount(torch.from_numpy(draw.length[:, None]).double(), self.gamma).float()
-            )
-            if self.n_steps > 1
-            else None,
+        slots = draw.rows if self.n_envs == 1 else draw.rows * self.n_envs + draw.envs
+        first = last = slots[:, 0]
+        rewards, discounts = self._normalize_reward(self.rewards.take(slots), env), None
+        if self.n_steps > 1:
+            last = slots[np.arange(len(slots)), draw.length - 1]
+            rewards = draw.total(torch.from_numpy(rewards[..., None]))  # type: ignore[assignment]
+            discounts = n_step_discount(torch.from_numpy(draw.length[:, None]).double(), self.gamma).float()
+        parts = (
+            self._normalize_obs(self._observations_in(first), env),
+            _take(self.actions, first),
+            self._normalize_obs(self._observations_in(last, following=True), env),
+            (self.dones.take(last) * (1 - self.timeouts.take(last)))[:, None],
+            rewards,
+            discounts,
         )
+        kind: Any = DictReplayBufferSamples if isinstance(parts[0], dict) else ReplayBufferSamples
+        return kind(*[None if part is None else as_tensors(part, self.device) for part in parts])
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         return self.samples_at(self.draw(batch_size), env)
-
-    def _tensors(self, arrays: Any) -> Any:
-        return as_tensors(arrays, self.device)
 
     def _admit(self, rows: Any) -> None:
         if self.priorities is not None:
@@ -226,6 +224,19 @@ def as_indexed(buffer: ReplayBuffer) -> IndexedReplayBuffer:
     indexed = kind.__new__(kind)
     indexed.__setstate__(vars(buffer))
     return indexed
+
+
+@lru_cache(16)
+def _filled(value: int, size: int) -> np.ndarray:
+    """Shared, so never to be written."""
+    return np.full(size, value)
+
+
+def _take(store: Any, slots: np.ndarray) -> Any:
+    """``store[rows, envs]`` for ``slots = rows * n_envs + envs``, in a third of the time."""
+    if isinstance(store, dict):
+        return {key: _take(part, slots) for key, part in store.items()}
+    return store.reshape(-1, *store.shape[2:]).take(slots, 0)
 
 
 def _reward_observed(infos: list[dict[str, Any]]) -> list[bool]:

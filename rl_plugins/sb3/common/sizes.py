@@ -21,7 +21,7 @@ def transition_bytes(observations: spaces.Space, actions: spaces.Space, n_observ
 
 
 def check_replay_sizes(model: OffPolicyAlgorithm, column_bytes: int = 0, detail: str = "") -> None:
-    """Raise ``MemoryError`` for a batch or a buffer that cannot fit. ``detail`` names what fills the columns."""
+    """Raise ``MemoryError`` for a batch or a buffer that cannot fit. ``detail`` names the columns."""
     parts, transition = (
         _observation_bytes(model.observation_space),
         transition_bytes(model.observation_space, model.action_space),
