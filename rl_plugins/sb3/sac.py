@@ -1,6 +1,6 @@
 """SB3's SAC, trained by ``SACLoss``."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import stable_baselines3
@@ -12,7 +12,6 @@ from stable_baselines3.common.distributions import (
     StateDependentNoiseDistribution,
 )
 from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
 from stable_baselines3.sac import policies
@@ -25,6 +24,7 @@ from rl_plugins.modules import Agent
 from rl_plugins.objectives import SACLoss
 from rl_plugins.objectives._networks import LiveNetwork
 from rl_plugins.sb3.common.acting import PolicyAgent
+from rl_plugins.sb3.common.arguments import by_name, pass_on
 from rl_plugins.sb3.common.off_policy import OffPolicy
 from rl_plugins.sb3.common.policy import set_mode
 from rl_plugins.sb3.common.settings import FINITE_OR_TEXT, WEIGHT, setting
@@ -65,11 +65,7 @@ class SAC(OffPolicy, stable_baselines3.SAC):
         compile: True runs updates and acting as compiled graphs, and ``"trace"`` as traced ones.
     """
 
-    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
-        "MlpPolicy": MlpPolicy,
-        "CnnPolicy": CnnPolicy,
-        "MultiInputPolicy": MultiInputPolicy,
-    }
+    policy_aliases = by_name(MlpPolicy, CnnPolicy, MultiInputPolicy)
     _name = "SAC"
     _action_spaces = (spaces.Box,)
     _action_space_advice = "For discrete actions, use an algorithm such as DQN or PPO."
@@ -128,42 +124,8 @@ class SAC(OffPolicy, stable_baselines3.SAC):
     ) -> None:
         if not parse_ent_coef(ent_coef)[1] and ent_coef_learning_rate is not None:
             raise ValueError(f"ent_coef={ent_coef!r} is fixed, so ent_coef_learning_rate would do nothing.")
-        self.max_grad_norm = max_grad_norm
-        self.critic_learning_rate, self.ent_coef_learning_rate = critic_learning_rate, ent_coef_learning_rate
-        self.reward_scale, self.mean_penalty = reward_scale, mean_penalty
-        self.log_std_penalty, self.pre_tanh_penalty = log_std_penalty, pre_tanh_penalty
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            buffer_size=buffer_size,
-            learning_starts=learning_starts,
-            batch_size=batch_size,
-            tau=tau,
-            gamma=gamma,
-            train_freq=train_freq,
-            gradient_steps=gradient_steps,
-            action_noise=action_noise,
-            replay_buffer_class=replay_buffer_class,
-            replay_buffer_kwargs=replay_buffer_kwargs,
-            optimize_memory_usage=optimize_memory_usage,
-            n_steps=n_steps,
-            ent_coef=ent_coef,
-            target_update_interval=target_update_interval,
-            target_entropy=target_entropy,
-            use_sde=use_sde,
-            sde_sample_freq=sde_sample_freq,
-            use_sde_at_warmup=use_sde_at_warmup,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=dict(policy_kwargs or {}),  # SB3 writes into it
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=_init_setup_model,
-            compile=compile,
-            max_grad_value=max_grad_value,
-        )
+        policy_kwargs = dict(policy_kwargs or {})  # SB3 writes into it
+        super().__init__(**pass_on(SAC, locals()))
 
     def _setup_model(self) -> None:
         super()._setup_model()
@@ -179,19 +141,15 @@ class SAC(OffPolicy, stable_baselines3.SAC):
         return self._group
 
     def _loss_parts(self) -> dict[str, Any]:
-        log_alpha = None if self.ent_coef_optimizer is None else self.log_ent_coef
-        return {
-            "actor": self.actor,
-            "critic": self.critic,
-            "target": self.critic_target,
-            "log_alpha": log_alpha,
-        }
+        networks = {name: getattr(self, name) for name in ("actor", "critic", "critic_target")}
+        return networks | {"log_alpha": None if self.ent_coef_optimizer is None else self.log_ent_coef}
 
     @staticmethod
-    def _build_loss(actor: Any, critic: Any, target: Any, log_alpha: Tensor | None) -> SACLoss:  # type: ignore[override]
+    def _build_loss(actor: Any, critic: Any, critic_target: Any, log_alpha: Any) -> SACLoss:  # type: ignore[override]
+        inputs = ["observation", "action"]
         loss = SACLoss(
             tanh_gaussian_actor(actor, ["observation"], _mean_and_std),
-            LiveNetwork(critic, ["observation", "action"], ["state_action_value"], target, call=_all_critics),
+            LiveNetwork(critic, inputs, ["state_action_value"], critic_target, call=_all_critics),
             num_qvalue_nets=None,
             qvalue_coeff=0.5,
             fixed_alpha=log_alpha is None,

@@ -13,6 +13,7 @@ from rl_plugins.objectives import A2CLoss
 from rl_plugins.sb3.actor_critic.logs import TrainingLog
 from rl_plugins.sb3.actor_critic.policies import PolicyView
 from rl_plugins.sb3.actor_critic.rollouts import ActorCritic
+from rl_plugins.sb3.common.arguments import pass_on
 from rl_plugins.sb3.common.settings import DISTANCE, setting
 
 
@@ -62,34 +63,8 @@ class A2C(ActorCritic, stable_baselines3.A2C):
         max_grad_value: float | None = None,
         compile: Mode = False,
     ) -> None:
-        self.loss_function = loss_function
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            n_steps=n_steps,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            ent_coef=ent_coef,
-            vf_coef=vf_coef,
-            max_grad_norm=max_grad_norm,
-            rms_prop_eps=rms_prop_eps,
-            use_rms_prop=use_rms_prop,
-            use_sde=use_sde,
-            sde_sample_freq=sde_sample_freq,
-            rollout_buffer_class=rollout_buffer_class,
-            rollout_buffer_kwargs=rollout_buffer_kwargs,
-            normalize_advantage=normalize_advantage,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs and dict(policy_kwargs),  # SB3 writes its optimizer into this
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=_init_setup_model,
-            compile=compile,
-            max_grad_value=max_grad_value,
-        )
+        policy_kwargs = policy_kwargs and dict(policy_kwargs)  # SB3 writes its optimizer into this
+        super().__init__(**pass_on(A2C, locals()))
 
     def _loss_parts(self) -> dict[str, Any]:
         return {"policy": self.policy, "distance": self.loss_function, "normalize": self.normalize_advantage}

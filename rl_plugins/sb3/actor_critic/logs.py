@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from torch import Tensor
 from torch.distributions import Distribution
 
 from rl_plugins.functional.policy_gradient import policy_statistics
 from rl_plugins.learner.gradients import optimized_parameters
-from rl_plugins.sb3.common.tensors import observation_tensors
+from rl_plugins.sb3.common.on_policy import OnPolicy
+from rl_plugins.sb3.common.tensors import as_tensors, observation_tensors
 
 _COMPARED_STATES = 512
 # The action's independent parts at some observations, which are the given rows of the flat buffer.
@@ -25,38 +25,36 @@ class TrainingLog:
     SB3's figures are recorded at once, where callbacks look for them, and ours when logs are written.
     """
 
-    def __init__(self, model: OnPolicyAlgorithm) -> None:
+    def __init__(self, model: OnPolicy) -> None:
         self._parameters = optimized_parameters(model.policy.optimizer)
         with torch.no_grad():
             self._old_weights = torch.cat(list(map(Tensor.flatten, self._parameters)))
 
-    def summarize(self, model: OnPolicyAlgorithm, **figures: float) -> "TrainingLog":
+    def summarize(self, model: OnPolicy, **figures: float) -> "TrainingLog":
         buffer = model.rollout_buffer
         figures["explained_variance"] = _explained_variance(buffer.values.ravel(), buffer.returns.ravel())
         if (log_std := getattr(model.policy, "log_std", None)) is not None:
             figures["std"] = log_std.detach().exp().mean().item()
         self._figures, self._advantages = figures, buffer.advantages
-        _record(model, figures)
+        model._record("train", figures)
+        model.logger.record("train/n_updates", model._n_updates, exclude="tensorboard")
         return self
 
-    def record(self, model: OnPolicyAlgorithm, policy_parts: PolicyParts) -> None:
+    def record(self, model: OnPolicy, policy_parts: PolicyParts) -> None:
         """Where a name is both SB3's and the loss's, SB3's meaning holds."""
         advantage = {"advantage_abs": float(np.abs(self._advantages).mean())}
-        _record(model, self._figures | advantage | self._compare_policies(model, policy_parts))
+        model._record("train", self._figures | advantage | self._compare_policies(model, policy_parts))
 
     @torch.no_grad()
-    def _compare_policies(self, model: OnPolicyAlgorithm, policy_parts: PolicyParts) -> dict[str, float]:
+    def _compare_policies(self, model: OnPolicy, policy_parts: PolicyParts) -> dict[str, float]:
         """The policy before the updates against the present one, on states of the newest rollout."""
         buffer, device = model.rollout_buffer, model.device
         if not (stored := buffer.size() * model.n_envs):
             return {}
         rows = slice(0, stored, -(-stored // _COMPARED_STATES))
         flat = observation_tensors(buffer.observations, model.observation_space, (-1,), "cpu")
-        observations = (
-            {key: part[rows].to(device) for key, part in flat.items()}
-            if isinstance(flat, dict)
-            else flat[rows].to(device)
-        )
+        picked = {key: part[rows] for key, part in flat.items()} if isinstance(flat, dict) else flat[rows]
+        observations = as_tensors(picked, device)
         model.policy.set_training_mode(False)
         with _swapped(self._parameters, self._old_weights):
             old = policy_parts(observations, rows)
@@ -70,13 +68,6 @@ def _explained_variance(values: np.ndarray, returns: np.ndarray) -> float:
     """SB3's figure. Its two calls of ``np.var`` take 2% of A2C's time."""
     spread, error = (x - x.sum() / len(x) for x in (returns, returns - values))
     return 1 - float(error @ error) / total if (total := float(spread @ spread)) else np.nan
-
-
-def _record(model: OnPolicyAlgorithm, figures: dict[str, float]) -> None:
-    logger = model.logger
-    for name, value in figures.items():
-        logger.record(f"train/{name}", value)
-    logger.record("train/n_updates", model._n_updates, exclude="tensorboard")
 
 
 @contextmanager

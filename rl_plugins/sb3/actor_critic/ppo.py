@@ -13,6 +13,7 @@ from rl_plugins.objectives import ClipPPOLoss
 from rl_plugins.sb3.actor_critic.policies import PolicyView
 from rl_plugins.sb3.actor_critic.proximal import Proximal
 from rl_plugins.sb3.actor_critic.rollouts import ActorCritic
+from rl_plugins.sb3.common.arguments import pass_on
 
 
 class PPO(Proximal, ActorCritic, stable_baselines3.PPO):
@@ -59,36 +60,7 @@ class PPO(Proximal, ActorCritic, stable_baselines3.PPO):
         max_grad_value: float | None = None,
         compile: Mode = False,
     ) -> None:
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            n_steps=n_steps,
-            batch_size=batch_size,
-            n_epochs=n_epochs,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            clip_range=clip_range,
-            clip_range_vf=clip_range_vf,
-            normalize_advantage=normalize_advantage,
-            ent_coef=ent_coef,
-            vf_coef=vf_coef,
-            max_grad_norm=max_grad_norm,
-            use_sde=use_sde,
-            sde_sample_freq=sde_sample_freq,
-            rollout_buffer_class=rollout_buffer_class,
-            rollout_buffer_kwargs=rollout_buffer_kwargs,
-            target_kl=target_kl,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=_init_setup_model,
-            compile=compile,
-            max_grad_value=max_grad_value,
-        )
+        super().__init__(**pass_on(PPO, locals()))
 
     def _loss_parts(self) -> dict[str, Any]:
         return {"policy": self.policy, **self._clipping_arguments()}

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.policies import BasePolicy
 from torch import Tensor
 from torch.distributions import Distribution
 from torchrl.modules.distributions.utils import has_analytic_kl
@@ -16,6 +15,7 @@ from rl_plugins.modules import Agent
 from rl_plugins.sb3.actor_critic.logs import TrainingLog
 from rl_plugins.sb3.actor_critic.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from rl_plugins.sb3.common.acting import PolicyAgent, forget_last_pass
+from rl_plugins.sb3.common.arguments import by_name
 from rl_plugins.sb3.common.on_policy import OnPolicy
 from rl_plugins.sb3.common.policy import prefer_fast_steps
 from rl_plugins.sb3.common.rollout_buffers import Step
@@ -27,11 +27,7 @@ class ActorCritic(OnPolicy):
 
     _action_spaces = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
     _unsaved = (*OnPolicy._unsaved, "_log")
-    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
-        "MlpPolicy": MlpPolicy,
-        "CnnPolicy": CnnPolicy,
-        "MultiInputPolicy": MultiInputPolicy,
-    }
+    policy_aliases = by_name(MlpPolicy, CnnPolicy, MultiInputPolicy)
     normalize_advantage: bool
     _log: TrainingLog | None = None
 
@@ -52,9 +48,8 @@ class ActorCritic(OnPolicy):
             final = step.infos[env].get("terminal_observation")
             if final is not None and step.infos[env].get("TimeLimit.truncated", False):
                 with self._timed("acting"):
-                    step.rewards[env] += (
-                        self.gamma * self._values(self.policy.obs_to_tensor(final)[0])
-                    ).item()
+                    value = self._values(self.policy.obs_to_tensor(final)[0])
+                    step.rewards[env] += (self.gamma * value).item()
         buffer.add(step.observation, step.actions, step.rewards, step.episode_starts, *step.columns.values())
 
     def _end_rollout(self, buffer: Any) -> dict[str, Any]:
@@ -62,9 +57,9 @@ class ActorCritic(OnPolicy):
         buffer.compute_returns_and_advantage(last_values=values, dones=self._last_episode_starts)
         return {"values": values}
 
+    @torch.no_grad()
     def _values(self, observation: Any) -> Tensor:
-        with torch.no_grad():
-            return self.policy.predict_values(observation)
+        return self.policy.predict_values(observation)
 
     def _batches(self, size: int | None) -> Iterator[FlatBatch]:
         for sample in self.rollout_buffer.get(size):
@@ -88,7 +83,7 @@ class ActorCritic(OnPolicy):
         forget_last_pass(self.policy)
         self.policy.evaluate_actions(observations, self._as_scored(actions))
         found = getattr(getattr(self.policy, "action_dist", None), "distribution", None)
-        parts = found if isinstance(found, list) else [found]
+        parts: list[Any] = found if isinstance(found, list) else [found]
         # A custom policy may use a distribution for which torch knows no KL.
         return parts if all(isinstance(x, Distribution) and has_analytic_kl(x, x) for x in parts) else []
 

@@ -1,14 +1,13 @@
 """SB3's DQN, trained by ``DQNLoss``, with the usual extensions."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import stable_baselines3
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
@@ -19,6 +18,7 @@ from rl_plugins.modules import Agent, noise_scale
 from rl_plugins.modules.agents.values import GreedyAgent
 from rl_plugins.objectives import DQNLoss
 from rl_plugins.objectives._networks import LiveNetwork
+from rl_plugins.sb3.common.arguments import by_name, pass_on
 from rl_plugins.sb3.common.off_policy import OffPolicy
 from rl_plugins.sb3.common.policy import State
 from rl_plugins.sb3.common.replay import Prioritization
@@ -51,11 +51,7 @@ class DQN(OffPolicy, stable_baselines3.DQN):
         compile: True runs updates and acting as compiled graphs, and ``"trace"`` as traced ones.
     """
 
-    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
-        "MlpPolicy": MlpPolicy,
-        "CnnPolicy": CnnPolicy,
-        "MultiInputPolicy": MultiInputPolicy,
-    }
+    policy_aliases = by_name(MlpPolicy, CnnPolicy, MultiInputPolicy)
     policy: Any
     _name = "DQN"
     _action_spaces = (spaces.Discrete,)
@@ -127,41 +123,8 @@ class DQN(OffPolicy, stable_baselines3.DQN):
         epsilons = (exploration_initial_eps, exploration_final_eps)
         if noisy and all(isinstance(epsilon, Default) for epsilon in epsilons):
             epsilons = (0.0, 0.0)
-        self.double, self.dueling, self.noisy = double, dueling, noisy
-        self.prioritized, self.prioritized_alpha = prioritized, prioritized_alpha
-        self.prioritized_beta, self.prioritized_eps = prioritized_beta, prioritized_eps
-        self.loss_function, self.exploration_decay = loss_function, exploration_decay
-        self.action_mask_key, self.candidate_key = action_mask_key, candidate_key
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            buffer_size=buffer_size,
-            learning_starts=learning_starts,
-            batch_size=batch_size,
-            tau=tau,
-            gamma=gamma,
-            train_freq=train_freq,
-            gradient_steps=gradient_steps,
-            replay_buffer_class=replay_buffer_class,
-            replay_buffer_kwargs=replay_buffer_kwargs,
-            optimize_memory_usage=optimize_memory_usage,
-            n_steps=n_steps,
-            target_update_interval=target_update_interval,
-            exploration_fraction=exploration_fraction,
-            exploration_initial_eps=float(epsilons[0]),
-            exploration_final_eps=float(epsilons[1]),
-            max_grad_norm=max_grad_norm,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=_init_setup_model,
-            compile=compile,
-            max_grad_value=max_grad_value,
-        )
+        exploration_initial_eps, exploration_final_eps = map(float, epsilons)
+        super().__init__(**pass_on(DQN, locals()))
 
     def _setup_model(self) -> None:
         super()._setup_model()
@@ -226,11 +189,7 @@ class DQN(OffPolicy, stable_baselines3.DQN):
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
         normalizer = self._vec_normalize_env
-        if (
-            normalizer is not None
-            and normalizer.norm_obs
-            and self.action_mask_key in (normalizer.norm_obs_keys or ())
-        ):
+        if normalizer and normalizer.norm_obs and self.action_mask_key in (normalizer.norm_obs_keys or ()):
             raise ValueError(
                 f"VecNormalize would rescale the mask: leave {self.action_mask_key!r} out of norm_obs_keys."
             )
@@ -302,12 +261,8 @@ class DQN(OffPolicy, stable_baselines3.DQN):
             self.logger.record("train/noise_scale", noise_scale(self.q_net))
 
     def _excluded_save_params(self) -> list[str]:
-        return [
-            *super()._excluded_save_params(),
-            "exploration_schedule",
-            "batch_norm_stats",
-            "batch_norm_stats_target",
-        ]
+        rebuilt = ["exploration_schedule", "batch_norm_stats", "batch_norm_stats_target"]
+        return super()._excluded_save_params() + rebuilt
 
 
 class _Exploration:

@@ -4,6 +4,7 @@ from typing import Any
 
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
+from rl_plugins.sb3.common.arguments import pass_on
 from rl_plugins.sb3.dqn.ensemble import EnsembleDQN
 
 
@@ -43,18 +44,4 @@ class BootstrappedDQN(EnsembleDQN):
         exploration_final_eps: float = 0.0,
         **kwargs: Any,
     ) -> None:
-        self.n_members, self.prior_scale, self.mask_probability = n_members, prior_scale, mask_probability
-        self.act, self.kappa = act, kappa
-        super().__init__(
-            policy,
-            env,
-            learning_rate,
-            buffer_size=buffer_size,
-            batch_size=batch_size,
-            train_freq=train_freq,
-            target_update_interval=target_update_interval,
-            loss_function=loss_function,
-            exploration_initial_eps=exploration_initial_eps,
-            exploration_final_eps=exploration_final_eps,
-            **kwargs,
-        )
+        super().__init__(**pass_on(BootstrappedDQN, locals()), **kwargs)

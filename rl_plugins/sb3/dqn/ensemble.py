@@ -3,10 +3,10 @@
 from typing import Any, ClassVar
 
 import numpy as np
-from stable_baselines3.common.policies import BasePolicy
 
 from rl_plugins.modules import Agent
 from rl_plugins.objectives import EnsembleDQNLoss
+from rl_plugins.sb3.common.arguments import by_name
 from rl_plugins.sb3.common.replay_buffers import IndexedReplayBuffer
 from rl_plugins.sb3.common.settings import COUNT, FINITE, SHARE, WEIGHT, setting
 from rl_plugins.sb3.common.sizes import check_replay_sizes
@@ -17,11 +17,7 @@ from rl_plugins.sb3.dqn.ensemble_policies import CnnPolicy, MlpPolicy, MultiInpu
 class EnsembleDQN(DQN):
     """Trains ``n_members`` members, of ``heads_per_member`` heads each, from one buffer with masks."""
 
-    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
-        "MlpPolicy": MlpPolicy,
-        "CnnPolicy": CnnPolicy,
-        "MultiInputPolicy": MultiInputPolicy,
-    }
+    policy_aliases = by_name(MlpPolicy, CnnPolicy, MultiInputPolicy)
     heads_per_member: ClassVar[int] = 1
     n_members: int = setting(COUNT, fixed=True)
     prior_scale: float = setting(WEIGHT, on_change="_rescale_priors")
@@ -44,7 +40,7 @@ class EnsembleDQN(DQN):
             raise AttributeError(
                 "prior_scale=0 means no prior networks, so a live model cannot change to or from it."
             )
-        self.policy.prior_scale = self.q_net.scale = self.q_net_target.scale = scale
+        self.policy.prior_scale = self.policy.q_net.scale = self.policy.q_net_target.scale = scale
 
     def _loss_parts(self) -> dict[str, Any]:
         return {**super()._loss_parts(), "kind": EnsembleDQNLoss}

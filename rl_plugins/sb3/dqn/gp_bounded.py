@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from gymnasium.vector.utils import create_empty_array
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import LinearSchedule
@@ -17,6 +18,7 @@ from rl_plugins.functional.bounds import BOUNDS, head_rewards, require_beta
 from rl_plugins.modules import Agent, RewardModel
 from rl_plugins.modules.agents.values import EnsembleAgent, SafeAgent
 from rl_plugins.modules.reward_model import RAW_IMAGE_ERROR, looks_like_image
+from rl_plugins.sb3.common.arguments import pass_on
 from rl_plugins.sb3.common.policy import Features, Observation
 from rl_plugins.sb3.common.replay_buffers import Draw, IndexedReplayBuffer
 from rl_plugins.sb3.common.settings import NUMBER, setting
@@ -80,33 +82,20 @@ class GPBoundedDQN(EnsembleDQN):
     ) -> None:
         if safety_threshold is not None and act != "safe":
             raise ValueError("safety_threshold is only used by act='safe'.")
-        self.beta, self.act, self.safety_threshold = beta, act, safety_threshold
-        self.n_members, self.kappa = n_members, 0.0
-        self.prior_scale = prior_scale if prior_scale is not None else 5.0 if n_members > 1 else 0.0
-        self.mask_probability = (
-            mask_probability if mask_probability is not None else 0.5 if n_members > 1 else 1.0
-        )
-        self.gp_inputs, self.gp_features, self.gp_kwargs = gp_inputs, gp_features, gp_kwargs or {}
-        self._normalized_observations = False
-        super().__init__(
-            policy,
-            env,
-            learning_rate,
-            buffer_size=buffer_size,
-            batch_size=batch_size,
-            train_freq=train_freq,
-            target_update_interval=target_update_interval,
-            loss_function=loss_function,
-            exploration_fraction=exploration_fraction,
-            **kwargs,
-        )
+        if prior_scale is None:
+            prior_scale = 5.0 if n_members > 1 else 0.0
+        if mask_probability is None:
+            mask_probability = 0.5 if n_members > 1 else 1.0
+        gp_kwargs = gp_kwargs or {}
+        self.kappa, self._normalized_observations = 0.0, False
+        super().__init__(**pass_on(GPBoundedDQN, locals()), **kwargs)
 
     def _setup_model(self) -> None:
         self._check_setup()
         require_beta(self.beta)
         features = self.gp_features or self._flattener()
         with torch.no_grad():
-            example = features(self._raw_tensors(_blank_observation(self.observation_space), (1,)))
+            example = features(self._raw_tensors(create_empty_array(self.observation_space), (1,)))
         if not isinstance(example, Tensor) or example.ndim != 2:
             raise ValueError("gp_features must map a batch of observations to a tensor [batch, features].")
         self.reward_model = RewardModel(
@@ -128,19 +117,16 @@ class GPBoundedDQN(EnsembleDQN):
         vars(self.policy)["make_safe"] = self._make_safe  # a copied policy has lost it
 
     def _check_options(self) -> dict[str, Any]:
-        return {
-            **super()._check_options(),
-            "reads_terminal": self.gp_inputs == "next_state",
-            "fills_rewards": True,
-        }
+        own = {"reads_terminal": self.gp_inputs == "next_state", "fills_rewards": True}
+        return super()._check_options() | own
 
     def _flattener(self) -> Features:
         space = self.observation_space
-        is_dict = isinstance(space, spaces.Dict)
         parts = list(space.values()) if isinstance(space, spaces.Dict) else [space]
         if any(looks_like_image(len(part.shape or ()), part.dtype == np.uint8) for part in parts):
             raise ValueError(RAW_IMAGE_ERROR)
-        return Features(space, (CombinedExtractor if is_dict else FlattenExtractor)(space), False)  # type: ignore[arg-type]
+        extractor = CombinedExtractor(space) if isinstance(space, spaces.Dict) else FlattenExtractor(space)
+        return Features(space, extractor, False)
 
     def _raw_tensors(self, observation: Any, shape: tuple[int, ...]) -> Any:
         return observation_tensors(observation, self.observation_space, shape, "cpu")
@@ -167,9 +153,7 @@ class GPBoundedDQN(EnsembleDQN):
     def _on_stored(self, infos: list[dict[str, Any]]) -> None:
         with self._timed("optimizing"):
             self._teach_gp(self._own_buffer())
-        self._normalized_observations = (
-            self._vec_normalize_env is not None and self._vec_normalize_env.norm_obs
-        )
+        self._normalized_observations = bool(self._vec_normalize_env and self._vec_normalize_env.norm_obs)
 
     def _batch_entries(self, buffer: IndexedReplayBuffer, draw: Draw) -> dict[Any, Any]:
         if buffer.n_unread:  # added by the user, not by collection
@@ -208,7 +192,7 @@ class GPBoundedDQN(EnsembleDQN):
     def _warm_up_action(self) -> np.ndarray:
         if self.act != "safe":
             return super()._warm_up_action()
-        return self.predict(self._last_obs)[0]
+        return self.predict(self._last_obs)[0]  # type: ignore[arg-type]
 
     def _explore(self, observation: Any, actions: np.ndarray, chosen: Sequence[int]) -> np.ndarray:
         """Safe acting does its own exploring: a uniformly random action could be anything."""
@@ -250,9 +234,3 @@ class GPBoundedDQN(EnsembleDQN):
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         state_dicts, variables = super()._get_torch_save_params()
         return [*state_dicts, "reward_model.gp"], variables
-
-
-def _blank_observation(space: spaces.Space) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _blank_observation(part) for key, part in space.items()}
-    return np.zeros(space.shape or (), space.dtype)

@@ -10,6 +10,7 @@ from torchrl.objectives import ValueEstimators
 from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.objectives import OptionCriticLoss
 from rl_plugins.objectives._networks import LiveNetwork
+from rl_plugins.sb3.common.arguments import pass_on
 from rl_plugins.sb3.common.settings import FROM_1, UNIT, setting
 from rl_plugins.sb3.option_critic.collection import OptionCollection
 from rl_plugins.sb3.option_critic.policies import MlpPolicy
@@ -79,33 +80,7 @@ class OptionCritic(OptionCollection):
         compile: Mode = False,
         _init_setup_model: bool = True,
     ) -> None:
-        self.tau = tau
-        self.target_update_interval = target_update_interval
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            n_options=n_options,
-            n_steps=n_steps,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            ent_coef=ent_coef,
-            vf_coef=vf_coef,
-            termination_margin=termination_margin,
-            deliberation_cost=deliberation_cost,
-            state_value=state_value,
-            exploration=(exploration_initial_eps, exploration_final_eps, exploration_fraction),
-            max_grad_norm=max_grad_norm,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            compile=compile,
-            max_grad_value=max_grad_value,
-            _init_setup_model=_init_setup_model,
-        )
+        super().__init__(**pass_on(OptionCritic, locals()))
 
     def _loss_parts(self) -> dict[str, Any]:
         return {**super()._loss_parts(), "target": self.policy.network_target}

@@ -4,12 +4,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule
 
 from rl_plugins.functional import anneal
 from rl_plugins.sb3.common.acting import Choice
+from rl_plugins.sb3.common.arguments import by_name
 from rl_plugins.sb3.common.columns import Column
 from rl_plugins.sb3.common.on_policy import OnPolicy
 from rl_plugins.sb3.common.policy import State, prefer_fast_steps
@@ -32,11 +32,7 @@ class OptionCollection(OnPolicy):
     _action_spaces = (spaces.Discrete, spaces.Box)
     _rollout_size: ClassVar[int]  # transitions per rollout when n_steps is not given
     _has_target: ClassVar[bool] = True
-    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
-        "MlpPolicy": MlpPolicy,
-        "CnnPolicy": CnnPolicy,
-        "MultiInputPolicy": MultiInputPolicy,
-    }
+    policy_aliases = by_name(MlpPolicy, CnnPolicy, MultiInputPolicy)
     policy: MlpPolicy  # type: ignore[assignment]
     rollout_buffer: Any
 
@@ -48,26 +44,12 @@ class OptionCollection(OnPolicy):
     exploration_final_eps: float = setting(UNIT)
     exploration_fraction: float = setting(POSITIVE)
 
-    def __init__(
-        self,
-        policy: str | type[MlpPolicy],
-        env: GymEnv | str,
-        *,
-        n_options: int,
-        termination_margin: float,
-        deliberation_cost: float | Schedule,
-        state_value: str,
-        exploration: tuple[float, float, float],
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, **kwargs: Any) -> None:
         if "n_options" in (kwargs["policy_kwargs"] or {}):
             raise ValueError(f"Pass n_options to {type(self).__name__} itself, not in policy_kwargs.")
         if "has_target" in (kwargs["policy_kwargs"] or {}):
             raise ValueError(f"{type(self).__name__} sets has_target itself; leave it out of policy_kwargs.")
-        self.n_options, self.state_value = n_options, state_value
-        self.termination_margin, self.deliberation_cost = termination_margin, deliberation_cost
-        self.exploration_initial_eps, self.exploration_final_eps, self.exploration_fraction = exploration
-        super().__init__(policy, env, use_sde=False, sde_sample_freq=-1, **kwargs)
+        super().__init__(use_sde=False, sde_sample_freq=-1, **kwargs)
 
     def _setup_model(self) -> None:
         self._check_setup()
@@ -86,11 +68,8 @@ class OptionCollection(OnPolicy):
         prefer_fast_steps(self.policy.optimizer)
 
     def _loss_parts(self) -> dict[str, Any]:
-        return {
-            "network": self.policy.network,
-            "keys": self.policy.head_keys,
-            "state_value": self.state_value,
-        }
+        policy = self.policy
+        return {"network": policy.network, "keys": policy.head_keys, "state_value": self.state_value}
 
     def _loss_coefficients(self) -> dict[str, float]:
         remaining = max(self._current_progress_remaining, 0.0)
@@ -112,7 +91,7 @@ class OptionCollection(OnPolicy):
     def _act(self, state: State | None, is_first: Any) -> Choice:
         """With the columns as arrays, under the buffer's names."""
         actions, following, columns = super()._act(state, is_first)
-        arrays = {key: column.numpy(force=True) for key, column in columns.items()}
+        arrays: dict[Any, Any] = {key: column.numpy(force=True) for key, column in columns.items()}
         arrays["previous_option"] = np.zeros_like(following[0]) if state is None else state[0]
         return Choice(actions, following, {name: arrays[column.key] for name, column in _COLUMNS.items()})
 
@@ -120,8 +99,7 @@ class OptionCollection(OnPolicy):
         super()._record_diagnostics()
         rollout = self.rollout_buffer
         self.logger.record("rollout/exploration_rate", float(self.policy.epsilon))
-        self._record(
-            "options", {f"use_{i}": float((rollout.options == i).mean()) for i in range(self.n_options)}
-        )
+        for i in range(self.n_options):
+            self.logger.record(f"options/use_{i}", float((rollout.options == i).mean()))
         starts = (rollout.switched | (rollout.episode_starts > 0)).sum()
         self.logger.record("options/mean_duration", rollout.options.size / max(int(starts), 1))

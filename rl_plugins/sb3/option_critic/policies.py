@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from rl_plugins.modules import Agent, Decision
 from rl_plugins.modules.agents.options import OptionAgent
 from rl_plugins.modules.option_critic import HEAD_KEYS, OptionCriticHeads
+from rl_plugins.sb3.common.arguments import saved_arguments, split_arguments
 from rl_plugins.sb3.common.policy import AgentPolicy, Features, State, require_indices, set_mode
 
 
@@ -49,15 +50,8 @@ class MlpPolicy(AgentPolicy):
         state_dependent_std: bool = False,
         has_target: bool = True,
     ) -> None:
-        super().__init__(
-            observation_space,
-            action_space,
-            features_extractor_class or self.default_extractor,
-            features_extractor_kwargs,
-            normalize_images=normalize_images,
-            optimizer_class=optimizer_class,
-            optimizer_kwargs=optimizer_kwargs,
-        )
+        features_extractor_class = features_extractor_class or self.default_extractor
+        super().__init__(**split_arguments(MlpPolicy, locals())[1])
         if isinstance(net_arch, dict):
             raise TypeError("net_arch is one list of layer sizes, which the critic and the actor both use.")
         if net_arch is None:
@@ -90,7 +84,7 @@ class MlpPolicy(AgentPolicy):
     def agent(self) -> Agent:
         if type(self).act is MlpPolicy.act and "act" not in vars(self):
             return OptionAgent(self.network, self.epsilon)
-        return _OwnAct(self.act, self.epsilon)
+        return _OwnAct(self.act, self.epsilon)  # type: ignore[arg-type]
 
     def act(self, observation: Any, state: Tensor, is_first: Tensor, deterministic: bool) -> Sequence[Tensor]:
         """The action, the option, and whether the previous option ended. A subclass may act otherwise."""
@@ -109,15 +103,7 @@ class MlpPolicy(AgentPolicy):
         vars(self)["training"] = mode
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        names = (
-            "n_options net_arch activation_fn features_extractor_class features_extractor_kwargs "
-            "optimizer_class optimizer_kwargs log_std_init state_dependent_std has_target"
-        )
-        return {
-            **super()._get_constructor_parameters(),
-            **{name: getattr(self, name) for name in names.split()},
-            "lr_schedule": self._dummy_schedule,
-        }
+        return saved_arguments(MlpPolicy, self)
 
 
 class CnnPolicy(MlpPolicy):

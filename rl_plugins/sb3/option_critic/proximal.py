@@ -14,6 +14,7 @@ from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.objectives import ProximalOptionCriticLoss
 from rl_plugins.objectives._networks import LiveNetwork
 from rl_plugins.sb3.actor_critic.proximal import Proximal
+from rl_plugins.sb3.common.arguments import pass_on
 from rl_plugins.sb3.option_critic.collection import OptionCollection
 from rl_plugins.sb3.option_critic.policies import MlpPolicy
 
@@ -73,34 +74,7 @@ class ProximalOptionCritic(Proximal, OptionCollection):
         compile: Mode = False,
         _init_setup_model: bool = True,
     ) -> None:
-        self.batch_size, self.n_epochs = batch_size, n_epochs
-        self.clip_range, self.clip_range_vf = clip_range, clip_range_vf
-        self.normalize_advantage, self.target_kl = normalize_advantage, target_kl
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            n_options=n_options,
-            n_steps=n_steps,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            ent_coef=ent_coef,
-            vf_coef=vf_coef,
-            termination_margin=termination_margin,
-            deliberation_cost=deliberation_cost,
-            state_value=state_value,
-            exploration=(exploration_initial_eps, exploration_final_eps, exploration_fraction),
-            max_grad_norm=max_grad_norm,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            compile=compile,
-            max_grad_value=max_grad_value,
-            _init_setup_model=_init_setup_model,
-        )
+        super().__init__(**pass_on(ProximalOptionCritic, locals()))
 
     def _loss_parts(self) -> dict[str, Any]:
         return super()._loss_parts() | self._clipping_arguments()

@@ -3,13 +3,12 @@
 import math
 from collections import UserList
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
 from tensordict import TensorDictBase
@@ -23,6 +22,7 @@ from rl_plugins.data import TaskReplayBuffer
 from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.objectives import DiscreteSACLoss, DQNLoss, PEARLLoss, SACLoss
 from rl_plugins.objectives._networks import LiveNetwork
+from rl_plugins.sb3.common.arguments import by_name, pass_on
 from rl_plugins.sb3.common.policy import State
 from rl_plugins.sb3.common.settings import COUNT, FINITE_OR_TEXT, SCALE, UNIT, WEIGHT, setting
 from rl_plugins.sb3.common.sizes import transition_bytes
@@ -68,11 +68,7 @@ class PEARL(TrialCollection):
     The other arguments are those of ``rl_plugins.sb3.SAC``.
     """
 
-    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
-        "MlpPolicy": MlpPolicy,
-        "CnnPolicy": CnnPolicy,
-        "MultiInputPolicy": MultiInputPolicy,
-    }
+    policy_aliases = by_name(MlpPolicy, CnnPolicy, MultiInputPolicy)
     _name = "PEARL"
     _action_spaces = (spaces.Box, spaces.Discrete)
 
@@ -145,48 +141,12 @@ class PEARL(TrialCollection):
         _init_setup_model: bool = True,
     ) -> None:
         # Not a list, which SB3 would save as JSON, turning tuples into lists.
-        self.train_tasks = UserList(listed_tasks(env, train_tasks) if _init_setup_model else [])
+        train_tasks = UserList(listed_tasks(env, train_tasks) if _init_setup_model else [])
         if misplaced := sorted(set(policy_kwargs or {}) & set(_POLICY_ARGUMENTS)):
             raise ValueError(f"Pass {misplaced} to PEARL itself, not in policy_kwargs.")
-        self.max_grad_norm = max_grad_norm
-        self.base, self.encoder, self.latent_dim, self.kl_coef = base, encoder, latent_dim, kl_coef
-        self.context_size, self.context_buffer_size = context_size, context_buffer_size
-        self.context_next_observation, self.consecutive_context = (
-            context_next_observation,
-            consecutive_context,
-        )
-        self.prior_episodes, self.posterior_episodes = prior_episodes, posterior_episodes
-        self.rl_episodes, self.critic_reward_key = rl_episodes, critic_reward_key
-        self.tasks_per_update, self.target_update_interval = tasks_per_update, target_update_interval
-        self.reward_scale, self.ent_coef, self.target_entropy = reward_scale, ent_coef, target_entropy
-        self.mean_penalty, self.log_std_penalty = mean_penalty, log_std_penalty
-        self.pre_tanh_penalty, self.exploration_eps = pre_tanh_penalty, exploration_eps
-        self.critic_learning_rate, self.encoder_learning_rate = critic_learning_rate, encoder_learning_rate
-        self.ent_coef_learning_rate = ent_coef_learning_rate
         self.evaluation_seeds = np.random.default_rng(seed)
         self._task_queue = []
-        super().__init__(
-            policy,
-            env,
-            learning_rate,
-            buffer_size=buffer_size,
-            learning_starts=learning_starts,
-            batch_size=batch_size,
-            tau=tau,
-            gamma=gamma,
-            train_freq=train_freq,
-            gradient_steps=gradient_steps,
-            policy_kwargs=policy_kwargs,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            verbose=verbose,
-            device=device,
-            support_multi_env=True,
-            seed=seed,
-            sde_support=False,
-            compile=compile,
-            max_grad_value=max_grad_value,
-        )
+        super().__init__(**pass_on(PEARL, locals()), support_multi_env=True, sde_support=False)
         if _init_setup_model:
             self._setup_model()
 
@@ -248,12 +208,9 @@ class PEARL(TrialCollection):
             )
 
     def _loss_parts(self) -> dict[str, Any]:
-        policy = self.policy
-        parts = {
-            name: getattr(policy, name)
-            for name in ("encoder", "actor", "critic", "critic_target", "is_discrete")
-        }
-        return {**parts, "log_alpha": policy.log_alpha if parse_ent_coef(self.ent_coef)[1] else None}
+        names = ("encoder", "actor", "critic", "critic_target", "is_discrete")
+        log_alpha = self.policy.log_alpha if parse_ent_coef(self.ent_coef)[1] else None
+        return {name: getattr(self.policy, name) for name in names} | {"log_alpha": log_alpha}
 
     @staticmethod
     def _build_loss(encoder: Any, **parts: Any) -> PEARLLoss:  # type: ignore[override]
@@ -332,7 +289,7 @@ class PEARL(TrialCollection):
         total_timesteps: int,
         callback: MaybeCallback = None,
         log_interval: int = 100,
-        tb_log_name: str = "PEARL",
+        tb_log_name: str | None = "PEARL",
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> "PEARL":
@@ -357,11 +314,7 @@ def _base_loss(
     values = LiveNetwork(critic, state, ["action_value"], critic_target)
     if actor is None:
         return DQNLoss(values, double_dqn=True)
-    settings: dict[str, Any] = {
-        "num_qvalue_nets": None,
-        "fixed_alpha": log_alpha is None,
-        "target_entropy": 0.0,
-    }
+    settings: Any = {"num_qvalue_nets": None, "fixed_alpha": log_alpha is None, "target_entropy": 0.0}
     if is_discrete:
         logits = ProbabilisticActor(
             LiveNetwork(actor, state, ["logits"]), ["logits"], distribution_class=Categorical

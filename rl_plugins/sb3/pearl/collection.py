@@ -89,15 +89,12 @@ class TrialCollection(OffPolicy):
         self._end_trial()
         if (n_tasks := len(self.train_tasks)) != self.replay_buffer.n_tasks:
             raise ValueError(
-                f"There are now {n_tasks} train_tasks, but the replay buffer is for {self.replay_buffer.n_tasks}. "
-                "Save the model, and pass the new tasks to load()."
+                f"There are now {n_tasks} train_tasks, but the replay buffer is for "
+                f"{self.replay_buffer.n_tasks}. Save the model, and pass the new tasks to load()."
             )
         while len(self._task_queue) < env.num_envs:
-            self._task_queue += np.random.permutation(len(self.train_tasks)).tolist()
-        self._trial_tasks, self._task_queue = (
-            self._task_queue[: env.num_envs],
-            self._task_queue[env.num_envs :],
-        )
+            self._task_queue += np.random.permutation(n_tasks).tolist()
+        self._trial_tasks = [self._task_queue.pop(0) for _ in range(env.num_envs)]
         self._trial = Trial(
             self.policy,
             self._checked_for(env),

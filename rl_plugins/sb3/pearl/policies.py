@@ -26,6 +26,7 @@ from rl_plugins.modules import (
 )
 from rl_plugins.modules.agents.belief import BeliefAgent
 from rl_plugins.modules.agents.values import GreedyAgent
+from rl_plugins.sb3.common.arguments import saved_arguments, split_arguments
 from rl_plugins.sb3.common.policy import AgentPolicy, Features, set_mode
 
 _ENCODERS: dict[str | None, type[ContextEncoder]] = {
@@ -85,31 +86,16 @@ class MlpPolicy(AgentPolicy):
         context_next_observation: bool = True,
     ) -> None:
         self.is_discrete = isinstance(action_space, spaces.Discrete)
-        super().__init__(
-            observation_space,
-            action_space,
-            features_extractor_class or self.default_extractor,
-            features_extractor_kwargs,
-            normalize_images=normalize_images,
-            optimizer_class=optimizer_class,
-            optimizer_kwargs=optimizer_kwargs,
-            squash_output=not self.is_discrete,
-        )
+        features_extractor_class = features_extractor_class or self.default_extractor
+        self._settings, inherited = split_arguments(MlpPolicy, locals())
+        del self._settings["lr_schedule"]  # it may be a lambda, which would keep the policy from pickling
+        super().__init__(**inherited, squash_output=not self.is_discrete)
         if encoder not in _ENCODERS:
             raise ValueError(f"encoder must be one of {list(_ENCODERS)}, got {encoder!r}.")
         if base == "dqn" and (n_critics != 2 or "pi" in (net_arch or ())):
             raise ValueError(
                 "DQN has one critic and no actor, so n_critics and net_arch['pi'] would do nothing."
             )
-        self._settings = {
-            "net_arch": net_arch,
-            "activation_fn": activation_fn,
-            "n_critics": n_critics,
-            "base": base,
-            "encoder": encoder,
-            "latent_dim": latent_dim,
-            "context_next_observation": context_next_observation,
-        }
         hidden, n_actions = _layer_sizes(net_arch), spaces.flatdim(action_space)
 
         features = self._make_features()
@@ -163,9 +149,9 @@ class MlpPolicy(AgentPolicy):
     def agent(self) -> BeliefAgent:
         return BeliefAgent(self.encoder, self._act_within)
 
-    def _act_within(
-        self, observation: Any, latent: Tensor, deterministic: bool, mask: Tensor | None
-    ) -> Tensor:
+    def _act_within(self, observation: Any, latent: Tensor, deterministic: bool, mask: Any) -> Tensor:
+        if mask is not None:
+            raise TypeError("PEARL's policy takes no action mask.")
         return self.act(observation, latent, deterministic)
 
     def draw_latent(self, belief: Tensor, deterministic: bool) -> Tensor:
@@ -179,18 +165,7 @@ class MlpPolicy(AgentPolicy):
             vars(self)["training"] = mode
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        names = (
-            "features_extractor_class",
-            "features_extractor_kwargs",
-            "optimizer_class",
-            "optimizer_kwargs",
-        )
-        return {
-            **super()._get_constructor_parameters(),
-            **{name: getattr(self, name) for name in names},
-            **self._settings,
-            "lr_schedule": self._dummy_schedule,
-        }
+        return saved_arguments(MlpPolicy, self, **self._settings)
 
 
 def _layer_sizes(net_arch: Sequence[int] | dict[str, Sequence[int]] | None) -> dict[str, Sequence[int]]:

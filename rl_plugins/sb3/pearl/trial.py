@@ -3,22 +3,23 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 from tensordict import TensorDict, TensorDictBase
 
 from rl_plugins.modules import Agent
+from rl_plugins.sb3.common.tensors import as_tensors
 from rl_plugins.sb3.pearl.policies import MlpPolicy
 
 ENDLESS = "PEARL adapts between episodes, so they must end: add gymnasium.wrappers.TimeLimit."
 _LONGEST_EPISODE = 20_000
 
 
+@dataclass(eq=False)
 class Trial:
     """Resets each environment to its task, and draws z at each episode's start from that one's own data.
 
@@ -33,22 +34,17 @@ class Trial:
         info_reward_key: an entry of ``info`` to keep as ``critic_reward``.
     """
 
-    def __init__(
-        self,
-        policy: MlpPolicy,
-        env: VecEnv,
-        tasks: Sequence[Any],
-        *,
-        prior_episodes: int = 1,
-        context_episodes: float = math.inf,
-        sample_latent: bool = True,
-        store: Callable[[int, TensorDictBase, bool], None] | None = None,
-        info_reward_key: str | None = None,
-    ) -> None:
-        self.policy, self.env, self.normalizer = policy, env, unwrap_vec_normalize(env)
-        self.prior_episodes, self.context_episodes = prior_episodes, context_episodes
-        self.sample_latent, self.store, self.info_reward_key = sample_latent, store, info_reward_key
-        self.tasks = tasks
+    policy: MlpPolicy
+    env: VecEnv
+    tasks: Sequence[Any]
+    prior_episodes: int = 1
+    context_episodes: float = math.inf
+    sample_latent: bool = True
+    store: Callable[[int, TensorDictBase, bool], None] | None = None
+    info_reward_key: str | None = None
+
+    def __post_init__(self) -> None:
+        policy, tasks, self.normalizer = self.policy, self.tasks, unwrap_vec_normalize(self.env)
         self._reset()
         self.returns: list[list[float]] = [[] for _ in tasks]
         belief = policy.encoder.prior_belief(len(tasks))
@@ -88,10 +84,9 @@ class Trial:
     @torch.no_grad()
     def play(self, deterministic: bool) -> None:
         """Take one step."""
-        observation, is_first = (
-            obs_as_tensor(x, self.policy.device) for x in (self.observation, self.is_first)
-        )
-        actions = self.agent.act(observation, self.state, is_first, deterministic).action.cpu().numpy()  # type: ignore[arg-type]
+        observation = as_tensors(self.observation, self.policy.device)
+        is_first = torch.as_tensor(self.is_first, device=self.policy.device)
+        actions = self.agent.act(observation, self.state, is_first, deterministic).action.cpu().numpy()
         self.record(actions, *self.env.step(self.policy.env_actions(actions)))
 
     def record(
@@ -144,14 +139,12 @@ class Trial:
         return self.policy.draw_latent(belief, not self.sample_latent)
 
     def _critic_reward(self, info: dict[str, Any], reward: float) -> float:
-        if self.info_reward_key is not None and self.info_reward_key not in info:
-            raise KeyError(
-                f"critic_reward_key is {self.info_reward_key!r}, but info has only {sorted(info)}."
-            )
-        if self.info_reward_key is None:
+        if (key := self.info_reward_key) is None:
             return reward
-        if not math.isfinite(value := float(info[self.info_reward_key])):
-            raise ValueError(f"The reward in info[{self.info_reward_key!r}] is not finite: {value}.")
+        if key not in info:
+            raise KeyError(f"critic_reward_key is {key!r}, but info has only {sorted(info)}.")
+        if not math.isfinite(value := float(info[key])):
+            raise ValueError(f"The reward in info[{key!r}] is not finite: {value}.")
         return value
 
     def unfinished(self) -> list[tuple[int, TensorDictBase, bool]]:
@@ -171,9 +164,7 @@ class Trial:
     def _pending_steps(self, i: int) -> tuple[TensorDictBase, bool]:
         before, actions, after, rewards, ends = zip(*self._pending[i], strict=True)
         # A SubprocVecEnv, and any final observation, gives whichever dtype the environment did.
-        space = (
-            self.env.observation_space if self.normalizer is None else self.normalizer.venv.observation_space
-        )
+        space = (self.env if self.normalizer is None else self.normalizer.venv).observation_space
         paid, flags = torch.from_numpy(np.array(rewards, np.float32)), torch.from_numpy(np.array(ends, bool))
         following = {
             "observation": _stacked(after, space),
@@ -196,11 +187,9 @@ def normalize_observations(steps: TensorDictBase, normalizer: VecNormalize | Non
 
 
 def _row(observation: Any, i: int) -> Any:
-    return (
-        {key: part[i] for key, part in observation.items()}
-        if isinstance(observation, dict)
-        else observation[i]
-    )
+    if isinstance(observation, dict):
+        return {key: part[i] for key, part in observation.items()}
+    return observation[i]
 
 
 def _stacked(items: Sequence[Any], space: Any = None) -> Any:
