@@ -22,7 +22,7 @@ def are_library_code(*classes_or_functions: Any) -> bool:
     return all(map(is_library_code, classes_or_functions))
 
 
-def is_untouched(value: Any, kind: type) -> bool:
+def is_untouched(value: Any, kind: Any) -> bool:
     """Whether ``value`` is a ``kind`` itself, with none of its methods replaced."""
     return type(value) is kind and vars(value).keys().isdisjoint(_methods(kind))
 

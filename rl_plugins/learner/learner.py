@@ -74,7 +74,7 @@ class Learner:
         self.n_updates = 0
         self._unread: list[torch.Tensor] = []
         self._step = Step(loss, optimizer, max_grad_norm, max_grad_value)
-        self._graph_steps = {True: CompiledStep(self._step), "trace": TracedStep(self._step)}
+        self._graph_steps: dict[Mode, Any] = {True: CompiledStep(self._step), "trace": TracedStep(self._step)}
 
     @property
     def loss(self) -> LossModule:

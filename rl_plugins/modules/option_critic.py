@@ -56,10 +56,11 @@ class OptionCriticHeads(nn.Module):
         )
         self.out_keys = GAUSSIAN_HEAD_KEYS if continuous else HEAD_KEYS
 
-    def forward(self, features: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, features: Tensor, critic_features: Tensor | None = None) -> tuple[Tensor, ...]:
         features = features.to(self.log_gain.dtype)
+        critic_features = features if critic_features is None else critic_features
         actor = self.actor(features).unflatten(-1, (self.n_options, -1))
-        values = self.critic(features) * (_GAIN_SPEED * self.log_gain).exp()
+        values = self.critic(critic_features) * (_GAIN_SPEED * self.log_gain).exp()
         termination, policy = actor[..., 0].sigmoid(), actor[..., 1 : 1 + self.n_actions]
         if self.log_std is None:
             return values, termination, policy

@@ -66,7 +66,7 @@ class LiveNetwork(TensorDictModuleBase):
 
 def plain(value: Any) -> Any:
     """A group of tensors as the dict that plain modules take."""
-    return value if isinstance(value, Tensor) else dict(value.items())
+    return value if value is None or isinstance(value, Tensor) else dict(value.items())
 
 
 def live_networks(module: nn.Module) -> list[LiveNetwork]:

@@ -120,7 +120,7 @@ class SoftActorCritic(TemporalDifferenceLoss):
         else:
             with self.actor_network_params.to_module(self.actor_network, preserve_module_state=False):
                 output = self.actor_network.get_dist_params(states.clone(False))
-        return {name: output.get(key) for name, key in zip(head.dist_keys, head.in_keys, strict=True)}
+        return {name: output[key] for name, key in zip(head.dist_keys, head.in_keys, strict=True)}
 
     def _critics(self, inputs: TensorDictBase, role: Role, key: NestedKey, like: Tensor) -> Tensor:
         """For outputs shaped ``like`` ``[*, N]``, those of all critics as ``[*, critics, N]``."""

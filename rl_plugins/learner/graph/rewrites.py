@@ -1,5 +1,7 @@
 """Operations whose call costs more than their work, in forms that Inductor fuses. None keeps the original."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -26,7 +28,7 @@ def _draw(weights: Tensor, n_samples: int, _replacement: bool = False) -> Tensor
     return draw_index(weights).unsqueeze(-1) if n_samples == 1 else None
 
 
-REWRITES = {
+REWRITES: dict[Any, Any] = {
     torch.ops.aten.mm.default: _product,
     torch.ops.aten.addmm.default: _product_plus,
     torch.ops.aten.multinomial.default: _draw,

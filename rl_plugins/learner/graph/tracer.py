@@ -53,8 +53,9 @@ class _Tracer(internals.dispatch_mode_class()):  # type: ignore[misc]
             with self:
                 if (rewritten := self.rewrites[func](*args)) is not None:
                     return rewritten
-        operands: list[Tensor] = []
-        fx.node.map_aggregate((args, kwargs), lambda x: isinstance(x, Tensor) and operands.append(x))
+        leaves: list[Any] = []
+        fx.node.map_aggregate((args, kwargs), leaves.append)
+        operands = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         is_literal = func is aten.lift_fresh.default or (
             bool(operands)
             and torch.Tag.nondeterministic_seeded not in func.tags

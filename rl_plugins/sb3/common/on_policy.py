@@ -79,7 +79,7 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
             start = time.perf_counter()
             if self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
                 self._draw_exploration_noise()
-            before: Any = (self._last_obs, self._last_episode_starts, self._last_state)
+            before: tuple[Any, Any, Any] = (self._last_obs, self._last_episode_starts, self._last_state)
             obs_tensor = as_tensors(before[0], self.device)
             actions, state, columns = self._act(before[2], before[1])
             clipped_actions = self._for_environment(actions)
@@ -87,13 +87,13 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
             new_obs, rewards, dones, infos = self._step_env(env, clipped_actions)
             # A SubprocVecEnv passes integer rewards on, which would truncate what a timeout adds.
             rewards = rewards.astype(np.float32, copy=False)
-            state = self._observed(state, clipped_actions, new_obs, rewards, infos)
+            observed = self._observed(state, clipped_actions, new_obs, rewards, infos)
             self.num_timesteps += env.num_envs
             callback.update_locals(locals() | columns)
             try:
                 keep_going = callback.on_step()
             finally:  # the environment has moved on, even if training stops here
-                self._last_obs, self._last_episode_starts, self._last_state = new_obs, dones, state
+                self._last_obs, self._last_episode_starts, self._last_state = new_obs, dones, observed
                 self._is_mid_step = False
             self._update_info_buffer(infos, dones)
             if not keep_going:
