@@ -44,6 +44,7 @@ def main(options: Options) -> None:
         contenders = {
             "SB3": resumed(case.model(stable_baselines3, device=options.device), case),
             "eager": resumed(case.model(sb3, device=options.device), case),
+            "traced": resumed(case.model(sb3, device=options.device, compile="trace"), case),
             "compiled": resumed(case.model(sb3, device=options.device, compile=True), case),
         }
         if sbx is not None and hasattr(sbx, case.algorithm):
