@@ -81,7 +81,8 @@ def _arguments(algorithm: type) -> dict[str, Any]:
 
 def _kinds(hint: Any) -> list[Any]:
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-    return [typing.get_origin(each) or each for each in (typing.get_args(hint) if is_union else [hint])]
+    kinds = [typing.get_origin(each) or each for each in (typing.get_args(hint) if is_union else [hint])]
+    return [str if kind is typing.Literal else kind for kind in kinds]
 
 
 def _converted(key: str, given: Any, kinds: list[Any]) -> Any:
