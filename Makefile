@@ -9,7 +9,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[extra,mujoco,plot,zoo,ray,dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[extra,mujoco,onnx,plot,zoo,ray,dev]'
 	touch $@
 
 demo: install

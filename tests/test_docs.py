@@ -26,7 +26,8 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/composing.md", "docs/moving-from-sb3.md", "docs/stock-losses.md"]
+    "page",
+    ["README.md", "docs/composing.md", "docs/export.md", "docs/moving-from-sb3.md", "docs/stock-losses.md"],
 )
 def test_each_python_block_runs_alone(page):
     for block in blocks(page, "python"):

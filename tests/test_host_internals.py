@@ -27,9 +27,10 @@ SUBCLASS_NAMES = {
     "_n_updates _on_step _sample_action _setup_learn _setup_lr_schedule _setup_model _store_transition "
     "_total_timesteps _update_info_buffer _update_learning_rate _vec_normalize_env "
     "_update_current_progress_remaining _wrap_env _last_original_obs _stats_window_size",
+    "on_policy": "_maybe_recommend_cpu",
     "callback": "_init_callback _on_event _on_step",
     "policy": "_build _dummy_schedule _get_constructor_parameters _predict",
-    "actor_critic_policy": "_get_action_dist_from_latent",
+    "actor_critic_policy": "_build_mlp_extractor _get_action_dist_from_latent",
     "buffer": "_normalize_obs _normalize_reward",
     "loss": "_AcceptedKeys _schedulable_buffers",
     "sac_loss": "_alpha _has_update_associated _make_vmap",
@@ -52,6 +53,7 @@ def test_the_subclass_names_exist():
     model = stable_baselines3.DQN("MlpPolicy", Toy(), buffer_size=1)
     hosts = {
         "algorithm": model,
+        "on_policy": stable_baselines3.A2C,
         "policy": model.policy,
         "actor_critic_policy": ActorCriticPolicy,
         "buffer": model.replay_buffer,

@@ -137,10 +137,13 @@ class RewardGP(nn.Module):
     @torch.no_grad()
     def predict(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The posterior mean and the latent standard deviation, ``[*]``, in float64 and reward units."""
-        n = int(self.n_inducing)
+        is_exporting = torch.compiler.is_exporting()  # a graph's sizes cannot depend on a tensor's value
+        n = self.capacity if is_exporting else int(self.n_inducing)
         prior_variance, cross = self._prior(self._flat(inputs), n)
+        if is_exporting:
+            cross = cross * (torch.arange(n, device=cross.device) < self.n_inducing)
         variance = prior_variance - (cross @ self.variance_factor[:n, :n].T).square_().sum(-1)
-        shift, scale = self.reward_scale.tolist()
+        shift, scale = self.reward_scale
         moments = (shift + scale * (cross @ self.mean_weights[:n]), scale * variance.clamp_min(0).sqrt())
         mean, std = (moment.reshape(inputs.shape[:-1]).to(inputs.device) for moment in moments)
         return mean, std
@@ -176,9 +179,9 @@ class RewardGP(nn.Module):
         points, kernel = self._standardized(torch.cat([x, self.inducing[:n]])), self.kernel
         if _is_scaled_rbf(kernel):  # every update asks, and GPyTorch's general path is slower
             variance, points = kernel.outputscale, points / kernel.base_kernel.lengthscale
-            return variance, sparse_gp.rbf_covariance(points[: len(x)], points[len(x) :], variance)
-        x, inducing = points.split([len(x), n])
-        return kernel(x, diag=True), self._covariance(x, inducing) if n and len(x) else x.new_zeros(len(x), n)
+            return variance, sparse_gp.rbf_covariance(*points.split([x.shape[0], n]), variance)
+        x, inducing = points.split([m := x.shape[0], n])
+        return kernel(x, diag=True), self._covariance(x, inducing) if n and m else x.new_zeros(m, n)
 
     def _evidence(self) -> sparse_gp.Evidence:
         if not (n := int(self.n_inducing)):

@@ -1,5 +1,6 @@
 """A reward GP over transitions."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -78,7 +79,7 @@ class RewardModel(nn.Module):
     @torch.no_grad()
     def _state(self, observation: Any, shape: torch.Size) -> Tensor:
         def flatten(tensor: Tensor) -> Tensor:
-            return tensor.reshape(shape.numel(), *tensor.shape[len(shape) :])
+            return tensor.reshape(math.prod(shape), *tensor.shape[len(shape) :])
 
         if isinstance(observation, Mapping | TensorDictBase):
             if self.features is None:
@@ -90,7 +91,7 @@ class RewardModel(nn.Module):
             raise ValueError(RAW_IMAGE_ERROR)
         else:
             state = observation
-        if state.numel() != shape.numel() * self.state_dim:
+        if state.numel() != math.prod(shape) * self.state_dim:
             raise ValueError(
                 f"The GP expects {self.state_dim} numbers for each of {tuple(shape)} states, "
                 f"got shape {tuple(state.shape)}."

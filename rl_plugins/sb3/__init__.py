@@ -1,7 +1,10 @@
 """The algorithms, with Stable-Baselines3's interface."""
 
 from rl_plugins.sb3.actor_critic import A2C, PPO
+from rl_plugins.sb3.common.export import ExportedPolicy
+from rl_plugins.sb3.common.extractors import SmallCNN
 from rl_plugins.sb3.dqn import DQN, BootstrappedDQN, GPBoundedDQN
+from rl_plugins.sb3.evaluation import MaskedEvalCallback
 from rl_plugins.sb3.option_critic import OptionCritic, ProximalOptionCritic
 from rl_plugins.sb3.pearl import PEARL, AdaptationCallback, evaluate_adaptation
 from rl_plugins.sb3.recorder import VecRecorder
@@ -15,9 +18,12 @@ __all__ = [
     "SAC",
     "AdaptationCallback",
     "BootstrappedDQN",
+    "ExportedPolicy",
     "GPBoundedDQN",
+    "MaskedEvalCallback",
     "OptionCritic",
     "ProximalOptionCritic",
+    "SmallCNN",
     "VecRecorder",
     "evaluate_adaptation",
 ]

@@ -25,6 +25,7 @@ from rl_plugins.objectives import SACLoss
 from rl_plugins.objectives._networks import LiveNetwork
 from rl_plugins.sb3.common.acting import PolicyAgent
 from rl_plugins.sb3.common.arguments import by_name, pass_on
+from rl_plugins.sb3.common.extractors import make_extractor
 from rl_plugins.sb3.common.off_policy import OffPolicy
 from rl_plugins.sb3.common.policy import set_mode
 from rl_plugins.sb3.common.settings import FINITE_OR_TEXT, WEIGHT, setting
@@ -35,6 +36,8 @@ _SB3_LOG_NAMES = {"ent_coef": "alpha", "actor_loss": "loss_actor", "critic_loss"
 
 class MlpPolicy(SACPolicy):
     """SB3's policy. It changes mode twice per step, so that is made cheap."""
+
+    make_features_extractor = make_extractor
 
     def set_training_mode(self, mode: bool) -> None:
         set_mode(self.actor, mode)
@@ -67,6 +70,7 @@ class SAC(OffPolicy, stable_baselines3.SAC):
 
     policy_aliases = by_name(MlpPolicy, CnnPolicy, MultiInputPolicy)
     _name = "SAC"
+    _added_policy_kwargs = ("use_sde",)
     _action_spaces = (spaces.Box,)
     _action_space_advice = "For discrete actions, use an algorithm such as DQN or PPO."
     _unsaved = (*OffPolicy._unsaved, "_group")
@@ -124,7 +128,6 @@ class SAC(OffPolicy, stable_baselines3.SAC):
     ) -> None:
         if not parse_ent_coef(ent_coef)[1] and ent_coef_learning_rate is not None:
             raise ValueError(f"ent_coef={ent_coef!r} is fixed, so ent_coef_learning_rate would do nothing.")
-        policy_kwargs = dict(policy_kwargs or {})  # SB3 writes into it
         super().__init__(**pass_on(SAC, locals()))
 
     def _setup_model(self) -> None:

@@ -10,14 +10,21 @@ from unittest.mock import patch
 import gymnasium
 import optuna
 from rl_zoo3 import exp_manager, get_wrapper_class
+from rl_zoo3.callbacks import TrialEvalCallback
 from stable_baselines3.common.preprocessing import is_image_space
 
 from rl_plugins.learner import NonFiniteError
+from rl_plugins.sb3 import MaskedEvalCallback
+from rl_plugins.sb3.common.extractors import is_small_grid
 from rl_plugins.zoo.algorithms import ALGORITHMS
 from rl_plugins.zoo.checks import checked
 from rl_plugins.zoo.errors import UsageError
 from rl_plugins.zoo.files import find_entry
 from rl_plugins.zoo.tasks import TaskEvaluation, split_tasks
+
+
+class _MaskedTrialEvaluation(TrialEvalCallback, MaskedEvalCallback):
+    pass
 
 
 class Manager(exp_manager.ExperimentManager):
@@ -70,24 +77,28 @@ class Manager(exp_manager.ExperimentManager):
             space = (wrap(env) if wrap else env).observation_space
         if isinstance(space, gymnasium.spaces.Dict):
             return "MultiInputPolicy"
-        return "CnnPolicy" if is_image_space(space) else "MlpPolicy"
+        return "CnnPolicy" if is_image_space(space) or is_small_grid(space) else "MlpPolicy"
 
     def _sample_tasks(self, n: int, seed: int) -> Any:
         with closing(gymnasium.make(self.env_name.gym_id, **self.env_kwargs)) as env:
             return env.get_wrapper_attr("sample_tasks")(n, seed)
 
-    def _evaluating_tasks(self) -> AbstractContextManager[Any]:
-        if self.test_tasks is None:
+    def _own_evaluation(self) -> AbstractContextManager[Any]:
+        if self.algo not in ALGORITHMS:
             return nullcontext()
+        if self.test_tasks is None:
+            return patch.multiple(
+                exp_manager, EvalCallback=MaskedEvalCallback, TrialEvalCallback=_MaskedTrialEvaluation
+            )
         callback = partial(TaskEvaluation, self.test_tasks)
         return patch.multiple(exp_manager, EvalCallback=callback, TrialEvalCallback=callback)
 
     def create_callbacks(self) -> None:
-        with self._evaluating_tasks():
+        with self._own_evaluation():
             super().create_callbacks()
 
     def hyperparameters_optimization(self) -> None:
-        with self._evaluating_tasks():
+        with self._own_evaluation():
             super().hyperparameters_optimization()
 
     def objective(self, trial: optuna.Trial) -> float:

@@ -5,6 +5,8 @@ import difflib
 import importlib
 import re
 import sys
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -123,11 +125,15 @@ def _enjoy() -> None:
             raise UsageError("The environment takes no render_mode: pass --no-render.") from error
         return made.env
 
-    def load_adapted(path: str, **kwargs: Any) -> AdaptedAgent:
-        return AdaptedAgent(PEARL.load(path, **kwargs), made.env, made.settings, kwargs["seed"])
+    def load(algorithm: Any, path: str, **kwargs: Any) -> Any:
+        model = algorithm.load(path, **kwargs)
+        stack.enter_context(model.masks_from(made.env))
+        return AdaptedAgent(model, made.env, made.settings, kwargs["seed"]) if algorithm is PEARL else model
 
+    loaders = {name: SimpleNamespace(load=partial(load, kind)) for name, kind in ALGORITHMS.items()}
     with (
+        ExitStack() as stack,
         patch.multiple(enjoy, get_model_path=find_model, create_test_env=make_env, StoreDict=_Pairs),
-        patch.dict(rl_zoo3.ALGOS, pearl=SimpleNamespace(load=load_adapted)),
+        patch.dict(rl_zoo3.ALGOS, loaders),
     ):
         enjoy.enjoy()

@@ -262,7 +262,7 @@ def test_bad_input_is_named(algorithm):
             make(algorithm, Toy(action_space=spaces.Box(-1, 1, (1,))))
     with pytest.raises(TypeError, match="nonsense"):
         make(algorithm, nonsense=1)
-    for name, value in {"exploration_final_eps": 2, "target_update_interval": 0, "n_epochs": 0}.items():
+    for name, value in {"exploration_final_eps": 2, "target_update_interval": -1, "n_epochs": 0}.items():
         if takes(algorithm, name):
             with pytest.raises(ValueError, match=name.replace("_", ".")):
                 make(algorithm, **{name: value})

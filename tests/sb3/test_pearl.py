@@ -149,6 +149,19 @@ def test_predict_holds_z_for_an_episode():
         model.predict(observations, (belief,))
 
 
+def test_observing_in_ones_own_loop_gives_the_belief_of_adapt():
+    model, env = make().learn(60), UNEVEN()
+    (observation, _), state, ended = env.reset(seed=0, options={"task": 2}), None, False
+    while not ended:
+        action, state = model.predict(observation, state, deterministic=True)
+        following, reward, terminated, truncated, _ = env.step(action)
+        state = model.observe(state, observation, action, reward, following)
+        observation, ended = following, terminated or truncated
+    expected = model.adapt(UNEVEN(), 2, 1, sample_latent=False, seed=0)[0]
+    assert np.abs(expected).min() > 0
+    np.testing.assert_allclose(state[0], expected, rtol=1e-4)
+
+
 def test_a_saved_model_adapts_and_its_buffer_comes_back(tmp_path):
     model = make(tasks=[np.int64(0), 1, 2]).learn(80)
     model.train_tasks[2] = (2, "a tuple")

@@ -18,6 +18,8 @@ from rl_plugins import sb3
 from rl_plugins.learner import NonFiniteError
 from rl_plugins.zoo import cli, main
 from rl_plugins.zoo.algorithms import ALGORITHMS, SAMPLERS, SEARCH_SPACES
+from tests.sb3.test_masks import Strict
+from tests.support import Toy
 
 REPLAY = "learning_starts:20 batch_size:8 buffer_size:500 train_freq:10 gradient_steps:1"
 TASKS = "n_envs:2 train_tasks:3 test_tasks:2 learning_starts:30 gradient_steps:1"
@@ -116,6 +118,43 @@ def test_search_then_train_with_a_trial(algo, monkeypatch):
 
     train(algo, f"{study} --trial-id 0 --eval-freq -1")
     assert ALGORITHMS[algo].load(model_file(algo, 2)).lr_schedule(1) == trial.params["learning_rate"]
+
+
+def test_traced_trials_in_threads_all_complete(monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: 0)
+    monkeypatch.setitem(SAMPLERS, "option_critic", lambda *_: {})
+    train(
+        "option_critic",
+        "-optimize --n-trials 4 --n-jobs 4 --pruner none --no-optim-plots -n 120",
+        "compile:trace",
+    )
+    assert (
+        re.findall("PRUNED|COMPLETE|FAIL", next(Path().rglob("report*.csv")).read_text()) == ["COMPLETE"] * 4
+    )
+
+
+@pytest.fixture
+def registered(monkeypatch):
+    def register(make):
+        monkeypatch.setitem(gym.registry, "Own-v0", gym.envs.registration.EnvSpec("Own-v0", make))
+        return "Own-v0"
+
+    return register
+
+
+def test_a_small_grid_gets_a_cnn(registered):
+    train("dqn", env=registered(lambda: Toy(gym.spaces.Box(0, 1, (10, 10, 4), bool))))
+    model = sb3.DQN.load("logs/dqn/Own-v0_1/Own-v0")
+    assert isinstance(model.q_net.features_extractor, sb3.SmallCNN)
+
+
+def test_training_searching_and_enjoying_obey_masks(registered, monkeypatch, capsys):
+    monkeypatch.setattr("gc.collect", lambda: 0)
+    train("option_critic", "--eval-freq 10", env=registered(lambda: Strict()))
+    main("enjoy --algo option_critic --env Own-v0 --no-render -n 30".split())  # noqa: SIM905
+    assert "Mean episode length: 3.00" in capsys.readouterr().out
+    train("option_critic", "-optimize --n-trials 1 --no-optim-plots", env="Own-v0")
+    assert "COMPLETE" in next(Path().rglob("report*.csv")).read_text()
 
 
 def test_a_diverging_trial_is_pruned(monkeypatch):

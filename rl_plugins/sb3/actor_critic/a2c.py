@@ -1,5 +1,6 @@
 """SB3's A2C, trained by ``A2CLoss``."""
 
+import math
 from typing import Any
 
 import stable_baselines3
@@ -24,6 +25,8 @@ class A2C(ActorCritic, stable_baselines3.A2C):
 
     Args:
         loss_function: the critic's, ``"l2"``, ``"l1"`` or ``"smooth_l1"`` (Huber).
+        action_mask_key: the part of a Dict observation that marks the valid actions.
+        use_masking: whether to obey the environment's ``action_masks()``, if it has that.
         max_grad_value: the largest gradient entry, or None.
         compile: True runs updates and acting as compiled graphs, and ``"trace"`` as traced ones.
 
@@ -31,6 +34,7 @@ class A2C(ActorCritic, stable_baselines3.A2C):
     """
 
     _name = "A2C"
+    _added_policy_kwargs = ("optimizer_class", "optimizer_kwargs")
     loss_function: str = setting(DISTANCE)
 
     def __init__(
@@ -60,10 +64,11 @@ class A2C(ActorCritic, stable_baselines3.A2C):
         _init_setup_model: bool = True,
         *,
         loss_function: str = "l2",
+        action_mask_key: str | None = None,
+        use_masking: bool = True,
         max_grad_value: float | None = None,
         compile: Mode = False,
     ) -> None:
-        policy_kwargs = policy_kwargs and dict(policy_kwargs)  # SB3 writes its optimizer into this
         super().__init__(**pass_on(A2C, locals()))
 
     def _loss_parts(self) -> dict[str, Any]:
@@ -86,5 +91,5 @@ class A2C(ActorCritic, stable_baselines3.A2C):
                 value_loss=outputs["value_error"].item(),
                 entropy_loss=-outputs["entropy"].item(),
                 epochs=1,
-                samples=batch.shape[0],
+                samples=math.prod(batch.shape),
             )

@@ -1,6 +1,7 @@
 """SB3's actor-critic policies, with a state-dependent σ as an option, and as TorchRL's losses see them."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, wraps
 from typing import Any
 
 from stable_baselines3.common.distributions import (
@@ -23,7 +24,24 @@ from rl_plugins.functional import pick
 from rl_plugins.functional.acting import draw_index
 from rl_plugins.functional.policy_gradient import categorical_entropy
 from rl_plugins.objectives._networks import plain
+from rl_plugins.sb3.common.extractors import make_extractor
+from rl_plugins.sb3.common.masks import check_mask_key, mask_in, masking
 from rl_plugins.sb3.common.policy import set_mode
+
+COLUMNS = ("values", "log_probs")  # what an ``ActorCriticPolicy`` returns after the action
+
+
+def within_mask(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a policy's method obey the mask in its observation."""
+
+    @wraps(method)
+    def masked(policy: Any, obs: Any, *args: Any, **kwargs: Any) -> Any:
+        if policy.action_mask_key is None:
+            return method(policy, obs, *args, **kwargs)
+        with masking(policy, policy.action_mask(obs)):
+            return method(policy, obs, *args, **kwargs)
+
+    return masked
 
 
 class _Categorical(CategoricalDistribution):
@@ -55,9 +73,28 @@ class _Categorical(CategoricalDistribution):
 class MlpPolicy(ActorCriticPolicy):
     """SB3's ``ActorCriticPolicy``. With ``state_dependent_std``, a layer beside the mean's adds to log σ."""
 
-    def __init__(self, *args: Any, state_dependent_std: bool = False, **kwargs: Any) -> None:
-        self.state_dependent_std = state_dependent_std
+    action_mask_key: str | None = None
+    action_mask = mask_in
+    make_features_extractor = make_extractor
+
+    def __init__(
+        self, *args: Any, state_dependent_std: bool = False, action_mask_key: str | None = None, **kwargs: Any
+    ) -> None:
+        self.state_dependent_std, self.action_mask_key = state_dependent_std, action_mask_key
         super().__init__(*args, **kwargs)
+        check_mask_key(self.observation_space, self.action_space, action_mask_key)
+
+    @within_mask
+    def forward(self, obs: Any, deterministic: bool = False) -> Any:
+        return super().forward(obs, deterministic)
+
+    @within_mask
+    def get_distribution(self, obs: Any) -> Distribution:
+        return super().get_distribution(obs)
+
+    @within_mask
+    def evaluate_actions(self, obs: Any, actions: Tensor) -> Any:
+        return super().evaluate_actions(obs, actions)
 
     def _build(self, lr_schedule: Schedule) -> None:
         if type(self.action_dist) is CategoricalDistribution:
@@ -81,7 +118,8 @@ class MlpPolicy(ActorCriticPolicy):
         set_mode(self, mode)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return {**super()._get_constructor_parameters(), "state_dependent_std": self.state_dependent_std}
+        additions = {name: getattr(self, name) for name in ("state_dependent_std", "action_mask_key")}
+        return super()._get_constructor_parameters() | {name: x for name, x in additions.items() if x}
 
 
 class CnnPolicy(MlpPolicy, ActorCriticCnnPolicy):
@@ -93,7 +131,7 @@ class MultiInputPolicy(MlpPolicy, MultiInputActorCriticPolicy):
 
 
 class PolicyView(TensorDictModuleBase):
-    """Any ``ActorCriticPolicy`` as both the actor and the critic of a loss, for batches of one dimension."""
+    """Any ``ActorCriticPolicy`` as both the actor and the critic of a loss."""
 
     in_keys = ["observation"]  # noqa: RUF012
     out_keys = ["state_value"]  # noqa: RUF012
@@ -109,7 +147,17 @@ class PolicyView(TensorDictModuleBase):
 
     def evaluate_actions(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor, Tensor | None]:
         """Through the method that SB3 trains with, which is the one that custom policies override."""
-        values, log_prob, entropy = self.policy.evaluate_actions(
-            plain(tensordict.get("observation")), tensordict.get("action")
-        )
-        return values.flatten(), log_prob, entropy
+        if tensordict.ndim == 1:
+            inputs = (plain(tensordict.get("observation")), tensordict.get("action"))
+            values, log_prob, entropy = self.policy.evaluate_actions(*inputs)
+            return values.flatten(), log_prob, entropy
+        found = evaluate_sequences(self.policy, tensordict)
+        return tuple(None if x is None else x.reshape(tensordict.shape) for x in found)  # type: ignore[return-value]
+
+
+def evaluate_sequences(policy: Any, steps: TensorDictBase) -> Any:
+    """``evaluate_actions`` on ``[time, sequence]`` steps, with their masks and memory. Results are flat."""
+    flat = steps.select("observation", "action", "action_masks", strict=False).reshape(-1)
+    memory = [steps.get("memory"), steps.get("continues", None)] if "memory" in steps.keys() else []  # noqa: SIM118
+    with masking(policy, flat.get("action_masks", None)):
+        return policy.evaluate_actions(plain(flat.get("observation")), flat.get("action"), *memory)

@@ -20,6 +20,8 @@ class PPO(Proximal, ActorCritic, stable_baselines3.PPO):
     """SB3's ``PPO``: the same arguments, defaults and meanings, and these keyword additions.
 
     Args:
+        action_mask_key: the part of a Dict observation that marks the valid actions.
+        use_masking: whether to obey the environment's ``action_masks()``, if it has that.
         max_grad_value: the largest gradient entry, or None.
         compile: True runs updates and acting as compiled graphs, and ``"trace"`` as traced ones.
 
@@ -57,6 +59,8 @@ class PPO(Proximal, ActorCritic, stable_baselines3.PPO):
         device: torch.device | str = "auto",
         _init_setup_model: bool = True,
         *,
+        action_mask_key: str | None = None,
+        use_masking: bool = True,
         max_grad_value: float | None = None,
         compile: Mode = False,
     ) -> None:

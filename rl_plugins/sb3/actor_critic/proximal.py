@@ -1,5 +1,6 @@
 """Epochs of minibatches under a clipped loss, with SB3's schedules and early stopping."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -63,7 +64,7 @@ class Proximal(OnPolicy):
                     outputs.append(refused)
                     break
                 outputs.append(self._update(batch).outputs)
-                samples += batch.shape[0]
+                samples += math.prod(batch.shape)
             self._n_updates = updates_before + epoch + 1  # SB3 counts epochs
             if refused is not None:
                 if self.verbose >= 1:

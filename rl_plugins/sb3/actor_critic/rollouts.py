@@ -1,5 +1,6 @@
 """What ``PPO`` and ``A2C`` share: SB3's policies and rollout buffer, and batches from it."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from typing import Any
@@ -10,34 +11,73 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torchrl.modules.distributions.utils import has_analytic_kl
 
-from rl_plugins.learner.batch import FlatBatch
+from rl_plugins._stock import is_library_code
+from rl_plugins.learner.batch import FlatBatch, as_tensordict
 from rl_plugins.modules import Agent
 from rl_plugins.sb3.actor_critic.logs import TrainingLog
-from rl_plugins.sb3.actor_critic.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+from rl_plugins.sb3.actor_critic.policies import (
+    COLUMNS,
+    CnnPolicy,
+    MlpPolicy,
+    MultiInputPolicy,
+    evaluate_sequences,
+)
+from rl_plugins.sb3.actor_critic.recurrent import CnnLstmPolicy, MlpLstmPolicy, MultiInputLstmPolicy
 from rl_plugins.sb3.common.acting import PolicyAgent, forget_last_pass
 from rl_plugins.sb3.common.arguments import by_name
 from rl_plugins.sb3.common.on_policy import OnPolicy
 from rl_plugins.sb3.common.policy import prefer_fast_steps
-from rl_plugins.sb3.common.rollout_buffers import Step, add_to
-from rl_plugins.sb3.common.tensors import as_tensors, observation_leaves
+from rl_plugins.sb3.common.rollout_buffers import Step, add_to, sequences
+from rl_plugins.sb3.common.tensors import as_tensor, as_tensors, observation_leaves, observation_tensors
 
 
 class ActorCritic(OnPolicy):
-    """Acts with any ``ActorCriticPolicy``, and leaves returns and advantages to SB3's buffer."""
+    """Acts with any ``ActorCriticPolicy``, and leaves returns and advantages to SB3's buffer.
+
+    Masks and memories are kept beside that buffer, so that it can be any subclass of SB3's.
+    """
 
     _action_spaces = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-    _unsaved = (*OnPolicy._unsaved, "_log")
-    policy_aliases = by_name(MlpPolicy, CnnPolicy, MultiInputPolicy)
+    _unsaved = (*OnPolicy._unsaved, "_log", "_columns", "_columns_unread")
+    policy_aliases = by_name(
+        MlpPolicy, CnnPolicy, MultiInputPolicy, MlpLstmPolicy, CnnLstmPolicy, MultiInputLstmPolicy
+    )
     normalize_advantage: bool
     _log: TrainingLog | None = None
+    _columns: Any = None
+    _columns_unread = False
 
     def _setup_model(self) -> None:
         self._check_setup()
-        super()._setup_model()
+        given, additions = self.policy_kwargs, self._policy_arguments()
+        if additions and not issubclass(self.policy_class, MlpPolicy):
+            raise TypeError(
+                f"For {sorted(additions)}, the policy must subclass {MlpPolicy.__module__}.MlpPolicy."
+            )
+        self.policy_kwargs = given | additions
+        try:
+            super()._setup_model()
+        finally:
+            self.policy_kwargs = given
         prefer_fast_steps(self.policy.optimizer)
 
+    def _maybe_recommend_cpu(self, mlp_class_name: str = "ActorCriticPolicy") -> None:
+        super()._maybe_recommend_cpu("MlpPolicy" if self.policy_class is MlpPolicy else mlp_class_name)
+
     def _agent(self) -> Agent:
-        return PolicyAgent(self.policy, ("values", "log_probs"))
+        policy = self.policy
+        return policy.agent if isinstance(policy, MlpLstmPolicy) else PolicyAgent(policy, COLUMNS, policy)
+
+    def _start_rollout(self, buffer: Any, n_steps: int) -> None:
+        if self._columns_unread and not is_library_code(type(self).train):
+            warnings.warn(
+                f"{type(self).__name__}.train() scores actions without the {' and '.join(self._columns)} "
+                "that they were chosen with. Have it call super().train(), or mask through action_mask_key.",
+                stacklevel=2,
+            )
+        kept = {"action_masks": self._masks_from_env, "memory": isinstance(self.policy, MlpLstmPolicy)}
+        self._columns, self._columns_unread = {name: [] for name, is_kept in kept.items() if is_kept}, False
+        buffer.reset()
 
     def _loss_coefficients(self) -> dict[str, float]:
         return {"entropy_coeff": self.ent_coef, "critic_coeff": self.vf_coef}
@@ -48,20 +88,50 @@ class ActorCritic(OnPolicy):
             final = step.infos[env].get("terminal_observation")
             if final is not None and step.infos[env].get("TimeLimit.truncated", False):
                 with self._timed("acting"):
-                    value = self._values(self.policy.obs_to_tensor(final)[0])
+                    memory = [step.columns["next_memory"][env, None]] if "memory" in self._columns else []
+                    value = self._values(self.policy.obs_to_tensor(final)[0], *memory)
                     step.rewards[env] += (self.gamma * value).item()
-        add_to(buffer, step, *step.columns.values())
+        add_to(buffer, step, step.columns["values"], step.columns["log_probs"])
+        for name, rows in self._columns.items():
+            rows.append(step.columns[name].to(self.device, copy=True))
 
     def _end_rollout(self, buffer: Any) -> dict[str, Any]:
-        values = self._values(as_tensors(deepcopy(self._last_obs), self.device))
+        memory = [as_tensor(part, self.device) for part in self._last_state or ()]
+        values = self._values(as_tensors(deepcopy(self._last_obs), self.device), *memory)
+        self._columns_unread = bool(self._columns)
         buffer.compute_returns_and_advantage(last_values=values, dones=self._last_episode_starts)
         return {"values": values}
 
     @torch.no_grad()
-    def _values(self, observation: Any) -> Tensor:
-        return self.policy.predict_values(observation)
+    def _values(self, observation: Any, *memory: Tensor) -> Tensor:
+        return self.policy.predict_values(observation, *memory)
+
+    def _rollout(self) -> FlatBatch:
+        """The steps so far, ``[time, env]``, with their masks and memories."""
+        buffer, device = self.rollout_buffer, self.device
+        shape = (buffer.buffer_size, buffer.n_envs)
+        actions = as_tensor(buffer.actions.astype("float32"), device)
+        arrays = {
+            **observation_leaves(
+                observation_tensors(buffer.observations, self.observation_space, shape, device)
+            ),
+            "action": actions[..., 0].long() if isinstance(self.action_space, spaces.Discrete) else actions,
+            "action_log_prob": buffer.log_probs,
+            "state_value": buffer.values,
+            "advantage": buffer.advantages,
+            "value_target": buffer.returns,
+            "is_init": buffer.episode_starts > 0,
+            **{name: torch.stack(rows) for name, rows in self._columns.items()},
+        }
+        n = buffer.size()
+        return FlatBatch({key: as_tensor(x, device)[:n] for key, x in arrays.items()}, (n, buffer.n_envs))
 
     def _batches(self, size: int | None) -> Iterator[FlatBatch]:
+        if self._columns:
+            self._columns_unread = False
+            length = self.policy.memory.sequence_length if "memory" in self._columns else 1  # type: ignore[union-attr]
+            yield from sequences(self._rollout(), size, length)  # type: ignore[arg-type]
+            return
         for sample in self.rollout_buffer.get(size):
             entries = {
                 **observation_leaves(sample.observations),
@@ -79,9 +149,12 @@ class ActorCritic(OnPolicy):
 
     def _policy_parts(self, observations: Any, rows: slice) -> Sequence[Distribution]:
         buffer = self.rollout_buffer
-        actions = buffer.to_torch(buffer.actions.reshape(-1, buffer.action_dim)[rows].astype("float32"))
         forget_last_pass(self.policy)
-        self.policy.evaluate_actions(observations, self._as_scored(actions))
+        if self._columns and not buffer.generator_ready:
+            evaluate_sequences(self.policy, as_tensordict(self._rollout()).reshape(-1)[rows])
+        else:
+            actions = buffer.to_torch(buffer.actions.reshape(-1, buffer.action_dim)[rows].astype("float32"))
+            self.policy.evaluate_actions(observations, self._as_scored(actions))
         found = getattr(getattr(self.policy, "action_dist", None), "distribution", None)
         parts: list[Any] = found if isinstance(found, list) else [found]
         # A custom policy may use a distribution for which torch knows no KL.

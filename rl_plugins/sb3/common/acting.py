@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from rl_plugins.learner.graph.cache import Mode, Pack, TracedPass, checked_mode
 from rl_plugins.modules import Agent, Decision
+from rl_plugins.sb3.common.masks import masking
 from rl_plugins.sb3.common.policy import State
 from rl_plugins.sb3.common.tensors import as_tensor
 
@@ -23,14 +24,22 @@ class Choice(NamedTuple):
 
 @dataclass(unsafe_hash=True)
 class PolicyAgent(Agent):
-    """One of SB3's own policies, which keeps no state. ``forward`` gives the action, and then any columns."""
+    """One of SB3's own policies, which keeps no state. ``forward`` gives the action, and then any columns.
+
+    Args:
+        masked: the actor-critic policy that ``forward`` runs, if it may be given a mask.
+    """
 
     forward: Callable[..., Any]
     column_keys: tuple[str, ...] = ()
+    masked: nn.Module | None = None
 
     def act(
         self, observation: Any, state: Any, is_first: Any, deterministic: bool = False, mask: Any = None
     ) -> Decision:
+        if mask is not None:
+            with masking(self.masked, mask):
+                return self.act(observation, state, is_first, deterministic)
         found = self.forward(observation, deterministic=True) if deterministic else self.forward(observation)
         action, *columns = found if self.column_keys else [found]
         return Decision(action, state, dict(zip(self.column_keys, columns, strict=True)))
@@ -100,5 +109,5 @@ def _array(tensor: Tensor) -> np.ndarray:
 def forget_last_pass(module: nn.Module) -> None:
     """Drop what one of SB3's policies keeps of its last pass, which a graph would never renew."""
     if (holder := vars(module).get("action_dist")) is not None:
-        for name in ("distribution", "log_probs"):
+        for name in ("distribution", "log_probs", "gaussian_actions", "_latent_sde"):
             vars(holder).pop(name, None)

@@ -1,7 +1,8 @@
 """What every algorithm adds to its SB3 base class: an agent that acts, and a learner that trains."""
 
-import copy
+import os
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter, is_
@@ -12,7 +13,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -23,13 +24,15 @@ from rl_plugins.learner import Learner, TargetUpdate, UpdateResult
 from rl_plugins.learner.batch import Batch, as_tensordict
 from rl_plugins.learner.graph.cache import Mode, checked_mode
 from rl_plugins.modules import Agent
-from rl_plugins.sb3.common import files
+from rl_plugins.sb3.common import drop_in, files, masks
 from rl_plugins.sb3.common import spaces as tidy
 from rl_plugins.sb3.common.acting import Actor, Choice
-from rl_plugins.sb3.common.checks import VecCheckFinite, check_action_space
+from rl_plugins.sb3.common.arguments import plain
+from rl_plugins.sb3.common.checks import VecCheckFinite, check_action_space, check_action_width
+from rl_plugins.sb3.common.export import ExportedPolicy, exported
 from rl_plugins.sb3.common.interruption import Interruption
-from rl_plugins.sb3.common.policy import AgentPolicy, Observation, State
-from rl_plugins.sb3.common.rollout_buffers import write_at
+from rl_plugins.sb3.common.normalization import original_observation, with_finals
+from rl_plugins.sb3.common.policy import AgentPolicy, Observation, State, predict
 from rl_plugins.sb3.common.settings import POSITIVE, UNIT, WEIGHT, WHOLE_FROM_0, check_settings, setting
 
 Self = TypeVar("Self", bound="Algorithm")
@@ -47,15 +50,18 @@ class Algorithm(BaseAlgorithm):
     _action_spaces: ClassVar[tuple[type[spaces.Space], ...]]
     _action_space_advice: ClassVar[str] = ""
     _rescales_actions: ClassVar[bool] = False
+    _added_policy_kwargs: ClassVar[tuple[str, ...]] = ()  # what SB3's constructor writes into policy_kwargs
     _unsaved: ClassVar[tuple[str, ...]] = (
         *("_learner", "_built_from", "_written", "_last_update", "_last_input", "_waits"),
-        *("_actor", "_checked_env", "_interruption", "_is_mid_step"),
+        *("_actor", "_checked_env", "_interruption", "_is_mid_step", "_mask_source"),
     )
 
     learning_rate = setting(WEIGHT)
     gamma: float = setting(UNIT)
     max_grad_norm: Any = setting(POSITIVE)
     max_grad_value: float | None = setting(POSITIVE)
+    action_mask_key: str | None = setting(fixed=True)
+    use_masking: bool = setting()
     _stats_window_size = setting(WHOLE_FROM_0)
 
     _last_state: State | None = None
@@ -68,12 +74,22 @@ class Algorithm(BaseAlgorithm):
     _actor: Actor | None = None
     _checked_env: VecCheckFinite | None = None
     _interruption = Interruption()
-    _is_mid_step = False
+    _is_mid_step = _masks_from_env = _normalizes_observations = False
+    _mask_source: Any = None
 
     def __init__(
-        self, policy: Any, env: Any, *args: Any, compile: Mode, max_grad_value: float | None, **kwargs: Any
+        self,
+        policy: Any,
+        env: Any,
+        *args: Any,
+        compile: Mode,
+        max_grad_value: float | None,
+        action_mask_key: str | None = None,
+        use_masking: bool = True,
+        **kwargs: Any,
     ) -> None:
         self.compile, self.max_grad_value = compile, max_grad_value
+        self.action_mask_key, self.use_masking = action_mask_key, use_masking
         self.format_version, self._saved_by = files.FORMAT_VERSION, self._name
         self._seconds = dict.fromkeys(("acting", "env", "optimizing"), 0.0)
         self._running_loss: float | None = None
@@ -90,8 +106,13 @@ class Algorithm(BaseAlgorithm):
         """The module that holds everything that the agent reads."""
         return self.policy
 
-    def _action_mask(self, observation: Any) -> Tensor | None:
-        return None
+    def _exported_agent(self, raw_observation: Any) -> Agent:
+        """What acts in ``export``, for an agent that also reads what ``VecNormalize`` was given."""
+        return self._agent()
+
+    def _policy_arguments(self) -> dict[str, Any]:
+        """What the policy takes beside ``policy_kwargs``."""
+        return {} if self._mask_key is None else {"action_mask_key": self._mask_key}
 
     def _loss_parts(self) -> dict[str, Any]:
         """The modules and choices that ``_build_loss`` takes. If one is replaced, the loss is built anew."""
@@ -115,7 +136,7 @@ class Algorithm(BaseAlgorithm):
 
     def _check_options(self) -> dict[str, Any]:
         """Arguments of ``VecCheckFinite``."""
-        return {}
+        return {"reads_masks": self._asks_env_for_masks}
 
     # Setting up
 
@@ -126,8 +147,19 @@ class Algorithm(BaseAlgorithm):
         if np.any(getattr(self.action_space, "start", 0)):  # only SB3's own files can have this
             raise ValueError(f"This model was trained on {self.action_space} as if that started at 0.")
         checked_mode(self.compile)
+        drop_in.restore_policy_class(self)
         check_settings(self)
         self._follow_env_spaces()
+        if "action_mask_key" in self.policy_kwargs:
+            raise ValueError(f"Pass action_mask_key to {type(self).__name__} itself, not in policy_kwargs.")
+
+    @property
+    def _asks_env_for_masks(self) -> bool:
+        return self.use_masking and self.action_mask_key is None
+
+    @property
+    def _mask_key(self) -> str | None:
+        return None if self.action_mask_key is None else tidy.module_name(self.action_mask_key)
 
     @classmethod
     def _wrap_env(cls, env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:  # type: ignore[override]
@@ -158,11 +190,22 @@ class Algorithm(BaseAlgorithm):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if reset_num_timesteps or self._last_obs is None:
-            self._last_state = None
-        result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
-        self._checked_env = self._checked(self.env)
-        self._checked_env.check_observation(self._last_obs)
+        resets, normalizer = reset_num_timesteps or self._last_obs is None, self._vec_normalize_env
+        self._normalizes_observations = bool(normalizer and normalizer.norm_obs)
+        if normalizer and normalizer.norm_obs and self._mask_key in (normalizer.norm_obs_keys or ()):
+            raise ValueError(
+                f"VecNormalize would rescale the mask: leave {self._mask_key!r} out of norm_obs_keys."
+            )
+        if self.policy.squash_output and isinstance(self.action_space, spaces.Box):
+            check_action_width(self.action_space)
+        result = super()._setup_learn(plain(total_timesteps), callback, reset_num_timesteps, *args, **kwargs)
+        checked = self._checked_env = self._checked(self.env)
+        self._masks_from_env = checked.has_masks
+        if resets:
+            self._last_state, self._last_obs = None, checked.after_reset(self._last_obs)
+            self._last_original_obs = original_observation(normalizer, self._last_obs)
+        else:
+            checked.check_observation(self._last_obs)
         return result
 
     def _checked(self, env: Any) -> VecCheckFinite:
@@ -181,13 +224,31 @@ class Algorithm(BaseAlgorithm):
         state: State | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
+        action_masks: Any = None,
     ) -> tuple[np.ndarray, State | None]:
-        """The action, and the ``state`` to pass in at the next step. ``state=None`` starts an episode."""
+        """The action, and the ``state`` to pass in at the next step. ``state=None`` starts an episode.
+
+        ``action_masks`` marks the valid actions, as in sb3-contrib.
+        """
+        if action_masks is None and self._mask_source is not None:
+            action_masks = masks.read_masks(self._mask_source)
+        if action_masks is None and self._masks_from_env:
+            warnings.warn(masks.FORGOTTEN, stacklevel=2)
         seen = self._tidy(observation)
-        actions, state = self._predict(seen, state, episode_start, deterministic)
+        actions, state = self._predict(seen, state, episode_start, deterministic, action_masks)
         if seen is observation or self._original_spaces is None:
             return actions, state
         return tidy.original_action(actions, self._original_spaces[1]), state
+
+    @contextmanager
+    def masks_from(self, env: Any) -> Iterator[None]:
+        """Within this, ``predict`` asks ``env`` for its ``action_masks()``, if it has that."""
+        previous = self._mask_source
+        self._mask_source = env if self._asks_env_for_masks and masks.offers_masks(env) else None
+        try:
+            yield
+        finally:
+            self._mask_source = previous
 
     def observe(
         self,
@@ -209,8 +270,24 @@ class Algorithm(BaseAlgorithm):
             action = tidy.tidy_action(action, self._original_spaces[1])
         return self.policy.observe(state, seen, action, reward, self._tidy(next_observation))
 
-    def _predict(self, *arguments: Any) -> tuple[np.ndarray, State | None]:
-        return self.policy.predict(*arguments)
+    def _predict(
+        self, observation: Any, state: Any, episode_start: Any, deterministic: bool, action_masks: Any
+    ) -> tuple[np.ndarray, State | None]:
+        if action_masks is None:
+            return self.policy.predict(observation, state, episode_start, deterministic)
+        return predict(
+            self.policy, self._agent(), observation, state, episode_start, deterministic, action_masks
+        )
+
+    def _action_mask(self, observation: Any) -> Tensor | None:
+        """The valid actions, if the observation says."""
+        return None if self.action_mask_key is None else self.policy.action_mask(observation)  # type: ignore[operator]
+
+    def _present_mask(self) -> Tensor | None:
+        """The valid actions where the environments stand."""
+        if self._masks_from_env and self.env is not None:
+            return self._checked_for(self.env).action_masks()
+        return self._action_mask(self._last_obs)
 
     def _tidy(self, observation: Any) -> Any:
         """An observation of the environment's own space, as one of the model's."""
@@ -220,16 +297,19 @@ class Algorithm(BaseAlgorithm):
             return observation
         return tidy.tidy_observation(observation, self._original_spaces[0])
 
-    def _act(self, state: State | None, is_first: Any) -> Choice:
-        """The agent's choice at the last observation, which needs none of ``predict``'s checks."""
+    def _act(self, state: State | None, is_first: Any, agent: Agent | None = None) -> Choice:
+        """The agent's choice at the last observation. Any mask is among its columns, as ``action_masks``."""
         if self.policy.training:
             self.policy.set_training_mode(False)
         if self._actor is None:
             self._actor = Actor(self.observation_space)
         # gSDE keeps its noise outside the policy's modules.
         mode = False if self.use_sde else self.compile
-        seen = (self._last_obs, state, is_first, self._action_mask(self._last_obs))
-        return self._actor(self._agent(), self._acting_module(), mode, self.device, *seen)
+        seen = (self._last_obs, state, is_first, mask := self._present_mask())
+        choice = self._actor(agent or self._agent(), self._acting_module(), mode, self.device, *seen)
+        if mask is not None:
+            choice.columns["action_masks"] = mask
+        return choice
 
     def _step_env(self, env: VecEnv, actions: np.ndarray) -> Any:
         """From here until ``_is_mid_step`` is cleared, the model does not know where the environments are."""
@@ -246,10 +326,7 @@ class Algorithm(BaseAlgorithm):
         """The agent's state once it has seen what ``actions`` led to from the last observation."""
         if not (state and self._agent().observes):
             return state
-        following = copy.deepcopy(new_obs)
-        for env, info in enumerate(infos):
-            if "terminal_observation" in info:
-                write_at(following, env, info["terminal_observation"])
+        following = with_finals(new_obs, infos)
         return self.policy.observe(state, self._last_obs, actions, rewards, following)  # type: ignore[operator]
 
     @contextmanager
@@ -371,7 +448,14 @@ class Algorithm(BaseAlgorithm):
     ) -> None:
         """As in SB3. If this fails or is cut short, a file that was at ``path`` is still whole."""
         with files.replacing(path, "zip") as file:
-            super().save(file, exclude, include)
+            super(Algorithm, drop_in.for_saving(self)).save(file, exclude, include)
+
+    def export(self, vec_normalize: VecNormalize | str | os.PathLike[str] | None = None) -> ExportedPolicy:
+        """The deterministic policy as a module of its own, with any normalization of observations inside.
+
+        ``vec_normalize`` is the environment's by default; it may be the path of a saved one.
+        """
+        return exported(self, vec_normalize)
 
     @classmethod
     def load(
@@ -385,18 +469,8 @@ class Algorithm(BaseAlgorithm):
         **kwargs: Any,
     ) -> Self:
         """As in SB3: ``kwargs`` replace saved settings. The file holds pickles, so it must be trusted."""
-        with files.reading(path, "zip", files.MODEL) as file:
-            settings = files.saved_settings(file, cls._name)
-            files.check_names(cls, kwargs, settings)
-            saved = {} if env is None else files.saved_spaces(settings, custom_objects)
-            # SB3 trains on scalar and integer Boxes as they are. The same networks serve the tidy forms.
-            if isinstance(actions := saved.get("action_space"), spaces.Box):
-                actions = tidy.tidy_action_space(actions, cls._rescales_actions)
-                custom_objects = {"action_space": actions, **(custom_objects or {})}
-            with tidy.keeping_observations(saved.get("observation_space")):
-                return super().load(
-                    file, env, device, custom_objects, print_system_info, force_reset, **kwargs
-                )
+        with drop_in.loading(cls, path, env is not None, custom_objects, kwargs) as (file, objects, settings):
+            return super().load(file, env, device, objects, print_system_info, force_reset, **settings)
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), *self._unsaved]

@@ -3,7 +3,17 @@
 import inspect
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.policies import BasePolicy
+
+
+def plain(value: Any) -> Any:
+    """A copy with Python's scalars for NumPy's, which a saved optimizer could not be loaded with."""
+    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not value.ndim):
+        return value.item()
+    if type(value) is dict:
+        return {key: plain(part) for key, part in value.items()}
+    return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
 
 
 def split_arguments(owner: type, variables: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -16,11 +26,16 @@ def split_arguments(owner: type, variables: dict[str, Any]) -> tuple[dict[str, A
 
 def pass_on(owner: type, variables: dict[str, Any]) -> dict[str, Any]:
     """Make attributes of the constructor's own public arguments, and return those for its bases."""
-    own, inherited = split_arguments(owner, variables)
+    own, inherited = map(plain, split_arguments(owner, variables))
     for name, value in own.items():
         if not name.startswith("_"):
             setattr(variables["self"], name, value)
     return inherited
+
+
+def take_arguments(owner: type, given: dict[str, Any]) -> dict[str, Any]:
+    """Remove from ``given``, and return, what ``owner``'s constructor takes."""
+    return {name: given.pop(name) for name in _names(owner) if name in given}
 
 
 def saved_arguments(owner: type, policy: BasePolicy, **known: Any) -> dict[str, Any]:

@@ -10,9 +10,13 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv
 
-_FINAL = "terminal_observation"
+from rl_plugins._stock import is_library_code
+from rl_plugins.sb3.common.normalization import FINAL
+from rl_plugins.sb3.common.stepping import VecTrueSteps
+
+_WIDEST = 2.0**24  # beyond this, float32 cannot tell actions that are 1 apart
 _FEW = 64  # up to about this many numbers, Python's sum is faster than a NumPy reduction
 
 
@@ -20,7 +24,7 @@ def check_action_space(name: str, space: spaces.Space, kinds: tuple[type, ...], 
     """SB3's own checks are bare assertions."""
     if not isinstance(space, kinds):
         if isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary):
-            advice = "PPO and A2C take it."
+            advice = "PPO and A2C take it" + ", as do both Option-Critics" * hasattr(space, "nvec") + "."
         elif not isinstance(space, spaces.Box | spaces.Discrete):
             advice = (
                 "No SB3 algorithm takes it. Map it to a Box or a MultiDiscrete, which PPO takes, as with "
@@ -35,10 +39,21 @@ def check_action_space(name: str, space: spaces.Space, kinds: tuple[type, ...], 
         )
 
 
-class VecCheckFinite(VecEnvWrapper):
-    """Checks each step at a glance, and looks closer only at one that fails that.
+def check_action_width(space: Any) -> None:
+    """For a policy that stretches [-1, 1] over the bounds."""
+    width = float(np.max(space.high.astype(float) / 2 - space.low.astype(float) / 2)) * 2
+    problem = (
+        f"The policy spreads its actions over the whole of {space}, which is unbounded in practice. Give it "
+        "the range that matters, as with gymnasium.wrappers.TransformAction."
+    )
+    if width > math.sqrt(np.finfo(np.float32).max):  # a squared action would overflow
+        raise ValueError(problem)
+    if width > _WIDEST:
+        warnings.warn(problem, stacklevel=2)
 
-    The loops step through it, but it is not in ``model.env``, whose wrappers callbacks compare with theirs.
+
+class VecCheckFinite(VecTrueSteps):
+    """Checks each step at a glance, and looks closer only at one that fails that.
 
     Args:
         policy: its features extractor may give NaN a meaning, such as a missing reading.
@@ -54,28 +69,24 @@ class VecCheckFinite(VecEnvWrapper):
         padding: tuple[str | None, str | None] = (None, None),
         reads_terminal: bool = False,
         fills_rewards: bool = False,
+        **options: bool,
     ) -> None:
-        super().__init__(venv)
-        self.policy, self.normalizer = policy, unwrap_vec_normalize(venv)
+        super().__init__(venv, **options)
+        self.policy = policy
         self.padding, self.reads_terminal, self.fills_rewards = padding, reads_terminal, fills_rewards
 
-    def reset(self) -> Any:
-        self.check_observation(observation := self.venv.reset())
+    def after_reset(self, observation: Any) -> Any:
+        self.check_observation(observation := super().after_reset(observation))
         return observation
 
-    def step(self, actions: np.ndarray) -> Any:
-        return self._checked(*self.venv.step(actions))
-
-    def step_wait(self) -> Any:
-        return self._checked(*self.venv.step_wait())
-
-    def _checked(self, observation: Any, rewards: np.ndarray, dones: np.ndarray, infos: Any) -> Any:
+    def _settled(self, observation: Any, rewards: np.ndarray, dones: np.ndarray, infos: Any) -> Any:
+        observation, rewards, dones, infos = super()._settled(observation, rewards, dones, infos)
         if not _seems_finite(observation):
             self.check_observation(observation)
         if not math.isfinite(sum(rewards.tolist())):
             self._check_rewards(rewards, infos)
         for info in infos:
-            if _FINAL in info and not _seems_finite(info[_FINAL]):
+            if FINAL in info and not _seems_finite(info[FINAL]):
                 self._check_final_observation(info)
         return observation, rewards, dones, infos
 
@@ -99,7 +110,7 @@ class VecCheckFinite(VecEnvWrapper):
                     raise self._not_finite("a reward", f"{reward} in environment {env}")
 
     def _check_final_observation(self, info: dict[str, Any]) -> None:
-        if (fault := self._fault(_map(lambda x: np.asarray(x)[None], info[_FINAL]))) is None:
+        if (fault := self._fault(_map(lambda x: np.asarray(x)[None], info[FINAL]))) is None:
             return
         name, index, value = fault
         where = f"{name}{list(index[1:])} is {value} at the end of an episode"
@@ -107,7 +118,7 @@ class VecCheckFinite(VecEnvWrapper):
             raise self._not_finite("an observation", where)
         # Simulators often end an episode because it diverged, and no target reads that state.
         warnings.warn(f"The terminal {where}. It is stored as 0, and not trained on.", stacklevel=2)
-        info[_FINAL] = _map(lambda x: np.nan_to_num(x, posinf=0, neginf=0), info[_FINAL])
+        info[FINAL] = _map(lambda x: np.nan_to_num(x, posinf=0, neginf=0), info[FINAL])
 
     def _fault(self, observations: Any) -> tuple[str, tuple[int, ...], float] | None:
         """The name, index and value of a batch's first entry that is not finite and would reach a network."""
@@ -126,7 +137,7 @@ class VecCheckFinite(VecEnvWrapper):
     @torch.no_grad()
     def _extractor_copes_with(self, observations: Any) -> bool:
         extractor = next((x for x in self.policy.modules() if isinstance(x, BaseFeaturesExtractor)), None)
-        if extractor is None or type(extractor).__module__.startswith("stable_baselines3."):
+        if extractor is None or is_library_code(type(extractor)):
             return False
         tensors = self.policy.obs_to_tensor(observations)[0]
         was_training = extractor.training

@@ -53,11 +53,24 @@ def replacing(path: Any, suffix: str) -> Iterator[Any]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, partial)
-        partial.replace(target)
-    finally:
+    except BaseException:
         partial.unlink(missing_ok=True)
+        raise
+    _put_in_place(partial, target)
+
+
+def _put_in_place(finished: Path, target: Path) -> None:
+    """``finished`` is removed only once ``target`` holds all of it."""
+    try:
+        if target.exists():
+            shutil.copymode(target, finished)
+        finished.replace(target)
+    except OSError:  # as onto a bind mount or, on Windows, onto a file that a reader has open
+        try:
+            shutil.copyfile(finished, target)
+        except OSError as error:
+            raise type(error)(f"{target} cannot be written: {error}. The new file is {finished}.") from error
+        finished.unlink()
 
 
 def _destination(path: Path, suffix: str) -> Path:
@@ -122,9 +135,9 @@ def saved_settings(file: Any, expected: str) -> dict[str, Any]:
     return settings
 
 
-def saved_spaces(settings: dict[str, Any], custom_objects: dict[str, Any] | None) -> dict[str, Any]:
-    entries = {name: settings.get(name) for name in ("observation_space", "action_space")}
-    return json_to_data(json.dumps(entries), custom_objects)
+def opened(settings: dict[str, Any], custom_objects: dict[str, Any] | None, *names: str) -> dict[str, Any]:
+    """Those of ``saved_settings`` that are named, unpickled."""
+    return json_to_data(json.dumps({name: settings.get(name) for name in names}), custom_objects)
 
 
 def check_names(algorithm: type, given: Iterable[str], settings: dict[str, Any]) -> None:

@@ -1,17 +1,20 @@
-"""Integer observations under ``VecNormalize``, which SB3's buffers would truncate once normalized."""
+"""Data as it was before ``VecNormalize``, and final observations."""
 
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
-from rl_plugins.sb3.common.sizes import stores_plain_arrays
+from rl_plugins.sb3.common.rollout_buffers import write_at
+
+FINAL = "terminal_observation"
 
 
 def store_as_floats(buffer: RolloutBuffer, normalizer: VecNormalize) -> None:
-    """A rollout holds normalized observations, in the dtype of its space."""
+    """A rollout holds normalized observations in the dtype of its space, which would truncate them."""
     if not normalizer.norm_obs:
         return
     space = buffer.observation_space
@@ -29,17 +32,47 @@ def _as_floats(space: spaces.Space) -> spaces.Space:
     return space if np.dtype(space.dtype).kind == "f" else spaces.Box(-np.inf, np.inf, space.shape)
 
 
-def mend_final_observations(
-    buffer: ReplayBuffer, normalizer: VecNormalize, infos: list[dict[str, Any]]
-) -> None:
-    """Rewrite those of the newest row, which SB3 has passed through an array of the environment's dtype."""
-    if not normalizer.norm_obs or buffer.optimize_memory_usage or not stores_plain_arrays(type(buffer)):
-        return
+def original_observation(normalizer: VecNormalize | None, latest: Any) -> Any:
+    """The ``latest`` observation, with the parts that were normalized as they were before."""
+    if normalizer is None or not normalizer.norm_obs:
+        return latest
+    original = normalizer.get_original_obs()
+    if isinstance(latest, dict):
+        return latest | {key: original[key] for key in normalizer.norm_obs_keys or ()}
+    return original
+
+
+def original_reward(normalizer: VecNormalize | None, latest: np.ndarray) -> np.ndarray:
+    return normalizer.get_original_reward() if normalizer is not None and normalizer.norm_reward else latest
+
+
+def with_finals(observation: Any, infos: Any, normalizer: VecNormalize | None = None) -> Any:
+    """Where a step led: ``observation``, but the final one where an episode ended.
+
+    With a ``normalizer``, ``observation`` is an original one, and so is the result.
+    """
+    following = deepcopy(observation)
     for env, info in enumerate(infos):
-        if (final := info.get("terminal_observation")) is None:
-            continue
-        arrays: Any = (buffer.next_observations, normalizer.unnormalize_obs(final), normalizer.old_obs)
-        parts = [[x[key] for x in arrays] for key in final] if isinstance(final, dict) else [arrays]
-        for store, value, given in parts:
-            if given.dtype.kind != "f":
-                store[buffer.pos - 1, env] = np.rint(value)
+        if (final := info.get(FINAL)) is not None:
+            write_at(following, env, final if normalizer is None else normalizer.unnormalize_obs(final))
+    return following
+
+
+def require_outermost(normalizer: Any, observation: Any, rewards: np.ndarray | None = None) -> None:
+    """Raise if a wrapper outside ``normalizer`` has changed the latest data that it normalized."""
+    pairs = []
+    if normalizer.norm_obs:
+        expected, keys = normalizer.normalize_obs(normalizer.old_obs), normalizer.norm_obs_keys
+        given = observation if isinstance(observation, dict) else {}
+        parts = [(given.get(key, ()), expected[key]) for key in keys] if keys else [(observation, expected)]
+        pairs += [("observations", *part) for part in parts]
+    if normalizer.norm_reward and rewards is not None:
+        pairs.append(("rewards", rewards, normalizer.normalize_reward(normalizer.old_reward)))
+    for what, found, normalized in pairs:
+        if np.shape(found) != normalized.shape or not np.array_equal(found, normalized, equal_nan=True):
+            raise ValueError(
+                f"A wrapper outside VecNormalize changes the {what}. A replay buffer holds them as they were "
+                "before VecNormalize, and so would miss that change: put VecNormalize outermost, as in "
+                "VecNormalize(VecFrameStack(env, n)). On the command line, replace frame_stack by "
+                "env_wrapper: [{gymnasium.wrappers.FrameStackObservation: {stack_size: n}}]."
+            )

@@ -8,20 +8,24 @@ import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.save_util import save_to_pkl
 from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
 from rl_plugins._stock import are_library_code
-from rl_plugins.sb3.common import files, replay
+from rl_plugins.sb3.common import drop_in, files, replay
 from rl_plugins.sb3.common.algorithm import Algorithm
-from rl_plugins.sb3.common.normalization import mend_final_observations
+from rl_plugins.sb3.common.columns import Column
+from rl_plugins.sb3.common.masks import mask_size
+from rl_plugins.sb3.common.normalization import original_observation, original_reward, with_finals
 from rl_plugins.sb3.common.policy import prefer_fast_steps
 from rl_plugins.sb3.common.replay_buffers import Draw, IndexedReplayBuffer
 from rl_plugins.sb3.common.settings import COUNT, FREQUENCY, FROM_1, NUMBER, UNIT, WHOLE, setting
 from rl_plugins.sb3.common.sizes import check_replay_sizes
 
 Self = TypeVar("Self", bound="OffPolicy")
+_NEXT_MASK = ("next", "action_mask")
 
 
 class OffPolicy(Algorithm, OffPolicyAlgorithm):
@@ -45,10 +49,6 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
 
     # What an algorithm may define
 
-    def _policy_arguments(self) -> dict[str, Any]:
-        """What the policy takes beside ``policy_kwargs``."""
-        return {}
-
     def _prioritization(self) -> replay.Prioritization | None:
         return None
 
@@ -71,6 +71,9 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
                 stacklevel=2,
             )
 
+    def _check_options(self) -> dict[str, Any]:
+        return super()._check_options() | {"stores_originals": True}
+
     def _check_sizes(self) -> None:
         check_replay_sizes(self)
 
@@ -92,7 +95,13 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
 
     def _own_buffer(self) -> Any:
         """The replay buffer, adopted again if it or the settings were changed on the live model."""
-        wanted = (self.n_steps, self.gamma, self._prioritization(), self._buffer_settings())
+        wanted = (
+            self.n_steps,
+            self.gamma,
+            self._prioritization(),
+            self._buffer_settings(),
+            self._masks_from_env,
+        )
         if self._adopted != (self.replay_buffer, wanted):
             self._adopt_buffer(self.replay_buffer)
             self._adopted = (self.replay_buffer, wanted)
@@ -105,13 +114,27 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
         )
         if isinstance(buffer, IndexedReplayBuffer):
             self._declare_columns(buffer)
+            if self._masks_from_env:  # steps that were stored without a mask allow every action
+                size = mask_size(self.action_space)
+                column = Column(_NEXT_MASK, bool, (size,), lambda infos: np.ones((len(infos), size), bool))
+                buffer.declare(next_action_masks=column)
+        elif self._masks_from_env:
+            warnings.warn(
+                f"A {type(buffer).__name__} cannot keep the environment's action masks: actions obey them, "
+                "but targets do not. Put the mask in the observation, and pass action_mask_key.",
+                stacklevel=2,
+            )
         self.replay_buffer = buffer
+
+    @property
+    def _stores_masks(self) -> bool:
+        return self._masks_from_env and "next_action_masks" in getattr(self.replay_buffer, "columns", ())
 
     def save_replay_buffer(self, path: Any) -> None:
         """As in SB3. If this fails or is cut short, a file that was at ``path`` is still whole."""
         vars(self.replay_buffer)["format_version"] = files.FORMAT_VERSION
         with files.replacing(path, "pkl") as file:
-            super().save_replay_buffer(file)
+            save_to_pkl(file, drop_in.buffer_for_saving(self.replay_buffer), self.verbose)
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
         """Load a buffer saved by this package or by SB3. If it does not fit, the current one is kept."""
@@ -261,17 +284,20 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
         dones: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        if self._vec_normalize_env is None and type(new_obs) is np.ndarray and not np.count_nonzero(dones):
-            # The usual step has no final observation to put in, and so needs none of SB3's copying.
-            replay_buffer.add(self._last_obs, new_obs, buffer_action, reward, dones, infos)
-            self._last_original_obs, self._last_obs = self._last_obs, new_obs
-        else:
-            super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
-        if self._vec_normalize_env is not None:
-            mend_final_observations(replay_buffer, self._vec_normalize_env, infos)
-        if self._last_columns:
+        normalizer = self._vec_normalize_env
+        before = self._last_obs if normalizer is None else self._last_original_obs
+        now = original_observation(normalizer, new_obs)
+        following = with_finals(now, infos, normalizer) if np.count_nonzero(dones) else now
+        if isinstance(now, dict):  # SB3's buffer reshapes parts within the dicts that it is given
+            before, following = dict(before), dict(following)  # type: ignore[arg-type]
+        replay_buffer.add(before, following, buffer_action, original_reward(normalizer, reward), dones, infos)
+        self._last_obs, self._last_original_obs = new_obs, before if normalizer is None else now
+        if self._stores_masks:
+            found = self._checked_for(self.env).next_masks(dones, infos)  # type: ignore[arg-type]
+            replay_buffer.complete_newest({_NEXT_MASK: found})
+        if self._last_columns and isinstance(replay_buffer, IndexedReplayBuffer):
             replay_buffer.complete_newest(self._last_columns)
-            self._last_columns = None
+        self._last_columns = None
         self._on_stored(infos)
 
     # Training

@@ -15,6 +15,8 @@ from torch.optim import Optimizer
 from rl_plugins.learner.gradients import members
 from rl_plugins.learner.graph.internals import set_mode as set_mode
 from rl_plugins.modules import Agent
+from rl_plugins.sb3.common.extractors import make_extractor
+from rl_plugins.sb3.common.masks import as_mask, mask_in, valid_mask
 from rl_plugins.sb3.common.tensors import count_observations, observation_tensors
 
 Observation = np.ndarray | dict[str, np.ndarray]
@@ -25,14 +27,14 @@ _FASTEST = {torch.optim.Adam: "fused", torch.optim.AdamW: "fused", torch.optim.R
 class AgentPolicy(BasePolicy):
     """A policy that acts through ``agent``. The ``state`` of ``predict`` is the agent's, as arrays."""
 
+    action_mask_key: str | None = None
+    action_mask = mask_in
+    make_features_extractor = make_extractor
+
     @property
     def agent(self) -> Agent:
         """The agent on this policy's present networks and settings."""
         raise NotImplementedError
-
-    def action_mask(self, observation: Any) -> Tensor | None:
-        """The valid actions, if the observation says."""
-        return None
 
     def env_actions(self, actions: np.ndarray) -> np.ndarray:
         """A batch of the agent's actions, as the environment takes them."""
@@ -41,31 +43,16 @@ class AgentPolicy(BasePolicy):
             actions = self.unscale_action(actions.reshape(-1, *space.shape))
         return clip_actions(actions, space)
 
-    @torch.no_grad()
     def predict(
         self,
         observation: Observation,
         state: State | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
+        action_masks: Any = None,
     ) -> tuple[np.ndarray, State]:
         """The action, and the ``state`` to pass in at the next step. ``state=None`` starts an episode."""
-        if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
-            raise ValueError(
-                "predict() got the (observation, info) pair of env.reset(); pass the observation."
-            )
-        if self.training:
-            self.set_training_mode(False)
-        agent, (tensors, vectorized) = self.agent, self.obs_to_tensor(observation)
-        n = count_observations(tensors)
-        starts = np.zeros(n, bool) if episode_start is None else np.asarray(episode_start, bool).reshape(-1)
-        if len(starts) != n and (starts.any() or len(starts) != 1):
-            raise ValueError(f"There are {n} observations and {len(starts)} episode_start flags.")
-        is_first = torch.as_tensor(np.resize(starts, n) | (state is None), device=self.device)
-        carried = self._read_state(agent, state, n)
-        action, carried, _ = agent.act(tensors, carried, is_first, deterministic, self.action_mask(tensors))
-        actions = self.env_actions(action.cpu().numpy())
-        return actions if vectorized else actions.squeeze(0), tuple(part.cpu().numpy() for part in carried)
+        return predict(self, self.agent, observation, state, episode_start, deterministic, action_masks)
 
     @torch.no_grad()
     def observe(
@@ -128,6 +115,38 @@ class AgentPolicy(BasePolicy):
 
     def forward(self, observation: Any, deterministic: bool = False) -> Tensor:
         return self._predict(observation, deterministic)
+
+
+@torch.no_grad()
+def predict(
+    policy: Any,
+    agent: Agent,
+    observation: Observation,
+    state: State | None,
+    episode_start: np.ndarray | None,
+    deterministic: bool,
+    action_masks: Any,
+) -> tuple[np.ndarray, Any]:
+    """``agent`` behind SB3's ``predict``. Only an ``AgentPolicy``'s may have a state."""
+    if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
+        raise ValueError("predict() got the (observation, info) pair of env.reset(); pass the observation.")
+    if policy.training:
+        policy.set_training_mode(False)
+    tensors, vectorized = policy.obs_to_tensor(observation)
+    n, is_ours = count_observations(tensors), isinstance(policy, AgentPolicy)
+    starts = np.zeros(n, bool) if episode_start is None else np.asarray(episode_start, bool).reshape(-1)
+    if len(starts) != n and (starts.any() or len(starts) != 1):
+        raise ValueError(f"There are {n} observations and {len(starts)} episode_start flags.")
+    is_first = torch.as_tensor(np.resize(starts, n) | (state is None), device=policy.device)
+    mask = policy.action_mask(tensors) if hasattr(policy, "action_mask") else None
+    if action_masks is not None:
+        given = as_mask(action_masks, policy.action_space, n).to(policy.device)
+        mask = given if mask is None else valid_mask(mask & given, policy.action_space)
+    carried = policy._read_state(agent, state, n) if is_ours else ()
+    action, carried, _ = agent.act(tensors, carried, is_first, deterministic, mask)
+    actions = policy.env_actions(action.cpu().numpy()) if is_ours else action.cpu().numpy()
+    following = tuple(part.cpu().numpy() for part in carried) if is_ours else state
+    return actions if vectorized else actions.squeeze(0), following
 
 
 def require_indices(state: np.ndarray, n: int) -> None:

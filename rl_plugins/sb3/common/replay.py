@@ -1,5 +1,6 @@
 """Making one of SB3's replay buffers a model's own, resuming into it, and turning samples into batches."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,10 +39,16 @@ def adopted(
         buffer = as_indexed(buffer)
     if isinstance(buffer, IndexedReplayBuffer):
         buffer.configure(*window, priorities and priorities[:2])
-    elif priorities or needs_columns or model.n_steps not in (1, getattr(buffer, "n_steps", 1)):
+    elif priorities or needs_columns:
         raise TypeError(
-            f"A {type(buffer).__name__} cannot give {type(model).__name__} priorities, n-step returns or "
-            "columns of its own. Do without those (n_steps=1), or leave replay_buffer_class unset."
+            f"A {type(buffer).__name__} cannot give {type(model).__name__} priorities or columns of its own. "
+            "Do without those, or leave replay_buffer_class unset."
+        )
+    elif model.n_steps not in (1, getattr(buffer, "n_steps", 1)):
+        warnings.warn(
+            f"`n_steps={model.n_steps}` is ignored because a custom `replay_buffer_class` "
+            f"(`{type(buffer).__name__}`) was passed. Set any window in replay_buffer_kwargs.",
+            stacklevel=2,
         )
     return buffer
 

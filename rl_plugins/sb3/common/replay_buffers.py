@@ -130,7 +130,9 @@ class IndexedReplayBuffer(ReplayBuffer):
     def columns_at(self, draw: Draw) -> dict[Any, np.ndarray]:
         """The columns that a loss reads, and any importance weights, by their keys in a batch."""
         found = {
-            x.key: getattr(self, name)[draw.first] for name, x in self.columns.items() if x.key is not None
+            x.key: getattr(self, name)[draw.last if x.key[0] == "next" else draw.first]
+            for name, x in self.columns.items()
+            if x.key is not None
         }
         return found if draw.importance is None else {"priority_weight": draw.importance, **found}
 
@@ -191,7 +193,9 @@ class IndexedReplayBuffer(ReplayBuffer):
         if self.n_steps > 1:
             last = slots[np.arange(len(slots)), draw.length - 1]
             rewards = draw.total(torch.from_numpy(rewards[..., None]))  # type: ignore[assignment]
-            discounts = n_step_discount(torch.from_numpy(draw.length[:, None]).double(), self.gamma).float()
+            discounts = n_step_discount(
+                torch.from_numpy(draw.length[:, None].astype(float)), self.gamma
+            ).float()
         parts = (
             self._normalize_obs(self._observations_in(first), env),
             _take(self.actions, first),

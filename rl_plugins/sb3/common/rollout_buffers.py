@@ -1,8 +1,10 @@
 """SB3's rollout buffers, with true next observations and declared columns."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from tensordict import TensorDict
@@ -70,7 +72,9 @@ class TransitionBuffer(RolloutBuffer):
         shape, space, device = (self.buffer_size, self.n_envs), self.observation_space, self.device
         arrays: dict[Any, Any] = {
             **observation_leaves(observation_tensors(self.observations, space, shape, device)),
-            "action": self.actions if isinstance(self.action_space, spaces.Box) else self.actions[..., 0],
+            "action": self.actions[..., 0]
+            if isinstance(self.action_space, spaces.Discrete)
+            else self.actions,
             **{column.key: getattr(self, name) for name, column in self.columns.items() if column.key},
             "is_init": self.episode_starts > 0,
             **observation_leaves(observation_tensors(self.next_observations, space, shape, device), "next"),
@@ -93,6 +97,28 @@ class DictTransitionBuffer(TransitionBuffer, DictRolloutBuffer):
     """For Dict observations."""
 
 
+def sequences(rollout: FlatBatch, size: int | None, length: int) -> Iterator[FlatBatch]:
+    """One epoch over a ``[time, env]`` rollout, in minibatches ``[time, sequence]`` of ``size`` steps.
+
+    They are made of runs of ``length`` steps, cut at new places in each epoch. Their entry ``continues``
+    marks each step that follows the one above it within an episode.
+    """
+    n_steps, n_envs = rollout.shape
+    total = n_steps * n_envs
+    size = size or total
+    length = min(length, size, n_steps)
+    order = torch.arange(total).roll(int(torch.randint(length, ())) if length < n_steps else 0)
+    runs = order.split(length)
+    order = torch.cat([runs[i] for i in torch.randperm(len(runs)).tolist()])
+    for chosen in order.to(rollout.leaves["is_init"].device).split(size):
+        n = len(chosen)
+        rows = chosen.reshape(-1, next(k for k in range(min(length, n), n + 1) if n % k == 0)).T.contiguous()
+        time, env = rows % n_steps, rows // n_steps
+        leaves = {key: leaf[time, env] for key, leaf in rollout.leaves.items()}
+        leaves["continues"] = (rows == rows.roll(1, 0) + 1) & (time > 0) & ~leaves["is_init"]
+        yield FlatBatch(leaves, tuple(rows.shape))
+
+
 def add_to(buffer: RolloutBuffer, step: Step, values: Tensor, log_probs: Tensor) -> None:
     """``buffer.add``, without the copies that SB3's own makes first: a tenth of PPO's time."""
     if not is_untouched(buffer, RolloutBuffer):
@@ -111,4 +137,6 @@ def write_at(store: Any, index: Any, observation: Any) -> None:
         for key, part in store.items():
             write_at(part, index, observation[key])
     else:
-        store[index] = np.reshape(observation, store[index].shape)
+        value = np.reshape(observation, store[index].shape)
+        # Undoing VecNormalize leaves whole numbers a little off.
+        store[index] = np.rint(value) if value.dtype.kind == "f" != store.dtype.kind else value

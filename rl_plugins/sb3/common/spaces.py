@@ -26,7 +26,9 @@ def tidy_observation_space(space: spaces.Space) -> spaces.Space:
     """``space`` itself if SB3 takes it. A Tuple becomes a Dict, indices start at 0, a scalar gets an axis."""
     if (parts := parts_of(space)) is None:
         return _tidy_array_space(space)
-    tidy = {_module_name(key): _tidy_array_space(part) for key, part in parts.items()}
+    tidy = {module_name(key): _tidy_array_space(part) for key, part in parts.items()}
+    if len(tidy) < len(parts):
+        raise ValueError(f"Two keys of {list(parts)} are the same as text with _ for each dot: rename one.")
     if all(tidy.get(key) is part for key, part in parts.items()):
         return space
     return spaces.Dict(list(tidy.items()))
@@ -40,7 +42,7 @@ def space_of_own_extractor(env: Any, policy_kwargs: dict[str, Any] | None) -> sp
     space: Any = getattr(env, "observation_space", None)
     parts = dict(space.spaces) if isinstance(space, spaces.Dict) else {"": space}
     only_lacks_axes = all(
-        key == _module_name(key) and (isinstance(part, spaces.Box) or tidy_observation_space(part) is part)
+        key == module_name(key) and (isinstance(part, spaces.Box) or tidy_observation_space(part) is part)
         for key, part in parts.items()
     )
     return space if only_lacks_axes else None
@@ -68,15 +70,15 @@ def _tidy_array_space(space: spaces.Space) -> spaces.Space:
     return space
 
 
-def _module_name(key: Any) -> str:
-    """Each part's network is a submodule of this name."""
+def module_name(key: Any) -> str:
+    """The key of a tidy Dict. Each part's network is a submodule of this name."""
     return str(key).replace(".", "_")
 
 
 def tidy_observation(observation: Any, space: spaces.Space) -> Any:
     """An observation of ``space``, or a batch of them, as one of ``tidy_observation_space(space)``."""
     if (parts := parts_of(space)) is not None:
-        return {_module_name(key): tidy_observation(observation[key], part) for key, part in parts.items()}
+        return {module_name(key): tidy_observation(observation[key], part) for key, part in parts.items()}
     array = np.array(observation)  # a copy: tidy observations are told from the others by identity
     if isinstance(space, spaces.Discrete):
         return np.asarray(array.astype(np.int64) - space.start)

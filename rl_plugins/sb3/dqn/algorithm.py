@@ -10,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy
-from torch import nn
+from torch import Tensor, nn
 
 from rl_plugins.functional import anneal
 from rl_plugins.learner.graph.cache import Mode
@@ -19,10 +19,12 @@ from rl_plugins.modules.agents.values import GreedyAgent
 from rl_plugins.objectives import DQNLoss
 from rl_plugins.objectives._networks import LiveNetwork
 from rl_plugins.sb3.common.arguments import by_name, pass_on
+from rl_plugins.sb3.common.masks import as_mask, batch_key, random_actions
 from rl_plugins.sb3.common.off_policy import OffPolicy
 from rl_plugins.sb3.common.policy import State
 from rl_plugins.sb3.common.replay import Prioritization
-from rl_plugins.sb3.common.settings import DISTANCE, POSITIVE, SCALE, UNIT, WEIGHT, one_of, setting
+from rl_plugins.sb3.common.settings import DISTANCE, FROM_0, SCALE, UNIT, WEIGHT, one_of, setting
+from rl_plugins.sb3.common.spaces import module_name
 from rl_plugins.sb3.dqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 
 
@@ -46,6 +48,7 @@ class DQN(OffPolicy, stable_baselines3.DQN):
         loss_function: ``"smooth_l1"`` (Huber), ``"l2"`` or ``"l1"``.
         exploration_decay: ``"linear"`` or ``"exponential"``.
         action_mask_key: the part of a Dict observation that marks the valid actions.
+        use_masking: whether to obey the environment's ``action_masks()``, if it has that.
         candidate_key: the part that holds one row of features per action, each scored by the same network.
         max_grad_value: the largest gradient entry, or None.
         compile: True runs updates and acting as compiled graphs, and ``"trace"`` as traced ones.
@@ -62,7 +65,8 @@ class DQN(OffPolicy, stable_baselines3.DQN):
 
     exploration_initial_eps = setting(UNIT)
     exploration_final_eps = setting(UNIT)
-    exploration_fraction = setting(POSITIVE)
+    exploration_fraction = setting(FROM_0)
+    target_update_interval = setting(FROM_0)
     exploration_decay: str = setting(one_of("linear", "exponential"), on_change="_schedule_exploration")
     double: bool = setting()
     loss_function: str = setting(DISTANCE)
@@ -72,7 +76,6 @@ class DQN(OffPolicy, stable_baselines3.DQN):
     prioritized_eps: float = setting(SCALE)
     dueling: bool = setting(fixed=True)
     noisy: bool = setting(fixed=True)
-    action_mask_key: str | None = setting(fixed=True)
     candidate_key: str | None = setting(fixed=True)
 
     def __init__(
@@ -114,6 +117,7 @@ class DQN(OffPolicy, stable_baselines3.DQN):
         loss_function: str = "smooth_l1",
         exploration_decay: str = "linear",
         action_mask_key: str | None = None,
+        use_masking: bool = True,
         candidate_key: str | None = None,
         max_grad_value: float | None = None,
         compile: Mode = False,
@@ -136,7 +140,13 @@ class DQN(OffPolicy, stable_baselines3.DQN):
         )
 
     def _policy_additions(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _POLICY_ADDITIONS if getattr(self, name)}
+        keys = {"action_mask_key": self._mask_key, "candidate_key": self._candidate_key}
+        flags = {name: True for name in ("dueling", "noisy") if getattr(self, name)}
+        return flags | {name: key for name, key in keys.items() if key is not None}
+
+    @property
+    def _candidate_key(self) -> str | None:
+        return None if self.candidate_key is None else module_name(self.candidate_key)
 
     def _policy_arguments(self) -> dict[str, Any]:
         additions, base = self._policy_additions(), self.policy_aliases["MlpPolicy"]
@@ -154,7 +164,7 @@ class DQN(OffPolicy, stable_baselines3.DQN):
         return Prioritization(self.prioritized_alpha, self.prioritized_eps, self.prioritized_beta)
 
     def _check_options(self) -> dict[str, Any]:
-        return {"padding": (self.candidate_key, self.action_mask_key)}
+        return super()._check_options() | {"padding": (self._candidate_key, self._mask_key)}
 
     def _loss_parts(self) -> dict[str, Any]:
         return {
@@ -163,16 +173,23 @@ class DQN(OffPolicy, stable_baselines3.DQN):
             "target": self.q_net_target,
             "noisy": self.noisy,
             "mask_key": self.action_mask_key,
+            "stores_masks": self._stores_masks,
             "loss_function": self.loss_function,
             "double_dqn": self.double,
         }
 
     @staticmethod
     def _build_loss(  # type: ignore[override]
-        kind: type[DQNLoss], network: Any, target: Any, noisy: bool, mask_key: str | None, **settings: Any
+        kind: type[DQNLoss],
+        network: Any,
+        target: Any,
+        noisy: bool,
+        mask_key: str | None,
+        stores_masks: bool,
+        **settings: Any,
     ) -> DQNLoss:
         live = LiveNetwork(network, ["observation"], ["action_value"], target, noisy=noisy)
-        return kind(live, action_mask_key=mask_key and ("observation", mask_key), **settings)
+        return kind(live, action_mask_key=batch_key(mask_key, stores_masks), **settings)
 
     def _on_step(self) -> None:
         """SB3 counts the target's interval in environment steps, not in updates."""
@@ -187,31 +204,24 @@ class DQN(OffPolicy, stable_baselines3.DQN):
         """Take ``gradient_steps`` updates, each on a new sample."""
         self._record_means(self._train_on_replay(gradient_steps, batch_size), {"loss": "loss"})
 
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
-        normalizer = self._vec_normalize_env
-        if normalizer and normalizer.norm_obs and self.action_mask_key in (normalizer.norm_obs_keys or ()):
-            raise ValueError(
-                f"VecNormalize would rescale the mask: leave {self.action_mask_key!r} out of norm_obs_keys."
-            )
-        return super()._setup_learn(*args, **kwargs)
-
     def _agent(self) -> Agent:
         return self.policy.agent if isinstance(self.policy, MlpPolicy) else GreedyAgent(self.policy.q_net)
 
     def _acting_module(self) -> nn.Module:
         return self.policy.q_net
 
-    def _action_mask(self, observation: Any) -> torch.Tensor | None:
-        return None if self.action_mask_key is None else self.policy.action_mask(observation)
-
-    def _predict(  # type: ignore[override]
-        self, observation: Any, state: State | None, episode_start: np.ndarray | None, deterministic: bool
+    def _predict(
+        self, observation: Any, state: Any, episode_start: Any, deterministic: bool, action_masks: Any
     ) -> tuple[np.ndarray, State | None]:
         """Unless ``deterministic``, each environment explores on its own."""
-        actions, state = self.policy.predict(observation, state, episode_start, deterministic)
-        if deterministic:
+        actions, state = super()._predict(observation, state, episode_start, deterministic, action_masks)
+        if deterministic or not (exploring := self._draw_explorers(actions.size)):
             return actions, state
-        return self._explore(observation, actions, self._draw_explorers(actions.size)), state
+        mask = self._action_mask(observation)
+        if action_masks is not None:
+            given = as_mask(action_masks, self.action_space, actions.size)
+            mask = given if mask is None else mask & given
+        return self._explore(actions, exploring, mask), state
 
     def _draw_explorers(self, n: int) -> list[int]:
         """The environments that take a random action."""
@@ -229,29 +239,32 @@ class DQN(OffPolicy, stable_baselines3.DQN):
             exploring = self._draw_explorers(self.n_envs)
             is_needed = len(exploring) < self.n_envs or self._acts_at_every_step()
             actions = self._agent_actions() if is_needed else np.zeros(self.n_envs, np.int64)
-            actions = self._explore(self._last_obs, actions, exploring)
+            if exploring:
+                actions = self._explore(actions, exploring, self._present_mask())
         else:
-            actions, self._last_state = self.predict(
-                self._last_obs, self._last_state, self._last_episode_starts
-            )
+            actions, self._last_state = self._predict_at_last(self._last_state)
         return actions, actions
+
+    def _predict_at_last(self, state: State | None) -> tuple[np.ndarray, State | None]:
+        """Through ``predict``, which a user may have overridden with SB3's signature."""
+        inputs: Any = (self._last_obs, state, self._last_episode_starts)
+        if not self._masks_from_env:
+            return self.predict(*inputs)
+        with self.masks_from(self.env):
+            return self.predict(*inputs)
 
     def _acts_at_every_step(self) -> bool:
         """Whether the agent runs even if every environment takes a random action."""
         return self.noisy
 
     def _warm_up_action(self) -> np.ndarray:
-        return self._explore(self._last_obs, np.zeros(self.n_envs, np.int64), range(self.n_envs))
+        return self._explore(np.zeros(self.n_envs, np.int64), range(self.n_envs), self._present_mask())
 
-    def _explore(self, observation: Any, actions: np.ndarray, chosen: Sequence[int]) -> np.ndarray:
-        """Draws from the action space as SB3 does, so that one seed gives the same run in both."""
-        if not chosen:
-            return actions
-        flat = actions.reshape(-1).copy()
-        mask = self._action_mask(observation)
-        masks = None if mask is None else mask.reshape(len(flat), -1).numpy()
-        for env in chosen:
-            flat[env] = self.action_space.sample(None if masks is None else masks[env].astype(np.int8))
+    def _explore(self, actions: np.ndarray, chosen: Sequence[int], mask: Tensor | None) -> np.ndarray:
+        """``actions``, with a random one for each of the ``chosen`` environments."""
+        flat, rows = actions.reshape(-1).copy(), list(chosen)
+        masks = None if mask is None else mask.reshape(len(flat), -1)[rows]
+        flat[rows] = random_actions(self.action_space, len(rows), masks)
         return flat.reshape(actions.shape)
 
     def _record_diagnostics(self) -> None:
@@ -273,4 +286,5 @@ class _Exploration:
         self.start, self.end, self.fraction, self.decay = start, end, fraction, decay
 
     def __call__(self, progress_remaining: float) -> float:
-        return anneal(self.start, self.end, (1 - progress_remaining) / self.fraction, self.decay)
+        progress = (1 - progress_remaining) / self.fraction if self.fraction else 1.0
+        return anneal(self.start, self.end, progress, self.decay)

@@ -86,6 +86,9 @@ class MlpPolicy(AgentPolicy, policies.MlpPolicy):
 
     @property
     def agent(self) -> Agent:
+        return self._agent_with(self.make_safe)
+
+    def _agent_with(self, make_safe: Callable[[EnsembleAgent], Agent] | None) -> Agent:
         rule = self.rule
         if not self.bounded:
             pool: Any = "mean" if rule == "mean" else "vote"
@@ -93,9 +96,9 @@ class MlpPolicy(AgentPolicy, policies.MlpPolicy):
         agent = EnsembleAgent(self.q_net, True, "mean", bound=BOUND_RULES[rule])
         if rule != "safe":
             return self._with_noise(agent)
-        if self.make_safe is None:
+        if make_safe is None:
             raise RuntimeError("Safe acting needs the GP: load the whole GPBoundedDQN, not its policy alone.")
-        return self._with_noise(self.make_safe(agent))
+        return self._with_noise(make_safe(agent))
 
     def act(self, observation: Any, state: Tensor, is_first: Tensor, deterministic: bool) -> Sequence[Tensor]:
         """The actions and the members, for a batch of observation tensors."""

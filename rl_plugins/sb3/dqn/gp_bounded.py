@@ -19,6 +19,7 @@ from rl_plugins.modules import Agent, RewardModel
 from rl_plugins.modules.agents.values import EnsembleAgent, SafeAgent
 from rl_plugins.modules.reward_model import RAW_IMAGE_ERROR, looks_like_image
 from rl_plugins.sb3.common.arguments import pass_on
+from rl_plugins.sb3.common.extractors import build_extractor
 from rl_plugins.sb3.common.policy import Features, Observation
 from rl_plugins.sb3.common.replay_buffers import Draw, IndexedReplayBuffer
 from rl_plugins.sb3.common.settings import NUMBER, setting
@@ -125,8 +126,8 @@ class GPBoundedDQN(EnsembleDQN):
         parts = list(space.values()) if isinstance(space, spaces.Dict) else [space]
         if any(looks_like_image(len(part.shape or ()), part.dtype == np.uint8) for part in parts):
             raise ValueError(RAW_IMAGE_ERROR)
-        extractor = CombinedExtractor(space) if isinstance(space, spaces.Dict) else FlattenExtractor(space)
-        return Features(space, extractor, False)
+        kind = CombinedExtractor if isinstance(space, spaces.Dict) else FlattenExtractor
+        return Features(space, build_extractor(kind, space, {}), False)
 
     def _raw_tensors(self, observation: Any, shape: tuple[int, ...]) -> Any:
         return observation_tensors(observation, self.observation_space, shape, "cpu")
@@ -178,6 +179,13 @@ class GPBoundedDQN(EnsembleDQN):
         epsilon = 1.0 if self.num_timesteps < self.learning_starts else self.exploration_rate
         return SafeAgent(ensemble, self._reward_bounds, self._require_threshold(), epsilon)
 
+    def _exported_agent(self, raw_observation: Any) -> Agent:
+        def bounds(_normalized: Any, shape: torch.Size) -> tuple[Tensor, Tensor]:
+            return self.reward_model.action_bounds(raw_observation, self.beta, shape)
+
+        self._pass_on_rule()
+        return self.policy._agent_with(lambda inner: SafeAgent(inner, bounds, self._require_threshold(), 0.0))
+
     def _reward_bounds(self, observation: Any, shape: torch.Size) -> tuple[Tensor, Tensor]:
         raw = self._raw_tensors(observation, shape)
         if self._vec_normalize_env is not None:
@@ -192,11 +200,11 @@ class GPBoundedDQN(EnsembleDQN):
     def _warm_up_action(self) -> np.ndarray:
         if self.act != "safe":
             return super()._warm_up_action()
-        return self.predict(self._last_obs)[0]  # type: ignore[arg-type]
+        return self._predict_at_last(None)[0]
 
-    def _explore(self, observation: Any, actions: np.ndarray, chosen: Sequence[int]) -> np.ndarray:
+    def _explore(self, actions: np.ndarray, chosen: Sequence[int], mask: Tensor | None) -> np.ndarray:
         """Safe acting does its own exploring: a uniformly random action could be anything."""
-        return actions if self.act == "safe" else super()._explore(observation, actions, chosen)
+        return actions if self.act == "safe" else super()._explore(actions, chosen, mask)
 
     def _as_tensors(self, observation: Observation) -> Any:
         return self.policy.obs_to_tensor(self._tidy(observation))[0]

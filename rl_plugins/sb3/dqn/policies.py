@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from rl_plugins.modules import Agent, q_network
 from rl_plugins.modules.agents.values import GreedyAgent, NoisyAgent
+from rl_plugins.sb3.common.extractors import build_extractor, make_extractor
 from rl_plugins.sb3.common.policy import Features, set_mode
 from rl_plugins.sb3.dqn.networks import ObservationLayout, QNetwork
 
@@ -24,6 +25,7 @@ class MlpPolicy(DQNPolicy):
     """SB3's ``DQNPolicy``, to the letter until one of the keyword additions is used. ``DQN`` sets those."""
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
+    make_features_extractor = make_extractor
 
     def __init__(
         self,
@@ -75,10 +77,10 @@ class MlpPolicy(DQNPolicy):
     def _make_features(self, as_index: bool = False) -> Features | None:
         if (space := self.layout.context_space) is None:
             return None
-        extractor = (
-            None if as_index else self.features_extractor_class(space, **self.features_extractor_kwargs)
+        kind, options = self.features_extractor_class, self.features_extractor_kwargs
+        return Features(
+            space, None if as_index else build_extractor(kind, space, options), self.normalize_images
         )
-        return Features(space, extractor, self.normalize_images)
 
     @property
     def agent(self) -> Agent:
@@ -102,13 +104,13 @@ class MlpPolicy(DQNPolicy):
         vars(self)["training"] = mode
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return {
-            **super()._get_constructor_parameters(),
+        additions = {
             "dueling": self.dueling,
             "noisy": self.noisy,
             "action_mask_key": self.layout.mask_key,
             "candidate_key": self.layout.candidate_key,
         }
+        return super()._get_constructor_parameters() | {name: x for name, x in additions.items() if x}
 
 
 class CnnPolicy(MlpPolicy):

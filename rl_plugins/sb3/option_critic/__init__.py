@@ -3,5 +3,15 @@
 from rl_plugins.sb3.option_critic.algorithm import OptionCritic
 from rl_plugins.sb3.option_critic.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from rl_plugins.sb3.option_critic.proximal import ProximalOptionCritic
+from rl_plugins.sb3.option_critic.recurrent import CnnLstmPolicy, MlpLstmPolicy, MultiInputLstmPolicy
 
-__all__ = ["CnnPolicy", "MlpPolicy", "MultiInputPolicy", "OptionCritic", "ProximalOptionCritic"]
+__all__ = [
+    "CnnLstmPolicy",
+    "CnnPolicy",
+    "MlpLstmPolicy",
+    "MlpPolicy",
+    "MultiInputLstmPolicy",
+    "MultiInputPolicy",
+    "OptionCritic",
+    "ProximalOptionCritic",
+]

@@ -21,7 +21,7 @@ _FALLING_RATE = LinearSchedule(2e-3, 1e-5, 1.0)
 class OptionCritic(OptionCollection):
     """Option-Critic (Bacon, Harb and Precup 2017) with a deliberation cost (Harb et al. 2018).
 
-    Actions are ``Discrete`` or a ``Box``.
+    Actions are ``Discrete``, ``MultiDiscrete`` or a ``Box``.
     ``predict`` returns the active option as its state: pass that back in, with ``episode_start``.
 
     Args:
@@ -38,6 +38,8 @@ class OptionCritic(OptionCollection):
         tau: how far the target network moves at each of its updates.
         target_update_interval: gradient updates between those of the target network.
         max_grad_norm: the largest gradient norm, or None.
+        action_mask_key: the part of a Dict observation that marks the valid actions.
+        use_masking: whether to obey the environment's ``action_masks()``, if it has that.
         max_grad_value: the largest gradient entry, or None.
         compile: True runs updates and acting as compiled graphs, and ``"trace"`` as traced ones.
 
@@ -70,6 +72,8 @@ class OptionCritic(OptionCollection):
         tau: float = 1.0,
         target_update_interval: int = 4,
         max_grad_norm: float | None = None,
+        action_mask_key: str | None = None,
+        use_masking: bool = True,
         max_grad_value: float | None = None,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
@@ -86,8 +90,10 @@ class OptionCritic(OptionCollection):
         return {**super()._loss_parts(), "target": self.policy.network_target}
 
     @staticmethod
-    def _build_loss(network: Any, target: Any, keys: Any, state_value: str) -> OptionCriticLoss:  # type: ignore[override]
-        loss = OptionCriticLoss(LiveNetwork(network, ["observation"], keys, target), state_value=state_value)
+    def _build_loss(  # type: ignore[override]
+        network: Any, target: Any, inputs: Any, outputs: Any, state_value: str
+    ) -> OptionCriticLoss:
+        loss = OptionCriticLoss(LiveNetwork(network, inputs, outputs, target), state_value=state_value)
         loss.make_value_estimator(ValueEstimators.TDLambda)
         return loss
 
@@ -97,7 +103,11 @@ class OptionCritic(OptionCollection):
     def train(self) -> None:
         """One update on the rollout."""
         with self._updating():
-            self._update(self.rollout_buffer.as_batch())
+            rollout = self.rollout_buffer.as_batch()
+            if (memory := self.policy.memory) is not None:
+                time = torch.arange(rollout.shape[0], device=self.device).unsqueeze(-1)
+                rollout.leaves["continues"] = (time % memory.sequence_length > 0) & ~rollout.leaves["is_init"]
+            self._update(rollout)
 
     def learn(
         self,

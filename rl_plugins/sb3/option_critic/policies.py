@@ -17,8 +17,10 @@ from torch import Tensor, nn
 
 from rl_plugins.modules import Agent, Decision
 from rl_plugins.modules.agents.options import OptionAgent
+from rl_plugins.modules.memory import Memory
 from rl_plugins.modules.option_critic import HEAD_KEYS, OptionCriticHeads
 from rl_plugins.sb3.common.arguments import saved_arguments, split_arguments
+from rl_plugins.sb3.common.masks import action_sizes, check_mask_key
 from rl_plugins.sb3.common.policy import AgentPolicy, Features, State, require_indices, set_mode
 
 
@@ -31,12 +33,15 @@ class MlpPolicy(AgentPolicy):
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
     head_keys: Sequence[str] = HEAD_KEYS
+    input_keys: Sequence[str] = ("observation",)
+    action_sizes: tuple[int, ...] | None = None
+    memory: Memory | None = None
     epsilon: Tensor
 
     def __init__(
         self,
         observation_space: spaces.Space,
-        action_space: spaces.Discrete | spaces.Box,
+        action_space: spaces.Discrete | spaces.MultiDiscrete | spaces.Box,
         lr_schedule: Schedule,
         n_options: int = 4,
         net_arch: Sequence[int] | None = None,
@@ -49,6 +54,7 @@ class MlpPolicy(AgentPolicy):
         log_std_init: float = 0.0,
         state_dependent_std: bool = False,
         has_target: bool = True,
+        action_mask_key: str | None = None,
     ) -> None:
         features_extractor_class = features_extractor_class or self.default_extractor
         super().__init__(**split_arguments(MlpPolicy, locals())[1])
@@ -61,35 +67,49 @@ class MlpPolicy(AgentPolicy):
         self.activation_fn = activation_fn
         self.log_std_init, self.state_dependent_std = log_std_init, state_dependent_std
         self.has_target = has_target
-        extractor = self.make_features_extractor()
-        heads = OptionCriticHeads(
-            extractor.features_dim,
-            spaces.flatdim(action_space),
-            n_options,
-            net_arch,
-            activation_fn,
-            isinstance(action_space, spaces.Box),
-            log_std_init,
-            state_dependent_std,
-        )
-        self.head_keys = heads.out_keys
-        self.network = nn.Sequential(Features(observation_space, extractor, normalize_images), heads)
+        check_mask_key(observation_space, action_space, action_mask_key)
+        self.action_mask_key = action_mask_key
+        features = Features(observation_space, self.make_features_extractor(), normalize_images)
+        self.network = self._make_network(features)
         if has_target:
             self.network_target = deepcopy(self.network).requires_grad_(False).eval()
         self.register_buffer("epsilon", torch.tensor(0.0))
         settings = {"lr": lr_schedule(1), **self.optimizer_kwargs}
         self.optimizer = optimizer_class(self.network.parameters(), **settings)
 
+    def _make_network(self, features: Features) -> nn.Module:
+        return nn.Sequential(features, self._make_heads(features.size))
+
+    def _make_heads(self, in_features: int) -> nn.Module:
+        space = self.action_space
+        self.action_sizes = action_sizes(space) if isinstance(space, spaces.MultiDiscrete) else None
+        heads = OptionCriticHeads(
+            in_features,
+            self.action_sizes or spaces.flatdim(space),
+            self.n_options,
+            self.net_arch,
+            self.activation_fn,
+            isinstance(space, spaces.Box),
+            self.log_std_init,
+            self.state_dependent_std,
+        )
+        self.head_keys = heads.out_keys
+        return heads
+
     @property
     def agent(self) -> Agent:
-        if type(self).act is MlpPolicy.act and "act" not in vars(self):
-            return OptionAgent(self.network, self.epsilon)
-        return _OwnAct(self.act, self.epsilon)  # type: ignore[arg-type]
+        return _OwnAct(self.act, self.epsilon) if self._has_own_act() else self._option_agent()  # type: ignore[arg-type]
+
+    def _has_own_act(self) -> bool:
+        return type(self).act is not MlpPolicy.act or "act" in vars(self)
+
+    def _option_agent(self) -> OptionAgent:
+        return OptionAgent(self.network, self.epsilon, action_sizes=self.action_sizes)
 
     def act(self, observation: Any, state: Tensor, is_first: Tensor, deterministic: bool) -> Sequence[Tensor]:
         """The action, the option, and whether the previous option ended. A subclass may act otherwise."""
-        action, _, columns = OptionAgent(self.network, self.epsilon).act(
-            observation, (state,), is_first, deterministic
+        action, _, columns = self._option_agent().act(
+            observation, (state,), is_first, deterministic, self.action_mask(observation)
         )
         return action, columns["option"], columns["option_switched"]
 
@@ -125,7 +145,7 @@ class _OwnAct(OptionAgent):
         self, observation: Any, state: Any, is_first: Tensor, deterministic: bool = False, mask: Any = None
     ) -> Decision:
         if mask is not None:
-            raise TypeError("A policy with its own act() takes no action mask.")
+            raise TypeError("A policy's own act() is given no action mask: override agent instead.")
         action, option, switched = self.network(observation, state[0], is_first, deterministic)  # type: ignore[call-arg]
         columns = (option, switched, self.epsilon.expand_as(option))
         return Decision(action, (option,), dict(zip(self.column_keys, columns, strict=True)))

@@ -1,6 +1,7 @@
 """Proximal Option-Critic as an SB3 on-policy algorithm."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,13 +9,14 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from stable_baselines3.common.utils import LinearSchedule
 from torch.distributions import Distribution
 
-from rl_plugins.functional.option_critic import option_policy
+from rl_plugins.functional.option_critic import mask_logits, option_policy
 from rl_plugins.learner.batch import FlatBatch, as_tensordict
 from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.objectives import ProximalOptionCriticLoss
 from rl_plugins.objectives._networks import LiveNetwork
 from rl_plugins.sb3.actor_critic.proximal import Proximal
 from rl_plugins.sb3.common.arguments import pass_on
+from rl_plugins.sb3.common.rollout_buffers import sequences
 from rl_plugins.sb3.option_critic.collection import OptionCollection
 from rl_plugins.sb3.option_critic.policies import MlpPolicy
 
@@ -24,7 +26,7 @@ _FALLING_RATE = LinearSchedule(1e-3, 1e-5, 1.0)
 class ProximalOptionCritic(Proximal, OptionCollection):
     """Proximal Option-Critic (Klissarov et al. 2017): PPO within each option, with a deliberation cost.
 
-    Actions are ``Discrete`` or a ``Box``.
+    Actions are ``Discrete``, ``MultiDiscrete`` or a ``Box``.
     ``predict`` returns the active option as its state: pass that back in, with ``episode_start``.
 
     Args:
@@ -64,6 +66,8 @@ class ProximalOptionCritic(Proximal, OptionCollection):
         exploration_final_eps: float = 0.1,
         exploration_fraction: float = 0.5,
         max_grad_norm: float | None = 0.5,
+        action_mask_key: str | None = None,
+        use_masking: bool = True,
         max_grad_value: float | None = None,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
@@ -80,8 +84,8 @@ class ProximalOptionCritic(Proximal, OptionCollection):
         return super()._loss_parts() | self._clipping_arguments()
 
     @staticmethod
-    def _build_loss(network: Any, keys: Any, **settings: Any) -> ProximalOptionCriticLoss:  # type: ignore[override]
-        return ProximalOptionCriticLoss(LiveNetwork(network, ["observation"], keys), **settings)
+    def _build_loss(network: Any, inputs: Any, outputs: Any, **settings: Any) -> ProximalOptionCriticLoss:  # type: ignore[override]
+        return ProximalOptionCriticLoss(LiveNetwork(network, inputs, outputs), **settings)
 
     def train(self) -> None:
         """``n_epochs`` passes over the rollout, or fewer if ``target_kl`` stops them."""
@@ -89,8 +93,12 @@ class ProximalOptionCritic(Proximal, OptionCollection):
             buffer = self.rollout_buffer
             rollout = self._learner.loss.add_advantages(as_tensordict(buffer.as_batch()))
             buffer.keep_estimates(rollout)
-            flat = FlatBatch.of(rollout.exclude("next", *self.policy.head_keys).reshape(-1))
-            self._train_epochs(lambda: self._minibatches(flat))
+            rollout = rollout.exclude("next", *self.policy.head_keys)
+            if (memory := self.policy.memory) is None:
+                self._train_epochs(partial(self._minibatches, FlatBatch.of(rollout.reshape(-1))))
+            else:
+                steps = FlatBatch.of(rollout)
+                self._train_epochs(partial(sequences, steps, self.batch_size, memory.sequence_length))
 
     def _minibatches(self, rollout: FlatBatch) -> Iterator[FlatBatch]:
         (n,) = rollout.shape
@@ -99,9 +107,12 @@ class ProximalOptionCritic(Proximal, OptionCollection):
             yield FlatBatch({key: leaf[rows] for key, leaf in rollout.leaves.items()}, (len(rows),))
 
     def _policy_parts(self, observations: Any, rows: slice) -> Sequence[Distribution]:
-        _, _, policies, *scale = self.policy.network(observations)
-        options = self.rollout_buffer.to_torch(self.rollout_buffer.options.reshape(-1)[rows])
-        return [option_policy(policies, options, *scale)]
+        buffer = self.rollout_buffer
+        stored = {name: buffer.to_torch(getattr(buffer, name)).flatten(0, 1)[rows] for name in buffer.columns}
+        memory = [stored["memory"]] if "memory" in stored else []
+        _, _, policies, *scale = self.policy.network(observations, *memory)
+        policies, sizes = mask_logits(policies, stored.get("action_masks")), self.policy.action_sizes
+        return [option_policy(policies, stored["options"], *scale or [None], sizes=sizes)]
 
     def _record_diagnostics(self) -> None:
         super()._record_diagnostics()

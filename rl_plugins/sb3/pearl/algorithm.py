@@ -23,6 +23,7 @@ from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.objectives import DiscreteSACLoss, DQNLoss, PEARLLoss, SACLoss
 from rl_plugins.objectives._networks import LiveNetwork
 from rl_plugins.sb3.common.arguments import by_name, pass_on
+from rl_plugins.sb3.common.masks import batch_key
 from rl_plugins.sb3.common.policy import State
 from rl_plugins.sb3.common.settings import COUNT, FINITE_OR_TEXT, SCALE, UNIT, WEIGHT, setting
 from rl_plugins.sb3.common.sizes import transition_bytes
@@ -65,7 +66,7 @@ class PEARL(TrialCollection):
         exploration_eps: the chance of a random action with ``base="dqn"``; by default, 0.1.
         critic_learning_rate: like those of the encoder and α, it defaults to ``learning_rate``.
 
-    The other arguments are those of ``rl_plugins.sb3.SAC``.
+    ``action_mask_key`` and ``use_masking`` are those of ``DQN``, and the other arguments those of ``SAC``.
     """
 
     policy_aliases = by_name(MlpPolicy, CnnPolicy, MultiInputPolicy)
@@ -130,6 +131,8 @@ class PEARL(TrialCollection):
         encoder_learning_rate: float | Schedule | None = None,
         ent_coef_learning_rate: float | Schedule | None = None,
         max_grad_norm: float | None = None,
+        action_mask_key: str | None = None,
+        use_masking: bool = True,
         max_grad_value: float | None = None,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
@@ -167,7 +170,7 @@ class PEARL(TrialCollection):
         self._set_epsilon(self.exploration_eps)
 
     def _policy_arguments(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _POLICY_ARGUMENTS}
+        return super()._policy_arguments() | {name: getattr(self, name) for name in _POLICY_ARGUMENTS}
 
     def _set_epsilon(self, epsilon: float | None) -> None:
         if self.base == "dqn":
@@ -210,11 +213,12 @@ class PEARL(TrialCollection):
     def _loss_parts(self) -> dict[str, Any]:
         names = ("encoder", "actor", "critic", "critic_target", "is_discrete")
         log_alpha = self.policy.log_alpha if parse_ent_coef(self.ent_coef)[1] else None
-        return {name: getattr(self.policy, name) for name in names} | {"log_alpha": log_alpha}
+        masks = {"mask_key": self.action_mask_key, "stores_masks": self._masks_from_env}
+        return {name: getattr(self.policy, name) for name in names} | {"log_alpha": log_alpha, **masks}
 
     @staticmethod
-    def _build_loss(encoder: Any, **parts: Any) -> PEARLLoss:  # type: ignore[override]
-        loss = PEARLLoss(_base_loss(**parts), encoder)
+    def _build_loss(encoder: Any, mask_key: Any, stores_masks: bool, **parts: Any) -> PEARLLoss:  # type: ignore[override]
+        loss = PEARLLoss(_base_loss(**parts, mask_key=batch_key(mask_key, stores_masks)), encoder)
         loss.set_keys(reward="critic_reward")
         return loss
 
@@ -308,18 +312,23 @@ class PEARL(TrialCollection):
 
 
 def _base_loss(
-    actor: nn.Module | None, critic: nn.Module, critic_target: nn.Module, is_discrete: bool, log_alpha: Any
+    actor: nn.Module | None,
+    critic: nn.Module,
+    critic_target: nn.Module,
+    is_discrete: bool,
+    log_alpha: Any,
+    mask_key: Any,
 ) -> LossModule:
     state = ["observation", "task_latent"]
     values = LiveNetwork(critic, state, ["action_value"], critic_target)
     if actor is None:
-        return DQNLoss(values, double_dqn=True)
+        return DQNLoss(values, double_dqn=True, action_mask_key=mask_key)
     settings: Any = {"num_qvalue_nets": None, "fixed_alpha": log_alpha is None, "target_entropy": 0.0}
     if is_discrete:
         logits = ProbabilisticActor(
             LiveNetwork(actor, state, ["logits"]), ["logits"], distribution_class=Categorical
         )
-        loss: LossModule = DiscreteSACLoss(logits, values, **settings)
+        loss: LossModule = DiscreteSACLoss(logits, values, action_mask_key=mask_key, **settings)
     else:
         values = LiveNetwork(critic, [*state, "action"], ["state_action_value"], critic_target)
         loss = SACLoss(tanh_gaussian_actor(actor, state), values, **settings)

@@ -10,8 +10,8 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from tensordict import TensorDictBase
 
 from rl_plugins.data import TaskReplayBuffer
-from rl_plugins.modules import Agent
 from rl_plugins.sb3.common.files import TASK_BUFFER, name_of, reading, replacing
+from rl_plugins.sb3.common.masks import random_actions
 from rl_plugins.sb3.common.off_policy import OffPolicy
 from rl_plugins.sb3.common.settings import FROM_0, FROM_1, setting
 from rl_plugins.sb3.pearl.policies import MlpPolicy
@@ -35,7 +35,6 @@ class TrialCollection(OffPolicy):
     _task_queue: list[int]
     _trial: Trial | None = None
     _trial_tasks: list[int]
-    _normalizes_observations = False
     evaluation_seeds: np.random.Generator
 
     @classmethod
@@ -71,8 +70,8 @@ class TrialCollection(OffPolicy):
         if self.env is None:
             raise ValueError("PEARL needs an environment to learn: pass one to load() or set_env().")
         if not (self._n_updates or len(self.replay_buffer)):
-            check_task_protocol(self.env, self.train_tasks, int(np.random.randint(2**30)))
-        self._normalizes_observations = bool(self._vec_normalize_env and self._vec_normalize_env.norm_obs)
+            seed = int(np.random.randint(2**30))
+            check_task_protocol(self._checked(self.env), self.train_tasks, seed, self.action_mask_key)
         if self._trial is not None and not resets:
             self._trial.resume()
         else:
@@ -107,7 +106,7 @@ class TrialCollection(OffPolicy):
         return self._trial
 
     def _check_options(self) -> dict[str, Any]:
-        return {"reads_terminal": self.context_next_observation}
+        return super()._check_options() | {"reads_terminal": self.context_next_observation}
 
     def _end_trial(self) -> None:
         self._flush()
@@ -120,10 +119,6 @@ class TrialCollection(OffPolicy):
     def _store_steps(self, env_index: int, steps: TensorDictBase, is_context: bool) -> None:
         self.replay_buffer.extend(steps, self._trial_tasks[env_index], is_context)
 
-    def _agent(self) -> Agent:
-        assert self._trial is not None
-        return self._trial.agent
-
     def _sample_action(
         self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -133,9 +128,15 @@ class TrialCollection(OffPolicy):
             self._is_mid_step = True
             trial = self._start_trial(self.env)  # type: ignore[arg-type]
         self._last_obs = trial.observation
-        warms_up = self.num_timesteps < learning_starts
-        self._chosen = self._random_actions() if warms_up else self._act(trial.state, trial.is_first).actions  # type: ignore[arg-type]
+        if self.num_timesteps < learning_starts:
+            self._chosen = self._random_actions()
+        else:
+            self._chosen = self._act(trial.state, trial.is_first, trial.agent).actions  # type: ignore[arg-type]
         return self.policy.env_actions(self._chosen), self._chosen
+
+    def _present_mask(self) -> torch.Tensor | None:
+        assert self._trial is not None
+        return self._trial.mask
 
     def _step_env(self, env: VecEnv, actions: np.ndarray) -> Any:
         """The trial keeps the step before a callback can use the environments."""
@@ -151,7 +152,7 @@ class TrialCollection(OffPolicy):
         self._last_obs = new_obs
 
     def _random_actions(self) -> np.ndarray:
-        actions = np.array([self.action_space.sample() for _ in range(self.n_envs)])
+        actions = random_actions(self.action_space, self.n_envs, self._present_mask())
         if self.policy.is_discrete:
             return actions.astype(np.int64)
         return self.policy.scale_action(actions).reshape(self.n_envs, -1).astype(np.float32)

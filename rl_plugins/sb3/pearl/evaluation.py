@@ -46,7 +46,7 @@ def run_trials(
                 trial.play(deterministic)
             finished += [(trial.returns[i][:n_episodes], trial.belief(i)) for i in range(len(chunk))]
         if check_tasks:  # afterwards, since it seeds the environment
-            check_task_protocol(env, tasks, own_seed % 2**30)
+            check_task_protocol(checked, tasks, own_seed % 2**30, model.action_mask_key)
     return finished
 
 

@@ -16,6 +16,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 from torchrl.modules import MLP
 
+from rl_plugins.functional.acting import mask_scores
 from rl_plugins.modules import (
     ContextEncoder,
     ContextFeatures,
@@ -27,6 +28,7 @@ from rl_plugins.modules import (
 from rl_plugins.modules.agents.belief import BeliefAgent
 from rl_plugins.modules.agents.values import GreedyAgent
 from rl_plugins.sb3.common.arguments import saved_arguments, split_arguments
+from rl_plugins.sb3.common.masks import check_mask_key
 from rl_plugins.sb3.common.policy import AgentPolicy, Features, set_mode
 
 _ENCODERS: dict[str | None, type[ContextEncoder]] = {
@@ -84,12 +86,15 @@ class MlpPolicy(AgentPolicy):
         encoder: str | None = "gaussian",
         latent_dim: int = 5,
         context_next_observation: bool = True,
+        action_mask_key: str | None = None,
     ) -> None:
         self.is_discrete = isinstance(action_space, spaces.Discrete)
         features_extractor_class = features_extractor_class or self.default_extractor
         self._settings, inherited = split_arguments(MlpPolicy, locals())
         del self._settings["lr_schedule"]  # it may be a lambda, which would keep the policy from pickling
         super().__init__(**inherited, squash_output=not self.is_discrete)
+        check_mask_key(observation_space, action_space, action_mask_key)
+        self.action_mask_key = action_mask_key
         if encoder not in _ENCODERS:
             raise ValueError(f"encoder must be one of {list(_ENCODERS)}, got {encoder!r}.")
         if base == "dqn" and (n_critics != 2 or "pi" in (net_arch or ())):
@@ -135,13 +140,16 @@ class MlpPolicy(AgentPolicy):
     def _make_features(self) -> Features:
         return Features(self.observation_space, self.make_features_extractor(), self.normalize_images)
 
-    def act(self, observation: Any, latent: Tensor, deterministic: bool) -> Tensor:
+    def act(
+        self, observation: Any, latent: Tensor, deterministic: bool, mask: Tensor | None = None
+    ) -> Tensor:
         """Actions as the buffer holds them: indices, or flat vectors in [-1, 1]."""
         if self.actor is None:
             greedy, no_flags = GreedyAgent(lambda seen: self.critic(seen, latent), self.epsilon), latent
-            return greedy.act(observation, (), no_flags, deterministic).action
+            return greedy.act(observation, (), no_flags, deterministic, mask).action
         output = self.actor(observation, latent)
         if self.is_discrete:
+            output = mask_scores(output, mask)
             return output.argmax(-1) if deterministic else output.softmax(-1).multinomial(1).squeeze(-1)
         return (output[0] if deterministic else torch.normal(*output)).tanh()
 
@@ -150,9 +158,8 @@ class MlpPolicy(AgentPolicy):
         return BeliefAgent(self.encoder, self._act_within)
 
     def _act_within(self, observation: Any, latent: Tensor, deterministic: bool, mask: Any) -> Tensor:
-        if mask is not None:
-            raise TypeError("PEARL's policy takes no action mask.")
-        return self.act(observation, latent, deterministic)
+        """A subclass's ``act`` need not take a mask, unless there is one."""
+        return self.act(observation, latent, deterministic, *[] if mask is None else [mask])
 
     def draw_latent(self, belief: Tensor, deterministic: bool) -> Tensor:
         """z for a new episode: a draw from the posterior, or its mean."""

@@ -8,12 +8,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from gymnasium import Env
-from gymnasium.wrappers import TransformObservation
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from rl_plugins.envs.env_family import EnvFamily
+from rl_plugins.sb3.common.masks import random_actions
+from rl_plugins.sb3.common.spaces import module_name
+from rl_plugins.sb3.common.stepping import VecTrueSteps
 
 _PROBED_TASKS = 8
 _PROBED_STEPS = 100
@@ -22,9 +23,7 @@ _BOOKKEEPING = ("episode", "terminal_observation")
 
 def as_task_env(env: Any) -> Any:
     """One environment for an id or a list of factories. A ``VecEnv`` stays as it is."""
-    env = EnvFamily(env) if isinstance(env, list | tuple) else maybe_make_env(env, verbose=0)
-    # If the environment reuses its array, DummyVecEnv's reset overwrites the final observation.
-    return TransformObservation(env, deepcopy, None) if isinstance(env, Env) else env
+    return EnvFamily(env) if isinstance(env, list | tuple) else maybe_make_env(env, verbose=0)
 
 
 def listed_tasks(env: Any, tasks: Any) -> list[Any]:
@@ -54,7 +53,7 @@ def _members(env: VecEnv) -> set[int]:
     return {id(each.unwrapped) for each in base.envs} if isinstance(base, DummyVecEnv) else {id(base)}
 
 
-def check_task_protocol(env: VecEnv, tasks: Sequence[Any], seed: int) -> None:
+def check_task_protocol(env: VecTrueSteps, tasks: Sequence[Any], seed: int, mask_key: Any) -> None:
     """Play the same random actions from the same seed, and warn if tasks change nothing or are not kept."""
     probed: list[Any] = []
     for task in tasks:
@@ -62,7 +61,8 @@ def check_task_protocol(env: VecEnv, tasks: Sequence[Any], seed: int) -> None:
             probed.append(task)
     if len(probed) < 2:
         return
-    play = partial(_play, env.unwrapped, seed, probed)  # past any wrapper's running statistics
+    bare = VecTrueSteps(env.unwrapped, env.has_masks)  # past any wrapper's running statistics
+    play = partial(_play, bare, mask_key, seed, probed)
     first = play({"task": probed[0]})
     if all(_same(play({"task": task}), first) for task in probed[1:]):
         warnings.warn(
@@ -81,18 +81,26 @@ def check_task_protocol(env: VecEnv, tasks: Sequence[Any], seed: int) -> None:
             return
 
 
-def _play(env: VecEnv, seed: int, tasks: list[Any], options: dict[str, Any]) -> list[Any]:
+def _play(
+    env: VecTrueSteps, mask_key: Any, seed: int, tasks: list[Any], options: dict[str, Any]
+) -> list[Any]:
     def shows_effect(key: str, value: Any) -> bool:  # an info that merely repeats the task shows none
         return key not in _BOOKKEEPING and not any(_same(value, task) for task in tasks)
+
+    def mask_at(observation: Any) -> Any:
+        if mask_key is None:
+            return env.action_masks()
+        return next(part for key, part in observation.items() if module_name(key) == module_name(mask_key))
 
     space, generators = deepcopy(env.action_space), (np.random.get_state(), random.getstate())
     for seeding in (space.seed, env.seed, np.random.seed, random.seed):
         seeding(seed)
     try:
         env.set_options(options)
-        seen = [env.reset()]
+        seen = [observation := env.reset()]
         for _ in range(_PROBED_STEPS):
-            *outcome, dones, infos = env.step(np.array([space.sample() for _ in range(env.num_envs)]))
+            *outcome, dones, infos = env.step(random_actions(space, env.num_envs, mask_at(observation)))
+            observation = outcome[0]
             effects = [[x for key, x in info.items() if shows_effect(key, x)] for info in infos]
             seen.append([*outcome, dones, effects])  # type: ignore[arg-type]
             if dones.any():

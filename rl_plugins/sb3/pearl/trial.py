@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecNormalize, unwrap_vec_normalize
 from tensordict import TensorDict, TensorDictBase
 
 from rl_plugins.modules import Agent
+from rl_plugins.sb3.common.normalization import original_observation, original_reward
+from rl_plugins.sb3.common.stepping import VecTrueSteps
 from rl_plugins.sb3.common.tensors import as_tensors
 from rl_plugins.sb3.pearl.policies import MlpPolicy
 
@@ -35,7 +37,7 @@ class Trial:
     """
 
     policy: MlpPolicy
-    env: VecEnv
+    env: VecTrueSteps
     tasks: Sequence[Any]
     prior_episodes: int = 1
     context_episodes: float = math.inf
@@ -60,7 +62,8 @@ class Trial:
 
     def _see(self, observation: Any) -> None:
         self.observation = observation
-        self._raw = observation if self.normalizer is None else self.normalizer.get_original_obs()
+        self._raw = original_observation(self.normalizer, observation)
+        self.mask = self.env.action_masks() if self.env.has_masks else self.policy.action_mask(observation)
 
     def resume(self) -> None:
         """Go on after others may have used the environments. Unfinished episodes count as ended."""
@@ -86,7 +89,8 @@ class Trial:
         """Take one step."""
         observation = as_tensors(self.observation, self.policy.device)
         is_first = torch.as_tensor(self.is_first, device=self.policy.device)
-        actions = self.agent.act(observation, self.state, is_first, deterministic).action.cpu().numpy()
+        mask = None if self.mask is None else self.mask.to(self.policy.device)
+        actions = self.agent.act(observation, self.state, is_first, deterministic, mask).action.cpu().numpy()
         self.record(actions, *self.env.step(self.policy.env_actions(actions)))
 
     def record(
@@ -94,9 +98,11 @@ class Trial:
     ) -> None:
         """Keep a step: ``actions`` in the buffer's form, and what ``VecEnv.step`` returned."""
         normalizer, before = self.normalizer, self._raw
+        masks: Any = [()] * len(infos)
+        if self.env.has_masks and self.store is not None:
+            masks = np.stack([self.mask, self.env.next_masks(dones, infos)], 1)  # type: ignore[list-item]
         self._see(observation)
-        after = self._raw
-        rewards = rewards if normalizer is None else normalizer.get_original_reward()
+        after, rewards = self._raw, original_reward(normalizer, rewards)
         self._running_return += rewards
         self._episode_steps += 1
         if _LONGEST_EPISODE in self._episode_steps:
@@ -107,7 +113,9 @@ class Trial:
                 following = normalizer.unnormalize_obs(following)
             terminated = dones[i] and not info.get("TimeLimit.truncated", False)
             paid = (rewards[i], self._critic_reward(info, rewards[i]))
-            self._pending[i].append((_row(before, i), actions[i], following, paid, (dones[i], terminated)))
+            self._pending[i].append(
+                (_row(before, i), actions[i], following, paid, (dones[i], terminated), masks[i])
+            )
         self.end_episodes(dones)
 
     def end_episodes(self, dones: np.ndarray) -> None:
@@ -162,9 +170,10 @@ class Trial:
             self.store(i, steps, is_context)
 
     def _pending_steps(self, i: int) -> tuple[TensorDictBase, bool]:
-        before, actions, after, rewards, ends = zip(*self._pending[i], strict=True)
+        before, actions, after, rewards, ends, masks = zip(*self._pending[i], strict=True)
         # A SubprocVecEnv, and any final observation, gives whichever dtype the environment did.
-        space = (self.env if self.normalizer is None else self.normalizer.venv).observation_space
+        is_normalized = self.normalizer is not None and self.normalizer.norm_obs
+        space = (self.normalizer.venv if is_normalized else self.env).observation_space  # type: ignore[union-attr]
         paid, flags = torch.from_numpy(np.array(rewards, np.float32)), torch.from_numpy(np.array(ends, bool))
         following = {
             "observation": _stacked(after, space),
@@ -174,6 +183,8 @@ class Trial:
             "terminated": flags[:, 1:],
         }
         steps = {"observation": _stacked(before, space), "action": _stacked(actions), "next": following}
+        if len(masks[0]):
+            steps["action_mask"], following["action_mask"] = _stacked(masks).unbind(1)
         return TensorDict(steps, [len(actions)]), len(self.returns[i]) < self.context_episodes
 
 

@@ -1,0 +1,141 @@
+"""Stepping a ``VecEnv`` so that what comes back is true, and stays so, whatever it reuses."""
+
+import warnings
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, unwrap_vec_normalize
+from torch import Tensor
+
+from rl_plugins._stock import is_library_code
+from rl_plugins.sb3.common import masks
+from rl_plugins.sb3.common.normalization import FINAL, require_outermost
+from rl_plugins.sb3.common.spaces import tidy_wrapper
+
+_SUSPICIOUS_ENDS = 5
+
+
+class VecTrueSteps(VecEnvWrapper):
+    """The loops step through this. It is not in ``model.env``, whose wrappers callbacks compare with theirs.
+
+    Args:
+        reads_masks: whether to use the environments' ``action_masks()``, if they have it.
+        stores_originals: whether data is stored as ``VecNormalize`` got it, to be normalized when sampled.
+    """
+
+    def __init__(self, venv: VecEnv, reads_masks: bool = False, stores_originals: bool = False) -> None:
+        super().__init__(venv)
+        layers = [venv]
+        while isinstance(layers[-1], VecEnvWrapper):
+            layers.append(layers[-1].venv)
+        self.normalizer = unwrap_vec_normalize(venv)
+        self.has_masks = reads_masks and masks.offers_masks(venv)
+        self._in_process = layers[-1] if isinstance(layers[-1], DummyVecEnv) else None
+        self._copies = not all(map(is_library_code, layers))
+        self._is_tidied = tidy_wrapper(venv) is not None  # which makes new arrays, and knows them by identity
+        self._compares = stores_originals and self.normalizer not in (None, venv)
+        self._final_masks: dict[int, Any] = {}
+        self._summaries: dict[int, Any] = {}
+        self._previous: Any = None
+        self._n_suspicious = 0
+
+    def reset(self) -> Any:
+        return self.after_reset(self.venv.reset())
+
+    def after_reset(self, observation: Any) -> Any:
+        if self._compares:
+            require_outermost(self.normalizer, observation)
+        self._previous = deepcopy(observation) if self._copies and not self._is_tidied else observation
+        return self._previous
+
+    def step(self, actions: np.ndarray) -> Any:
+        return self._settled(*self._watching_members(self.venv.step, actions))
+
+    def step_wait(self) -> Any:
+        return self._settled(*self._watching_members(self.venv.step_wait))
+
+    def _watching_members(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        """A ``DummyVecEnv`` resets an environment before anyone else has seen how its episode ended."""
+        if self._in_process is None:
+            return step(*arguments)
+        members, replaced = self._in_process.envs, []
+        for index, env in enumerate(members):
+            replaced.append(vars(env).get("step"))
+            vars(env)["step"] = partial(self._step_member, index, env, env.step)
+        try:
+            return step(*arguments)
+        finally:
+            for env, own in zip(members, replaced, strict=True):
+                del vars(env)["step"]
+                if own is not None:
+                    vars(env)["step"] = own
+
+    def _step_member(self, index: int, env: Any, step: Callable[..., Any], action: Any) -> Any:
+        observation, reward, terminated, truncated, info = step(action)
+        info = dict(info)
+        if terminated or truncated:
+            observation, self._summaries[index] = deepcopy(observation), info.get("episode")
+            if self.has_masks and not terminated:
+                self._final_masks[index] = np.array(masks.read_masks(env))
+        elif "episode" in info and any(info["episode"] is x for x in self._summaries.values()):
+            del info["episode"]  # Monitor left it in a dict that the environment reuses
+        return observation, reward, terminated, truncated, info
+
+    def _settled(self, observation: Any, rewards: np.ndarray, dones: np.ndarray, infos: Any) -> Any:
+        if self._copies:
+            observation = observation if self._is_tidied else deepcopy(observation)
+            rewards, dones, infos = np.array(rewards), np.array(dones), [dict(info) for info in infos]
+        if self._compares:
+            require_outermost(self.normalizer, observation, rewards)
+        for index, info in enumerate(infos):
+            if FINAL in info and not dones[index]:  # left over from an earlier episode
+                del info[FINAL]
+                info.pop("episode", None)
+            elif FINAL in info and self._in_process is None and info.get("TimeLimit.truncated"):
+                self._note_end(index, info[FINAL], observation)
+        self._previous = observation
+        return observation, rewards, dones, infos
+
+    def _note_end(self, index: int, final: Any, observation: Any) -> None:
+        """In another process, a reset that overwrites the final observation can only be noticed."""
+        if self._previous is None:
+            return
+        is_suspicious = _is_row(final, observation, index) and not _is_row(final, self._previous, index)
+        self._n_suspicious = self._n_suspicious + 1 if is_suspicious else 0
+        if self._n_suspicious == _SUSPICIOUS_ENDS:
+            warnings.warn(
+                "Each episode's final observation equals the next one's first. If the environment reuses its "
+                "observation array, reset() has overwritten it: return a copy from step().",
+                stacklevel=2,
+            )
+
+    def action_masks(self) -> Tensor | None:
+        """The actions that the environments allow now."""
+        if not self.has_masks:
+            return None
+        return masks.as_mask(masks.read_masks(self.venv), self.action_space, self.num_envs)
+
+    def next_masks(self, dones: np.ndarray, infos: Any) -> Tensor:
+        """The actions that were allowed where the last step led, even if an episode ended there."""
+        found = np.array(masks.read_masks(self.venv)).reshape(self.num_envs, -1)
+        for index in np.flatnonzero(dones).tolist():
+            final = self._final_masks.pop(index, infos[index].get("action_mask"))
+            if not infos[index].get("TimeLimit.truncated", False):
+                final = None  # no target reads it
+            elif final is None:
+                warnings.warn(
+                    "At a time limit the environment was reset before action_masks() could be called, so "
+                    "that step's target allows every action. Put the mask in info['action_mask'] too.",
+                    stacklevel=2,
+                )
+            found[index] = np.ravel(final) if np.any(final) else 1
+        return masks.as_mask(found, self.action_space, self.num_envs)
+
+
+def _is_row(single: Any, batch: Any, index: int) -> bool:
+    if isinstance(batch, dict):
+        return all(_is_row(single[key], part, index) for key, part in batch.items())
+    return np.array_equal(single, batch[index])

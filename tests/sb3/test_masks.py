@@ -1,0 +1,184 @@
+"""Action masks, from the observation and from ``action_masks()``, for every discrete class."""
+
+import warnings
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.logger import configure
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.vec_env import SubprocVecEnv
+
+from rl_plugins import sb3
+from rl_plugins.sb3.common.masks import action_sizes
+from tests.sb3.runs import assert_same, each, tiny, weights
+from tests.sb3.test_contract import SETTINGS
+
+ON_POLICY = [sb3.PPO, sb3.A2C, sb3.OptionCritic, sb3.ProximalOptionCritic]
+VARIANTS = [
+    *((kind, {}) for kind in SETTINGS if kind is not sb3.SAC),
+    (sb3.DQN, {"noisy": False, "dueling": False, "exploration_initial_eps": 0.5, "exploration_fraction": 1}),
+    (sb3.GPBoundedDQN, {"act": "safe", "safety_threshold": 0.0}),
+    (sb3.PEARL, {"base": "dqn", "exploration_eps": 0.5}),
+]
+
+
+class Strict(gym.Env):
+    """Shows its mask, reuses that array, and raises at an illegal action. Every other episode times out."""
+
+    def __init__(self, action_space=None, as_key=False):
+        self.action_space = action_space or spaces.Discrete(4)
+        self.sizes, self.as_key, self.episode = action_sizes(self.action_space), as_key, 0
+        self.mask = np.ones(sum(self.sizes), np.int8)
+        shown = spaces.Box(0, 1, self.mask.shape)
+        self.observation_space = (
+            spaces.Dict(x=shown, legal=spaces.MultiBinary(len(self.mask))) if as_key else shown
+        )
+        if not as_key:
+            self.action_masks = lambda: self.mask
+
+    def parts(self):
+        return np.split(self.mask, np.cumsum(self.sizes)[:-1])
+
+    def observe(self):
+        for part in self.parts():
+            part[:] = self.np_random.random(len(part)) < 0.3
+            part[self.np_random.integers(len(part))] = 1
+        shown = self.mask.astype(np.float32)
+        return {"x": shown, "legal": self.mask} if self.as_key else shown
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.episode = 0, self.episode + 1
+        return self.observe(), {}
+
+    def step(self, action):
+        assert all(part[int(a)] for part, a in zip(self.parts(), np.ravel(action), strict=True)), "illegal"
+        self.t += 1
+        ended = self.t == 3
+        return self.observe(), float(np.sum(action)), ended and self.episode % 2 == 0, ended, {}
+
+
+def masked(algorithm, as_key=False, space=None, policy=None, **kwargs):
+    env = make_vec_env(partial(Strict, space, as_key), 2)
+    kwargs |= {"action_mask_key": "legal"} if as_key else {}
+    return tiny(algorithm, env, policy or ("MultiInputPolicy" if as_key else "MlpPolicy"), **kwargs)
+
+
+@pytest.mark.parametrize("as_key", [False, True], ids=["method", "key"])
+@pytest.mark.parametrize(("algorithm", "settings"), VARIANTS, ids=lambda x: getattr(x, "__name__", ""))
+def test_no_action_is_illegal_in_learning_or_after_loading(algorithm, settings, as_key, tmp_path):
+    model = masked(algorithm, as_key, compile="trace", **settings)
+    model.set_logger(configure(str(tmp_path), ["csv"]))
+    model.learn(64, log_interval=1).save(tmp_path / "model")
+    assert model.learner.n_graphs == 1
+    assert_same(weights(masked(algorithm, as_key, **settings).learn(64)), weights(model), 1e-5)
+    loaded, env = algorithm.load(tmp_path / "model"), model.get_env()
+    with loaded.masks_from(env):
+        for deterministic in (False, True):
+            assert evaluate_policy(loaded, env, 6, deterministic, return_episode_rewards=True)[1] == [3] * 6
+    if algorithm is sb3.PEARL:
+        assert sb3.evaluate_adaptation(loaded, env, [0, 1], check_tasks=False).shape == (2, 3)
+
+
+@each(ON_POLICY)
+@pytest.mark.parametrize("as_key", [False, True], ids=["method", "key"])
+def test_each_part_of_an_action_has_its_own_mask_under_a_memory_too(algorithm, as_key):
+    policy = "MultiInputLstmPolicy" if as_key else "MlpLstmPolicy"
+    small = {"net_arch": [4], "lstm_hidden_size": 4}
+    model = masked(algorithm, as_key, spaces.MultiDiscrete([3, 2]), policy, policy_kwargs=small).learn(32)
+    assert all(np.isfinite(x).all() for x in weights(model).values())
+
+
+@pytest.mark.parametrize("space", [spaces.Discrete(4), spaces.MultiDiscrete([3, 2]), spaces.MultiBinary(2)])
+@pytest.mark.parametrize("as_key", [False, True], ids=["method", "key"])
+def test_ppo_scores_actions_under_the_masks_that_they_were_drawn_with(space, as_key):
+    """At the start the policy is uniform, so the entropy is the log of the number of legal actions."""
+    model = masked(sb3.PPO, as_key, space, learning_rate=0.0, n_steps=16, batch_size=32).learn(32)
+    shown = model.rollout_buffer.observations
+    masks = (shown["x"] if as_key else shown).reshape(32, -1)
+    counts = [part.sum(-1) for part in np.split(masks, np.cumsum(action_sizes(space))[:-1], -1)]
+    outputs = model._last_update.outputs
+    assert outputs["entropy"].item() == pytest.approx(np.log(counts).sum(0).mean(), abs=1e-3)
+    assert outputs["kl_approx"].item() == pytest.approx(0, abs=1e-7)
+
+
+@pytest.mark.parametrize("n_steps", [1, 2])
+def test_a_target_maximizes_over_the_actions_that_were_legal_where_the_step_led(n_steps):
+    model = masked(sb3.DQN, n_steps=n_steps, noisy=False, double=False, prioritized=False, batch_size=64)
+    batch = model.learn(48)._last_batch
+    going_on = ~batch["next", "terminated"].flatten()
+    legal = batch["next", "observation"].bool()
+    assert torch.equal(batch["next", "action_mask"][going_on], legal[going_on])
+    best = model.q_net_target(batch["next", "observation"]).masked_fill(~legal, -torch.inf).amax(-1)
+    discount = batch["n_step_discount"].flatten() if n_steps > 1 else model.gamma
+    target = batch["next", "reward"].flatten() + discount * best * going_on
+    chosen = model.q_net(batch["observation"]).gather(-1, batch["action"]).flatten()
+    assert model.learner.loss(batch)["loss"].item() == pytest.approx((chosen - target).square().mean().item())
+
+
+def test_in_subprocesses_masks_are_obeyed_and_a_lost_final_one_is_named():
+    env = make_vec_env(Strict, 1, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"})
+    with pytest.warns(UserWarning, match="info\\['action_mask'\\]"):
+        assert tiny(sb3.DQN, env).learn(24).num_timesteps == 24
+    env.close()
+
+
+def test_the_callback_evaluates_under_masks_and_a_forgotten_mask_is_named():
+    callback = sb3.MaskedEvalCallback(make_vec_env(Strict, 3), eval_freq=4, verbose=0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*action_masks")
+        model = masked(sb3.OptionCritic).learn(16, callback)
+    assert callback.last_mean_reward > 0
+    with pytest.warns(UserWarning, match="predict\\(\\) got none"):
+        model.predict(np.ones(4))
+
+
+@each(kind for kind in SETTINGS if kind is not sb3.SAC)
+def test_masking_can_be_turned_off_and_predict_still_takes_masks(algorithm):
+    model = masked(algorithm, use_masking=False)
+    with pytest.raises(AssertionError, match="illegal"):
+        model.learn(200)
+    assert model.predict(np.ones((4, 4)), action_masks=np.eye(4))[0].tolist() == [0, 1, 2, 3]
+    assert model.predict(np.ones(4), action_masks=[False, False, True, False])[0] == 2
+    bad = {"needs 4 entries": [1, 0, 1], "no valid action": [0] * 4, "holds 1 for": [0, 0, -np.inf, 0]}
+    for message, mask in bad.items():
+        with pytest.raises(ValueError, match=message):
+            model.predict(np.ones(4), action_masks=mask)
+
+
+def test_masks_reach_a_users_subclasses_or_say_why_not():
+    class OwnPolicy(ActorCriticPolicy):
+        pass
+
+    class OwnPredict(sb3.DQN):
+        def predict(self, observation, state=None, episode_start=None, deterministic=False):
+            return super().predict(observation, state, episode_start, deterministic)
+
+    class OwnTrain(sb3.A2C):
+        def train(self):
+            pass
+
+    masked(sb3.PPO, policy=OwnPolicy).learn(32)
+    OwnPredict("MlpPolicy", Strict(), learning_starts=4, buffer_size=50).learn(32)
+    with pytest.warns(UserWarning, match="without the action_masks"):
+        OwnTrain("MlpPolicy", Strict()).learn(10)
+    with pytest.raises(TypeError, match="must subclass"):
+        masked(sb3.PPO, as_key=True, policy=OwnPolicy)
+
+
+@each([sb3.PPO, sb3.OptionCritic, sb3.PEARL])
+def test_a_key_that_cannot_be_a_mask_is_named(algorithm):
+    with pytest.raises(ValueError, match="'legal' must be a key"):
+        tiny(algorithm, action_mask_key="legal")
+    env = Strict(as_key=True)
+    env.action_space = spaces.Discrete(3)
+    with pytest.raises(ValueError, match=r"must be \(3,\)"):
+        tiny(algorithm, env, "MultiInputPolicy", action_mask_key="legal")
+    with pytest.raises(ValueError, match="needs discrete actions"):
+        tiny(sb3.SAC).predict(np.ones(3), action_masks=[1])
