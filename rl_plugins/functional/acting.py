@@ -1,10 +1,17 @@
 """Choosing actions from values. Ensemble values are ``[*, members, actions]``."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from rl_plugins.functional.tensors import pick_row, require_shape
+
+_NO_VALID_ACTION = (
+    "A state has no valid action: its action mask is all false. "
+    "Terminate the episode there, or add an action that is always allowed."
+)
 
 
 def anneal(start: float, end: float, fraction: float, decay: str = "linear") -> float:
@@ -19,23 +26,35 @@ def anneal(start: float, end: float, fraction: float, decay: str = "linear") -> 
     return start * (end / start) ** fraction
 
 
-def require_valid_action(mask: Tensor) -> None:
+def require_valid_action(mask: Tensor, problem: str = _NO_VALID_ACTION) -> None:
     """Raise if some state's ``mask`` allows no action. This reads the tensor, so a tracer leaves it out."""
     if torch.compiler.is_compiling():
         return
     if has_torch_function((mask,)):
-        handle_torch_function(require_valid_action, (mask,), mask)
+        handle_torch_function(require_valid_action, (mask,), mask, problem)
     elif not mask.any(-1).all():
-        raise ValueError(
-            "A state has no valid action: its action mask is all false. "
-            "Terminate the episode there, or add an action that is always allowed."
-        )
+        raise ValueError(problem)
 
 
-def valid_actions(mask: Tensor) -> Tensor:
-    """``mask`` as booleans, once it is known to allow an action in every state."""
+def require_all(holds: Tensor, problem: str) -> None:
+    """Raise unless every entry is true, by way of the one check that a tracer knows to leave out."""
+    require_valid_action(holds.unsqueeze(-1), problem)
+
+
+def by_part(values: Tensor, sizes: Sequence[int] | None, fill: float = -torch.inf) -> Tensor:
+    """``[*, Σ sizes]`` as ``[*, parts, max size]``, padded with ``fill``. Without ``sizes``, as it is."""
+    if sizes is None:
+        return values
+    if sum(sizes) != values.shape[-1]:
+        raise ValueError(f"The action sizes {tuple(sizes)} must add up to the {values.shape[-1]} choices.")
+    parts, width = values.split(list(sizes), -1), max(sizes)
+    return torch.stack([torch.nn.functional.pad(x, (0, width - x.shape[-1]), value=fill) for x in parts], -2)
+
+
+def valid_actions(mask: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
+    """``mask`` as booleans, once it is known to allow an action, or each part of one, in every state."""
     mask = mask.bool()
-    require_valid_action(mask)
+    require_valid_action(by_part(mask, sizes, False))
     return mask
 
 

@@ -1,15 +1,18 @@
 """Option-Critic (Bacon, Harb and Precup 2017). Values and terminations are ``[*, options]``.
 
 The options' policies are categorical, with ``logits`` ``[*, options, actions]``. Given a ``scale`` of the
-same shape they are Gaussian, and ``logits`` holds their means.
+same shape they are Gaussian, and ``logits`` holds their means. Given ``sizes``, an action has several
+independent parts, ``[*, parts]``, whose logits and masks lie end to end.
 """
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.distributions import Categorical, Distribution, Normal
 
-from rl_plugins.functional.acting import epsilon_greedy, mask_scores
-from rl_plugins.functional.policy_gradient import categorical_entropy
+from rl_plugins.functional.acting import by_part, epsilon_greedy, mask_scores
+from rl_plugins.functional.policy_gradient import categorical_entropy, joint
 from rl_plugins.functional.tensors import pick, pick_row, require_shape
 
 
@@ -36,24 +39,30 @@ def mask_logits(logits: Tensor, mask: Tensor | None) -> Tensor:
     return mask_scores(logits, mask.unsqueeze(-2).expand_as(logits))
 
 
-def option_policy(logits: Tensor, option: Tensor, scale: Tensor | None = None) -> Distribution:
-    """π(· | s, ω). A Gaussian's dimensions are left separate."""
+def option_policy(
+    logits: Tensor, option: Tensor, scale: Tensor | None = None, sizes: Sequence[int] | None = None
+) -> Distribution:
+    """π(· | s, ω). A Gaussian's dimensions and an action's parts are left separate."""
     if scale is None:
-        return Categorical(logits=pick_row(logits, option), validate_args=False)
+        return Categorical(logits=by_part(pick_row(logits, option), sizes), validate_args=False)
     require_shape("scale", scale, logits.shape)
     return Normal(pick_row(logits, option), pick_row(scale, option), validate_args=False)
 
 
 def log_prob_and_entropy(
-    logits: Tensor, option: Tensor, action: Tensor, scale: Tensor | None = None
+    logits: Tensor,
+    option: Tensor,
+    action: Tensor,
+    scale: Tensor | None = None,
+    sizes: Sequence[int] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """log π(a | s, ω) of the whole action, and the entropy of π(· | s, ω)."""
     if scale is not None:
         policy = option_policy(logits, option, scale)
         require_shape("action", action, policy.batch_shape)
         return policy.log_prob(action).sum(-1), policy.entropy().sum(-1)
-    log_probs = pick_row(logits, option).log_softmax(-1)
-    return pick(log_probs, action), categorical_entropy(log_probs)
+    log_probs = by_part(pick_row(logits, option), sizes).log_softmax(-1)
+    return joint(pick(log_probs, action), option.shape), joint(categorical_entropy(log_probs), option.shape)
 
 
 def continue_or_switch(
@@ -65,6 +74,7 @@ def continue_or_switch(
     epsilon: float | Tensor,
     deterministic: bool = False,
     scale: Tensor | None = None,
+    sizes: Sequence[int] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One step of call-and-return acting: ``(action, option, switched)``.
 
@@ -80,5 +90,6 @@ def continue_or_switch(
     if scale is not None:
         action = row if deterministic else row + pick_row(scale, option) * torch.randn_like(row)
     else:  # Gumbel-max sampling
+        row = by_part(row, sizes)
         action = (row if deterministic else row - torch.empty_like(row).exponential_().log()).argmax(-1)
     return action, option, ended & ~is_first

@@ -38,8 +38,7 @@ def standardize(values: Tensor, mask: Tensor | None = None) -> Tensor:
 
 def categorical_entropy(log_probs: Tensor) -> Tensor:
     """-Σ π log π. An impossible action has log π = -inf, and 0 · -inf must count as 0."""
-    finite = log_probs.clamp_min(torch.finfo(log_probs.dtype).min)
-    return -(log_probs.exp() * finite).sum(-1)
+    return -(log_probs.exp() * log_probs.masked_fill(log_probs == -torch.inf, 0)).sum(-1)
 
 
 def joint(values: Tensor, shape: Sequence[int]) -> Tensor:

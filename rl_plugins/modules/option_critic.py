@@ -1,6 +1,7 @@
 """The Option-Critic network, and the module that acts with it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -26,12 +27,16 @@ class OptionCriticHeads(nn.Module):
     Q has its own hidden layers, so that the size of the returns cannot swamp the policies' gradient.
     It also has a learned gain. Without one, returns near 100 saturate those layers, Q goes flat, and the
     policies, left without a useful advantage, drift away from what they had learned.
+
+    For an action of several parts, ``n_actions`` lists their sizes, and their logits lie end to end.
     """
+
+    action_sizes: tuple[int, ...] | None = None
 
     def __init__(
         self,
         in_features: int,
-        n_actions: int,
+        n_actions: int | Sequence[int],
         n_options: int = 4,
         hidden: Sequence[int] = (64, 64),
         activation: type[nn.Module] = nn.Tanh,
@@ -44,8 +49,13 @@ class OptionCriticHeads(nn.Module):
         if n_options < 1:
             raise ValueError(f"n_options must be at least 1, got {n_options}.")
         super().__init__()
-        self.n_options = n_options
-        self.n_actions = n_actions
+        sizes = checked_sizes(n_actions)
+        if torch.as_tensor(n_actions).ndim:
+            if continuous:
+                raise ValueError(f"A continuous action has one size, got n_actions={sizes}.")
+            self.action_sizes = sizes
+        self.n_options = n_options = int(n_options)
+        self.n_actions = n_actions = sum(sizes)
         self.critic = _orthogonal_mlp(in_features, n_options, hidden, activation, last_gain=0.1)
         self.log_gain = nn.Parameter(torch.zeros(()))
         per_option = 1 + n_actions * (2 if state_dependent_std else 1)
@@ -70,6 +80,27 @@ class OptionCriticHeads(nn.Module):
         return values, termination, policy, log_std.exp().expand_as(policy)
 
 
+def checked_sizes(sizes: Any) -> tuple[int, ...]:
+    """One size or a row of them, as Python's integers."""
+    given = torch.as_tensor(sizes)
+    if given.ndim > 1 or given.is_floating_point() or not (given > 0).all():
+        raise ValueError(f"The action's sizes must be one row of positive integers, got {sizes}.")
+    return tuple(given.reshape(-1).tolist())
+
+
+def fitting_sizes(network: nn.Module, sizes: tuple[int, ...] | None, infer: bool) -> tuple[int, ...] | None:
+    """``sizes``, if ``network``'s heads were built for them. With ``infer``, None stands for the heads'."""
+    for heads in network.modules():
+        if isinstance(heads, OptionCriticHeads) and heads.action_sizes != sizes:
+            if infer and sizes is None:
+                return heads.action_sizes
+            raise ValueError(
+                f"The network was built for action sizes {heads.action_sizes or heads.n_actions}, but the "
+                f"action has {f'sizes {sizes}' if sizes else 'one part'}. See its n_actions."
+            )
+    return sizes
+
+
 def _orthogonal_mlp(
     in_features: int, out_features: int, hidden: Sequence[int], activation: type[nn.Module], last_gain: float
 ) -> nn.Sequential:
@@ -85,7 +116,8 @@ class OptionCriticNetwork(TensorDictModule):
     """Reads an observation and writes ``option_value``, ``termination`` and ``action_logits``.
 
     The outputs go into the same group as ``in_key``. ``encoder``, if given, maps the observation to
-    ``in_features`` features that all heads share.
+    ``in_features`` features that all heads share. For an action of several discrete parts, ``n_actions``
+    lists their sizes, and their logits lie end to end.
 
     With ``continuous=True`` the action has ``n_actions`` dimensions, and ``loc`` and ``scale`` replace the
     logits. Each option's log σ starts at ``log_std_init``, and ignores the state unless
@@ -95,7 +127,7 @@ class OptionCriticNetwork(TensorDictModule):
     def __init__(
         self,
         in_features: int,
-        n_actions: int,
+        n_actions: int | Sequence[int],
         n_options: int = 4,
         *,
         hidden: Sequence[int] = (64, 64),
@@ -134,6 +166,8 @@ class OptionCriticActor(StatefulAdapter):
         spec: the environment's action spec.
         eps_init: ε at the start. ``step`` moves it to ``eps_end`` over ``annealing_num_steps`` frames.
         action_key: where to write the action. The option's keys go into the same group.
+        action_mask_key: the boolean mask of valid actions, laid out as one option's logits. By default,
+            ``action_mask`` if it is there.
         agent_shape: dimensions beyond the environment's batch size, when agents share the policy.
     """
 
@@ -146,18 +180,20 @@ class OptionCriticActor(StatefulAdapter):
         eps_end: float = 0.3,
         annealing_num_steps: int = 50_000,
         action_key: NestedKey = "action",
+        action_mask_key: NestedKey | None = None,
         is_init_key: NestedKey = "is_init",
         agent_shape: Sequence[int] = (),
     ) -> None:
         if not (0 <= eps_init <= 1 and 0 <= eps_end <= 1 and annealing_num_steps > 0):
             raise ValueError("eps_init and eps_end must be in [0, 1], and annealing_num_steps positive.")
-        super().__init__(spec, action_key, None)
+        super().__init__(spec, action_key, action_mask_key)
         names = [key if isinstance(key, str) else key[-1] for key in network.out_keys]
         if (len(names) < 4 or names[-1] == "action_logits") if self.continuous else names[-1] == "scale":
             raise TypeError(
                 f"The network writes {names}, which does not fit a {type(spec).__name__} action spec. "
                 f"Build it with continuous={self.continuous}."
             )
+        fitting_sizes(network, self.action_sizes, infer=False)
         self.network = network
         self.eps_init, self.eps_end, self.annealing_num_steps = eps_init, eps_end, annealing_num_steps
         self.is_init_key = is_init_key
@@ -174,7 +210,7 @@ class OptionCriticActor(StatefulAdapter):
         self.epsilon.fill_(anneal(self.eps_init, self.eps_end, int(self.frames) / self.annealing_num_steps))
 
     def _agent(self) -> Agent:
-        return OptionAgent(as_given, self.epsilon, with_log_prob=True)
+        return OptionAgent(as_given, self.epsilon, with_log_prob=True, action_sizes=self.action_sizes)
 
     def _observation(self, data: TensorDictBase) -> list[Tensor]:
         output = self.network(data.select(*self.network.in_keys).clone(False))

@@ -11,6 +11,7 @@ from torchrl.objectives.common import AUTO_LOSS_MASK_KEYS
 from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, ValueEstimatorBase
 
 from rl_plugins.functional import lambda_returns
+from rl_plugins.functional.acting import valid_actions
 from rl_plugins.functional.returns import trajectory_ends
 from rl_plugins.functional.tensors import masked_reduce, require_shape
 from rl_plugins.objectives._networks import LiveNetwork, Role, frozen, live_networks, run
@@ -126,6 +127,27 @@ class TemporalDifferenceLoss(LossModule):
         if action.is_floating_point():
             raise TypeError(f"{self.tensor_keys.action!r} must hold integer indices or one-hot vectors.")
         return action.reshape(shape).long()
+
+    def _read_mask(
+        self,
+        data: TensorDictBase,
+        key: NestedKey,
+        shape: Sequence[int],
+        *,
+        following: bool = False,
+        sizes: Sequence[int] | None = None,
+    ) -> Tensor:
+        """The valid actions, of ``shape``, now or in the next state. Where no action counts, all are valid.
+
+        A graph cannot refuse an empty mask. Its loss is not finite, and the learner reruns this to say why.
+        """
+        mask = self._read(data, ("next", key) if following else key, shape).bool()
+        if (valid := self._read_valid(data, shape[:-1])) is not None:
+            mask = mask | ~valid.unsqueeze(-1)
+        if following:
+            terminated = self._read_per_item(data, ("next", self.tensor_keys.terminated), shape[:-1])
+            mask = mask | terminated.bool().unsqueeze(-1)
+        return valid_actions(mask, sizes)
 
     def _read_valid(self, data: TensorDictBase, shape: Sequence[int]) -> Tensor | None:
         """Which transitions are not padding, if the batch says."""

@@ -1,8 +1,10 @@
 """What both forms of Option-Critic share: the heads, the returns and the termination gradient."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from tensordict import NestedKey, TensorDictBase, TensorDictParams
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
@@ -14,7 +16,10 @@ from rl_plugins.functional import (
     pick,
     termination_advantage,
 )
-from rl_plugins.modules.agents.adapter import unclipped_key
+from rl_plugins.functional.acting import by_part, require_all
+from rl_plugins.functional.option_critic import mask_logits
+from rl_plugins.modules.agents.adapter import find_mask_key, unclipped_key
+from rl_plugins.modules.option_critic import checked_sizes, fitting_sizes
 from rl_plugins.objectives._contract import TemporalDifferenceLoss
 from rl_plugins.objectives._networks import Role
 
@@ -39,6 +44,7 @@ class OptionLoss(TemporalDifferenceLoss):
         loc: NestedKey = "loc"
         scale: NestedKey = "scale"
         action: NestedKey = "action"
+        action_mask: NestedKey | None = None
         option: NestedKey = "option"
         previous_option: NestedKey = "previous_option"
         switched: NestedKey = "option_switched"
@@ -58,6 +64,7 @@ class OptionLoss(TemporalDifferenceLoss):
     network_params: TensorDictParams
     target_network_params: TensorDictParams
     delay_value = True  # right for any pickled loss that lacks it, at the cost of a second pass
+    action_sizes: tuple[int, ...] | None = None
 
     def _init_options(
         self, network: TensorDictModuleBase, delay_value: bool, state_value: str, margin: float, cost: float
@@ -68,11 +75,18 @@ class OptionLoss(TemporalDifferenceLoss):
         self.delay_value, self.state_value = delay_value, state_value
         self._register_coefficients(termination_margin=margin, deliberation_cost=cost)
 
+    def _init_actions(self, sizes: Sequence[int] | None, mask_key: NestedKey | None) -> None:
+        given = None if sizes is None else checked_sizes(sizes)
+        self.action_sizes = fitting_sizes(self.network, given, infer=True)
+        self.tensor_keys.action_mask = mask_key
+
     def _option_keys(self, *others: NestedKey) -> list[NestedKey]:
         keys = self.tensor_keys
         acted = [keys.option, keys.previous_option, keys.switched, keys.is_init]
         if self.state_value == "epsilon_greedy":
             acted.append(keys.epsilon)
+        if keys.action_mask is not None:
+            acted.append(keys.action_mask)
         return self._transition_keys(self.network.in_keys, *acted, *others)
 
     def _heads(self, data: TensorDictBase, role: Role = "online") -> Heads:
@@ -92,14 +106,40 @@ class OptionLoss(TemporalDifferenceLoss):
     def _score(self, data: TensorDictBase, heads: Heads) -> tuple[Tensor, Tensor, Tensor]:
         """Q(s, ω), log π(a | s, ω) and the entropy of π(· | s, ω), for the option that acted."""
         keys, shape, size = self.tensor_keys, heads.values.shape[:-1], heads.policy.shape[-1]
+        policy, sizes = self._allowed(data, heads.policy, heads.scale), self.action_sizes
         if heads.scale is None:
-            action = self._read_action(data, shape, size)
+            action = self._read_choices(data, shape, size)
         else:
             drawn = unclipped_key(keys.action)
             key = keys.action if data.get(drawn, None) is None else drawn
             action = self._read(data, key, (*shape, size)).detach().to(heads.policy.dtype)
         option = self._read_scalar(data, keys.option, shape)
-        return pick(heads.values, option), *log_prob_and_entropy(heads.policy, option, action, heads.scale)
+        log_prob, entropy = log_prob_and_entropy(policy, option, action, heads.scale, sizes)
+        if policy is not heads.policy:
+            key = find_mask_key(data, keys.action, keys.action_mask)
+            require_all(log_prob != -torch.inf, f"The batch holds an action that {key!r} forbids.")
+        return pick(heads.values, option), log_prob, entropy
+
+    def _allowed(self, data: TensorDictBase, policy: Tensor, scale: Tensor | None) -> Tensor:
+        """The policies, among the actions that each step's mask allows."""
+        keys = self.tensor_keys
+        if scale is not None and (keys.action_mask is not None or self.action_sizes is not None):
+            raise ValueError("action_mask_key and action_sizes need discrete actions.")
+        if scale is not None or (key := find_mask_key(data, keys.action, keys.action_mask)) is None:
+            return policy
+        shape = (*policy.shape[:-2], policy.shape[-1])
+        return mask_logits(policy, self._read_mask(data, key, shape, sizes=self.action_sizes))
+
+    def _read_choices(self, data: TensorDictBase, shape: Sequence[int], size: int) -> Tensor:
+        """The index of a discrete action, or of each of its parts."""
+        key, sizes = self.tensor_keys.action, self.action_sizes
+        if sizes is None:
+            index, action = self._read_action(data, shape, size), data.get(key)
+            if action.shape == (*shape, size):
+                require_all(action.sum(-1) <= 1, f"{key!r} has several parts. Give the loss action_sizes.")
+            return index
+        action = self._read(data, key, (*shape, len(sizes)), (*shape, size)).long()
+        return action if action.shape[-1] == len(sizes) else by_part(action, sizes, 0).argmax(-1)
 
     def _value_targets(self, data: TensorDictBase) -> Tensor:
         """Returns that pay the deliberation cost, and bootstrap from the arrival value."""

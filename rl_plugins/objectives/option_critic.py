@@ -1,5 +1,7 @@
 """The Option-Critic loss."""
 
+from collections.abc import Sequence
+
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, dispatch
 from torchrl.objectives import ValueEstimators
@@ -24,6 +26,10 @@ class OptionCriticLoss(OptionLoss):
         deliberation_cost: taken from the reward wherever an option ended, and added to ξ.
         state_value: V in the termination advantage, ``"max"`` or ``"epsilon_greedy"`` (at the actor's ε).
         delay_value: whether Q(s', ·) comes from target parameters.
+        action_sizes: the number of choices in each part, if an action has several. By default, those that an
+            ``OptionCriticNetwork`` was built for.
+        action_mask_key: the boolean mask of each step's valid actions, laid out as one option's logits. By
+            default, ``action_mask`` if it is there.
         reduction: ``"mean"``, ``"sum"`` or ``"none"``.
 
     The four numbers are buffers: assigning to one takes effect in a compiled update too.
@@ -64,11 +70,14 @@ class OptionCriticLoss(OptionLoss):
         deliberation_cost: float = 0.0,
         state_value: str = "max",
         delay_value: bool = True,
+        action_sizes: Sequence[int] | None = None,
+        action_mask_key: NestedKey | None = None,
         reduction: str | None = None,
     ) -> None:
         super().__init__()
         self.reduction = checked_reduction(reduction)
         self._init_options(network, delay_value, state_value, termination_margin, deliberation_cost)
+        self._init_actions(action_sizes, action_mask_key)
         self._register_coefficients(entropy_coeff=entropy_coeff, critic_coeff=critic_coeff)
         self.make_value_estimator()
 

@@ -1,5 +1,6 @@
 """The proximal form of the Option-Critic loss."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensordict import NestedKey, TensorDict, TensorDictBase
@@ -18,9 +19,9 @@ class ProximalOptionCriticLoss(OptionLoss, ClippedLoss):
     ``add_advantages`` on each rollout of an ``OptionCriticActor``, and then train on minibatches of it.
     With one option and no deliberation cost or margin, this is ``ClipPPOLoss``.
 
-    ``network``, ``termination_margin``, ``deliberation_cost`` and ``state_value`` are as for
-    ``OptionCriticLoss``, and the other arguments as for ``ClipPPOLoss``. All the numbers are buffers:
-    assigning to one takes effect in a compiled update too.
+    ``network``, ``termination_margin``, ``deliberation_cost``, ``state_value``, ``action_sizes`` and
+    ``action_mask_key`` are as for ``OptionCriticLoss``, and the other arguments as for ``ClipPPOLoss``. The
+    coefficients are buffers: assigning to one takes effect in a compiled update too.
 
     Examples:
         >>> from torchrl.envs import GymEnv, InitTracker
@@ -59,10 +60,13 @@ class ProximalOptionCriticLoss(OptionLoss, ClippedLoss):
         termination_margin: float = 0.0,
         deliberation_cost: float = 0.0,
         state_value: str = "max",
+        action_sizes: Sequence[int] | None = None,
+        action_mask_key: NestedKey | None = None,
         reduction: str | None = None,
     ) -> None:
         super().__init__()
         self._init_options(network, False, state_value, termination_margin, deliberation_cost)
+        self._init_actions(action_sizes, action_mask_key)
         self._init_clipping(clip_epsilon, clip_value, pessimistic_value)
         self._init_terms(loss_critic_type, normalize_advantage, reduction, entropy_coeff, critic_coeff)
 
@@ -103,7 +107,7 @@ class ProximalOptionCriticLoss(OptionLoss, ClippedLoss):
         value = self._score(rollout, heads)[0]
         option = self._read_scalar(rollout, self.tensor_keys.option, value.shape)
         old, new = (
-            option_policy(policy, option, scale)
+            option_policy(self._allowed(rollout, policy, scale), option, scale, self.action_sizes)
             for policy, scale in (self._read_policies(rollout, heads.values.shape), heads[2:])
         )
         return self._compare(rollout, value, old, new)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from torch.testing import assert_close
-from torchrl.data import Bounded, Categorical, MultiCategorical
+from torchrl.data import Binary, Bounded, Categorical
 from torchrl.envs import ExplorationType, GymWrapper, SerialEnv, set_exploration_type
 
 from rl_plugins.modules import OptionCriticActor, OptionCriticNetwork
@@ -40,8 +40,8 @@ def test_a_mismatch_is_named():
         OptionCriticActor(discrete, Bounded(-1, 1, (2,)))
     with pytest.raises(TypeError, match="continuous=False"):
         OptionCriticActor(continuous, Categorical(2))
-    with pytest.raises(TypeError, match="MultiCategorical"):
-        OptionCriticActor(discrete, MultiCategorical([2, 2]))
+    with pytest.raises(TypeError, match="got Binary"):
+        OptionCriticActor(discrete, Binary(2))
     with pytest.raises(ValueError, match="same action bounds"):
         OptionCriticActor(continuous, Bounded(0, torch.tensor([[1.0, 1.0], [1.0, 2.0]])))
     with pytest.raises(ValueError, match="need continuous"):

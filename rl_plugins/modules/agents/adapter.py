@@ -7,7 +7,8 @@ import torch
 from tensordict import NestedKey, TensorDictBase, unravel_key
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
-from torchrl.data import Bounded, Categorical, OneHot, TensorSpec, Unbounded
+from torch.nn.functional import one_hot
+from torchrl.data import Bounded, Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec, Unbounded
 from torchrl.envs import ExplorationType, TensorDictPrimer, exploration_type
 
 from rl_plugins.functional.acting import valid_actions
@@ -30,6 +31,14 @@ def unclipped_key(action_key: NestedKey) -> NestedKey:
     return sibling(action_key, "unclipped_action")
 
 
+def find_mask_key(data: TensorDictBase, action_key: NestedKey, chosen: NestedKey | None) -> NestedKey | None:
+    """``chosen`` or else, if ``data`` has it, the entry that TorchRL's ``ActionMask`` reads by default."""
+    if chosen is not None:
+        return chosen
+    key = sibling(action_key, "action_mask")
+    return None if data.get(key, None) is None else key
+
+
 class Adapter(TensorDictModuleBase):
     """Runs an agent on a TensorDict, and writes its action as the spec wants it.
 
@@ -39,17 +48,24 @@ class Adapter(TensorDictModuleBase):
     action_mask_key: NestedKey | None = None
     is_init_key: NestedKey = "is_init"
     agent_shape: tuple[int, ...] = ()
+    action_sizes: tuple[int, ...] | None = None
 
     def __init__(self, spec: TensorSpec, action_key: NestedKey, action_mask_key: NestedKey | None) -> None:
         self.continuous = isinstance(spec, Bounded | Unbounded) and spec.dtype.is_floating_point
-        if not self.continuous and type(spec) not in (OneHot, Categorical):
+        if not self.continuous and type(spec) not in (OneHot, Categorical, MultiOneHot, MultiCategorical):
             raise TypeError(
-                f"{type(self).__name__} needs one discrete action (a OneHot or Categorical spec) or a vector "
-                f"of floats (a Bounded or Unbounded spec), got {type(spec).__name__}."
+                f"{type(self).__name__} needs a discrete action (a OneHot or Categorical spec, or its Multi "
+                f"form) or a vector of floats (a Bounded or Unbounded spec), got {type(spec).__name__}."
             )
+        if self.continuous and action_mask_key is not None:
+            raise ValueError("action_mask_key needs discrete actions.")
         super().__init__()
         self.action_key, self.action_mask_key = action_key, action_mask_key
-        self._n_actions = int(spec.shape[-1:].numel() if self.continuous else spec.space.n)
+        if isinstance(spec, MultiOneHot | MultiCategorical):
+            self.action_sizes = _shared_sizes(spec)
+            self._n_actions = sum(self.action_sizes)
+        else:
+            self._n_actions = int(spec.shape[-1:].numel() if self.continuous else spec.space.n)
         self._one_hot = isinstance(spec, OneHot)
         self._action_dtype = spec.dtype
         self._bounds = _shared_bounds(spec, self._n_actions) if isinstance(spec, Bounded) else None
@@ -81,13 +97,17 @@ class Adapter(TensorDictModuleBase):
         if state:
             own_shape = next(iter(agent.state_layout().values()))[0]
             is_first = self._read_is_init(tensordict, state[0].shape[: state[0].ndim - len(own_shape)])
-        mask = None if self.action_mask_key is None else valid_actions(tensordict[self.action_mask_key])
+        mask = self._read_mask(tensordict)
         action, state, columns = agent.act(observation, state, is_first, not is_exploring(), mask)
         for key, part in zip(keys, state, strict=True):
             tensordict.set(("next", key), part.clone())
         for name, column in columns.items():
             tensordict.set(sibling(self.action_key, name), column)
         return self._write_action(tensordict, action)
+
+    def _read_mask(self, data: TensorDictBase) -> Tensor | None:
+        key = None if self.continuous else find_mask_key(data, self.action_key, self.action_mask_key)
+        return None if key is None else valid_actions(data[key], self.action_sizes)
 
     def _read_is_init(self, data: TensorDictBase, shape: torch.Size) -> Tensor:
         """An episode starts for all agents at once, so one flag may serve them all."""
@@ -104,8 +124,10 @@ class Adapter(TensorDictModuleBase):
             data.set(unclipped_key(self.action_key), action)
             if self._bounds is not None:
                 action = action.clamp(*(bound.to(action) for bound in self._bounds))
-        elif self._one_hot:
-            action = torch.nn.functional.one_hot(action, self._n_actions)
+        elif self._one_hot and self.action_sizes is None:
+            action = one_hot(action, self._n_actions)
+        elif self._one_hot and self.action_sizes is not None:
+            action = torch.cat([one_hot(action[..., i], n) for i, n in enumerate(self.action_sizes)], -1)
         return data.set(self.action_key, action.to(self._action_dtype))
 
 
@@ -130,7 +152,7 @@ class AgentModule(StatefulAdapter):
         agent: those of its attributes that are modules count as this module's.
         spec: the environment's action spec.
         action_key: where to write the action. The agent's state and columns go into the same group.
-        action_mask_key: the boolean mask of valid actions, if there is one.
+        action_mask_key: the boolean mask of valid actions. By default, ``action_mask`` if it is there.
         agent_shape: dimensions beyond the environment's batch size, when agents share the policy.
     """
 
@@ -193,6 +215,15 @@ def _read_carried(data: TensorDictBase, key: NestedKey) -> Tensor:
             "environment, or give the Collector auto_register_policy_transforms=True."
         )
     return value
+
+
+def _shared_sizes(spec: MultiOneHot | MultiCategorical) -> tuple[int, ...]:
+    """The number of choices in each part of the action, without the spec's batch dimensions."""
+    sizes = torch.as_tensor(spec.nvec)
+    sizes = sizes.reshape(-1, sizes.shape[-1])
+    if (sizes != sizes[0]).any():
+        raise ValueError("Environments and agents that share a policy must have the same action sizes.")
+    return tuple(sizes[0].tolist())
 
 
 def _shared_bounds(spec: Bounded, size: int) -> list[Tensor]:

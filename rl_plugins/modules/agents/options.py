@@ -19,11 +19,13 @@ class OptionAgent(Agent):
     Args:
         network: gives Q, β and the action logits or, for continuous actions, Q, β, the means and σ.
         with_log_prob: whether to add the column ``action_log_prob``.
+        action_sizes: the number of choices in each part, if an action has several. It is then ``[*, parts]``.
     """
 
     network: Callable[[Any], Sequence[Tensor]]
     epsilon: Tensor
     with_log_prob: bool = False
+    action_sizes: tuple[int, ...] | None = None
 
     @property
     def column_keys(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -35,12 +37,12 @@ class OptionAgent(Agent):
     def act(
         self, observation: Any, state: State, is_first: Tensor, deterministic: bool = False, mask: Mask = None
     ) -> Decision:
-        values, termination, logits, *scale = self.network(observation)
-        logits = mask_logits(logits, mask)
+        values, termination, logits, *gaussian = self.network(observation)
+        logits, scale, sizes = mask_logits(logits, mask), gaussian[0] if gaussian else None, self.action_sizes
         action, option, switched = continue_or_switch(
-            values, termination, logits, state[0], is_first, self.epsilon, deterministic, *scale
+            values, termination, logits, state[0], is_first, self.epsilon, deterministic, scale, sizes
         )
         columns = [option, switched, self.epsilon.expand_as(option) * (not deterministic)]
         if self.with_log_prob:
-            columns.append(log_prob_and_entropy(logits, option, action, *scale)[0])
+            columns.append(log_prob_and_entropy(logits, option, action, scale, sizes)[0])
         return Decision(action, (option,), dict(zip(self.column_keys, columns, strict=True)))
