@@ -36,9 +36,10 @@ def standardize(values: Tensor, mask: Tensor | None = None) -> Tensor:
     return torch.where(count > 1, centred / (variance.sqrt() + 1e-8), values)
 
 
-def categorical_entropy(log_probs: Tensor) -> Tensor:
+def categorical_entropy(log_probs: Tensor, probs: Tensor | None = None) -> Tensor:
     """-Σ π log π. An impossible action has log π = -inf, and 0 · -inf must count as 0."""
-    return -(log_probs.exp() * log_probs.masked_fill(log_probs == -torch.inf, 0)).sum(-1)
+    probs = log_probs.exp() if probs is None else probs
+    return -(probs * log_probs.masked_fill(probs == 0, 0)).sum(-1)
 
 
 def joint(values: Tensor, shape: Sequence[int]) -> Tensor:

@@ -7,18 +7,24 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
+from torch.nn.functional import one_hot
 from torchrl.data import Categorical, OneHot, TensorSpec
 from torchrl.modules import EGreedyModule
 
-from rl_plugins.functional import anneal
-from rl_plugins.modules.agents.adapter import Adapter, StatefulAdapter, is_exploring
+from rl_plugins.functional import anneal, epsilon_greedy
+from rl_plugins.functional.acting import valid_actions
+from rl_plugins.modules._scalars import with_python_scalars
+from rl_plugins.modules.agents.adapter import Adapter, StatefulAdapter, find_mask_key, is_exploring
 from rl_plugins.modules.agents.protocol import Agent, as_given
 from rl_plugins.modules.agents.values import EnsembleAgent
 from rl_plugins.modules.q_networks import resample_noise
 
 
 class EnsembleRule(Adapter):
-    """Reads ``[*, members, actions]`` values and takes the valid action with the best score."""
+    """Reads ``[*, members, actions]`` values and takes the valid action with the best score.
+
+    The mask of valid actions is ``action_mask_key`` or, by default, ``action_mask`` if it is there.
+    """
 
     def __init__(
         self,
@@ -95,12 +101,28 @@ class MeanPlusStd(EnsembleRule):
 
 
 class ExponentialEGreedy(EGreedyModule):
-    """TorchRL's ``EGreedyModule``, with ε falling by a constant factor per frame."""
+    """TorchRL's ``EGreedyModule``, with ε falling by a constant factor per frame.
 
+    With one discrete action, it keeps to ``action_mask`` even if it is given no ``action_mask_key``.
+    """
+
+    @with_python_scalars
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.register_buffer("frames", torch.tensor(0, device=self.eps.device))
         self.step(0)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        key = find_mask_key(tensordict, self.action_key, self.action_mask_key)
+        kind = None if self.spec is None else type(self.spec[self.action_key])
+        if key is None or kind not in (OneHot, Categorical) or not is_exploring():
+            return super().forward(tensordict)
+        # TorchRL would leave the mask in the spec, which the environment may share.
+        mask, action = valid_actions(tensordict[key]), tensordict[self.action_key]
+        scores = action if kind is OneHot else one_hot(action.reshape(mask.shape[:-1]).long(), mask.shape[-1])
+        chosen = epsilon_greedy(scores.float(), self.eps, mask)
+        chosen = one_hot(chosen, mask.shape[-1]) if kind is OneHot else chosen.reshape(action.shape)
+        return tensordict.set(self.action_key, chosen.to(action.dtype))
 
     def step(self, frames: int = 1) -> None:
         self.frames += frames

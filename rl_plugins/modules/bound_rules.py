@@ -62,7 +62,7 @@ class SafeAction(EnsembleRule):
 
     def _agent(self) -> Agent:
         values = EnsembleAgent(itemgetter(0), False, "mean")
-        return SafeAgent(values, self._reward_bounds, self.threshold, float(self.epsilon))
+        return SafeAgent(values, self._reward_bounds, self.threshold, self.epsilon)
 
     def _observation(self, data: TensorDictBase) -> Any:
         return super()._observation(data), data[self.observation_key]

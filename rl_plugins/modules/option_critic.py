@@ -1,6 +1,6 @@
 """The Option-Critic network, and the module that acts with it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torchrl.data import TensorSpec
 from torchrl.modules import MLP
 
 from rl_plugins.functional import anneal
-from rl_plugins.modules.agents.adapter import StatefulAdapter, sibling
+from rl_plugins.modules.agents.adapter import StatefulAdapter, keys_named, sibling
 from rl_plugins.modules.agents.options import OptionAgent
 from rl_plugins.modules.agents.protocol import Agent, as_given
 
@@ -122,6 +122,14 @@ class OptionCriticNetwork(TensorDictModule):
     With ``continuous=True`` the action has ``n_actions`` dimensions, and ``loc`` and ``scale`` replace the
     logits. Each option's log σ starts at ``log_std_init``, and ignores the state unless
     ``state_dependent_std`` is set.
+
+    See Bacon, Harb and Precup (2017), https://arxiv.org/abs/1609.05140.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> network = OptionCriticNetwork(in_features=4, n_actions=2, n_options=3)
+        >>> network(TensorDict(observation=torch.zeros(5, 4), batch_size=[5]))["action_logits"].shape
+        torch.Size([5, 3, 2])
     """
 
     def __init__(
@@ -160,16 +168,28 @@ class OptionCriticActor(StatefulAdapter):
     It writes the action, ``option``, ``option_switched``, ``option_epsilon`` and ``action_log_prob``.
     A continuous action is clipped to the spec's bounds, and the draw is kept as ``unclipped_action``.
 
+    See Bacon, Harb and Precup (2017), https://arxiv.org/abs/1609.05140.
+
     Args:
-        network: its last outputs are Q, β and the action logits, as in ``OptionCriticNetwork``; for a
-            continuous spec, Q, β, the mean and σ.
+        network: writes ``option_value``, ``termination`` and ``action_logits`` or, for a continuous spec,
+            ``loc`` and ``scale``. What it writes under ``next``, such as a hidden state, is passed on.
         spec: the environment's action spec.
         eps_init: ε at the start. ``step`` moves it to ``eps_end`` over ``annealing_num_steps`` frames.
         action_key: where to write the action. The option's keys go into the same group.
         action_mask_key: the boolean mask of valid actions, laid out as one option's logits. By default,
             ``action_mask`` if it is there.
         agent_shape: dimensions beyond the environment's batch size, when agents share the policy.
+        head_keys: where the network writes any head that it names otherwise: ``{"option_value": "q"}``.
+
+    Examples:
+        >>> from torchrl.envs import GymEnv, InitTracker
+        >>> env = GymEnv("CartPole-v1").append_transform(InitTracker())
+        >>> actor = OptionCriticActor(OptionCriticNetwork(in_features=4, n_actions=2), env.action_spec)
+        >>> env.append_transform(actor.make_tensordict_primer()).rollout(5, actor)["option"].shape
+        torch.Size([5])
     """
+
+    head_keys: Mapping[str, NestedKey] | None = None
 
     def __init__(
         self,
@@ -183,18 +203,14 @@ class OptionCriticActor(StatefulAdapter):
         action_mask_key: NestedKey | None = None,
         is_init_key: NestedKey = "is_init",
         agent_shape: Sequence[int] = (),
+        head_keys: Mapping[str, NestedKey] | None = None,
     ) -> None:
         if not (0 <= eps_init <= 1 and 0 <= eps_end <= 1 and annealing_num_steps > 0):
             raise ValueError("eps_init and eps_end must be in [0, 1], and annealing_num_steps positive.")
         super().__init__(spec, action_key, action_mask_key)
-        names = [key if isinstance(key, str) else key[-1] for key in network.out_keys]
-        if (len(names) < 4 or names[-1] == "action_logits") if self.continuous else names[-1] == "scale":
-            raise TypeError(
-                f"The network writes {names}, which does not fit a {type(spec).__name__} action spec. "
-                f"Build it with continuous={self.continuous}."
-            )
-        fitting_sizes(network, self.action_sizes, infer=False)
         self.network = network
+        self.head_keys = self._find_heads(head_keys or {})
+        fitting_sizes(network, self.action_sizes, infer=False)
         self.eps_init, self.eps_end, self.annealing_num_steps = eps_init, eps_end, annealing_num_steps
         self.is_init_key = is_init_key
         self.agent_shape = tuple(agent_shape)
@@ -203,6 +219,7 @@ class OptionCriticActor(StatefulAdapter):
         self.frames: Tensor = nn.Buffer(torch.tensor(0, device=device))
         self._declare_keys(*network.in_keys)
         self.out_keys[4:6] = self.out_keys[5], self.out_keys[4]  # callers may take the outputs by position
+        self.out_keys += self._carried_keys()
 
     def step(self, frames: int = 1) -> None:
         """Advance ε's schedule."""
@@ -213,7 +230,29 @@ class OptionCriticActor(StatefulAdapter):
         return OptionAgent(as_given, self.epsilon, with_log_prob=True, action_sizes=self.action_sizes)
 
     def _observation(self, data: TensorDictBase) -> list[Tensor]:
-        output = self.network(data.select(*self.network.in_keys).clone(False))
-        heads = [output.get(key) for key in self.network.out_keys[-4 if self.continuous else -3 :]]
+        output = self.network(data.select(*self.network.in_keys, strict=False).clone(False))
+        for key in self._carried_keys():
+            data.set(key, output[key])
+        heads = [output[key] for key in (self.head_keys or self._find_heads({})).values()]
         self._require_actions(heads[2].shape[-1])
+        return heads
+
+    def _carried_keys(self) -> list[NestedKey]:
+        return [key for key in self.network.out_keys if not isinstance(key, str) and key[0] == "next"]
+
+    def _find_heads(self, given: Mapping[str, NestedKey]) -> dict[str, NestedKey]:
+        """The key of each head, in the order that the agent takes them."""
+        names, written = GAUSSIAN_HEAD_KEYS if self.continuous else HEAD_KEYS, self.network.out_keys
+        if unknown := set(given) - set(names):
+            raise ValueError(f"head_keys takes {names} with this action spec, not {sorted(unknown)}.")
+        heads = {}
+        for name in names:
+            own = given.get(name, sibling(self.action_key, name))
+            found = [own] if own in written else [] if name in given else keys_named(written, name)
+            if len(found) != 1:
+                raise TypeError(
+                    f"The network writes {written}, but this action spec needs one {given.get(name, name)!r}. "
+                    f"Build it with continuous={self.continuous}, or name its outputs in head_keys."
+                )
+            heads[name] = found[0]
         return heads

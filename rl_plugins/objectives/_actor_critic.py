@@ -4,14 +4,16 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import CompositeDistribution, TensorDictModuleBase, dispatch
 from torch import Tensor
 from torch.distributions import Categorical, Distribution
-from torchrl.modules import OneHotCategorical
+from torchrl.modules import MaskedCategorical, OneHotCategorical
 from torchrl.modules.distributions.utils import has_analytic_entropy
 
 from rl_plugins.functional import pick
-from rl_plugins.functional.policy_gradient import joint
+from rl_plugins.functional.policy_gradient import categorical_entropy, joint
 from rl_plugins.functional.tensors import require_shape
+from rl_plugins.modules.agents.adapter import keys_named
 from rl_plugins.objectives._advantage import AdvantageLoss
-from rl_plugins.objectives._networks import frozen
+from rl_plugins.objectives._networks import frozen, policy_mask_key
+from rl_plugins.objectives._time import PREVIOUS, along_time, memory_keys
 
 
 class ActorCriticLoss(AdvantageLoss):
@@ -23,6 +25,8 @@ class ActorCriticLoss(AdvantageLoss):
 
     actor_network: TensorDictModuleBase
     critic_network: TensorDictModuleBase
+    _network_names = ("actor_network", "critic_network")
+    _mask_key: NestedKey | None = None
 
     def __init__(self, actor: TensorDictModuleBase, critic: TensorDictModuleBase) -> None:
         if not (hasattr(actor, "get_dist") or hasattr(actor, "evaluate_actions")):
@@ -34,7 +38,8 @@ class ActorCriticLoss(AdvantageLoss):
             )
         super().__init__(actor, critic, functional=False)
         if self.tensor_keys.value not in critic.out_keys:  # the estimator insists on one of those
-            self.set_keys(value=critic.out_keys[-1])
+            self.set_keys(value=_value_key(critic))
+        self._mask_key = policy_mask_key(actor)
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -54,9 +59,10 @@ class ActorCriticLoss(AdvantageLoss):
         Gives ``kl``, the exact KL(old‖new), and ``advantage_abs``. For a Gaussian it also gives
         ``policy_variance``, ``policy_mean_rms`` and ``policy_mean_max``.
         """
-        with frozen(self.actor_network):
-            old = self.actor_network.build_dist_from_params(rollout)
-            new = self.actor_network.get_dist(self._inputs(rollout))
+        actor, inputs = self.actor_network, self._inputs(rollout)
+        with frozen(actor):
+            old = actor.build_dist_from_params(rollout.clone(False).update(inputs))
+            new = along_time(actor.get_dist, inputs, memory_keys(actor))
         return self._compare(rollout, self._frozen_value(rollout), old, new)
 
     def _network_keys(self) -> list[NestedKey]:
@@ -73,24 +79,33 @@ class ActorCriticLoss(AdvantageLoss):
         """As when the critic is a head on the actor's features."""
         return any(key not in self._network_keys() for key in self.critic_network.in_keys)
 
-    def _inputs(self, data: TensorDictBase) -> TensorDictBase:
-        return data.select(*self._network_keys(), strict=False).clone(False)
+    def _inputs(self, data: TensorDictBase, following: bool = False) -> TensorDictBase:
+        states = self._network_inputs(data, following)
+        inputs = states.select(*self._network_keys(), PREVIOUS, strict=False).clone(False)
+        if (key := self._mask_key) is not None and not following:
+            inputs.set(key, self._read_mask(data, key, data[key].shape))
+        return inputs
 
-    def _value(self, inputs: TensorDictBase) -> Tensor:
-        value = self.critic_network(inputs)[self.tensor_keys.value]
+    def _value(self, outputs: TensorDictBase) -> Tensor:
+        value = outputs[self.tensor_keys.value]
         require_shape(self.tensor_keys.value, value, (*value.shape[:-1], 1))
         return value.squeeze(-1)
 
-    def _frozen_value(self, data: TensorDictBase) -> Tensor:
-        inputs = self._inputs(data)
-        if self._critic_reads_actor():
-            with frozen(self.actor_network):
-                self.actor_network.get_dist(inputs)
-        with frozen(self.critic_network):
-            return self._value(inputs)
+    def _frozen_value(self, data: TensorDictBase, following: bool = False) -> Tensor:
+        actor, critic, needs_actor = self.actor_network, self.critic_network, self._critic_reads_actor()
+
+        def outputs(inputs: TensorDictBase) -> TensorDictBase:
+            if needs_actor:
+                with frozen(actor):  # no distribution is built, since a final state may allow no action
+                    getattr(actor, "get_dist_params", actor.get_dist)(inputs)
+            with frozen(critic):
+                return critic(inputs)
+
+        memory = self._memory() if needs_actor else memory_keys(critic)
+        return self._value(along_time(outputs, self._inputs(data, following), memory))
 
     def _value_targets(self, data: TensorDictBase) -> Tensor:
-        next_value = self._frozen_value(data.get("next"))
+        next_value = self._frozen_value(data, following=True)
         reward = self._read_scalar(data, ("next", self.tensor_keys.reward), next_value.shape)
         reward, valid = reward.detach().to(next_value.dtype), self._read_valid(data, next_value.shape)
         return self._returns(data, reward.unsqueeze(-1), next_value.unsqueeze(-1), valid).squeeze(-1)
@@ -103,7 +118,8 @@ class ActorCriticLoss(AdvantageLoss):
         else:
             inputs = self._inputs(data)
             policy = self.actor_network.get_dist(inputs)
-            value, log_prob, entropy = self._value(inputs), self._log_prob(data, policy), _entropy(policy)
+            value = self._value(self.critic_network(inputs))
+            log_prob, entropy = self._log_prob(data, policy), _entropy(policy)
         return value, joint(log_prob, value.shape), joint(entropy, value.shape)
 
     def _log_prob(self, data: TensorDictBase, policy: Distribution) -> Tensor:
@@ -119,7 +135,21 @@ class ActorCriticLoss(AdvantageLoss):
         return policy.log_prob(self._read(data, self.tensor_keys.action, expected).detach())
 
 
+def _value_key(critic: TensorDictModuleBase) -> NestedKey:
+    """The output named ``state_value``, or else the only one that is neither a feature nor a hidden state."""
+    parts = [part for part in critic.modules() if isinstance(part, TensorDictModuleBase)]
+    # A part that overwrites its input does not use that output up.
+    used = {key for part in parts for key in part.in_keys if key not in part.out_keys}
+    finals = [key for key in critic.out_keys if key not in {*used, *memory_keys(critic).values()}]
+    found = keys_named(critic.out_keys, "state_value") or finals
+    if len(found) != 1:
+        raise ValueError(f"The critic writes {critic.out_keys}. Name just one of them 'state_value'.")
+    return found[0]
+
+
 def _entropy(policy: Distribution) -> Tensor:
+    if isinstance(policy, MaskedCategorical):  # the gradient of its own entropy can overflow
+        return categorical_entropy(policy.logits)
     if has_analytic_entropy(policy):
         return policy.entropy()
     return -policy.log_prob(policy.rsample())

@@ -1,20 +1,27 @@
 """What all of this package's losses share of TorchRL's loss contract."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
 from torch import Tensor, nn
 from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.common import AUTO_LOSS_MASK_KEYS
-from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, ValueEstimatorBase
+from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator
 
-from rl_plugins.functional import lambda_returns
-from rl_plugins.functional.acting import valid_actions
+from rl_plugins.functional.acting import require_all, valid_actions
 from rl_plugins.functional.returns import trajectory_ends
 from rl_plugins.functional.tensors import masked_reduce, require_shape
+from rl_plugins.modules._scalars import python_scalar
+from rl_plugins.objectives._estimators import TRACEABLE, estimate_returns, is_stock_td0
 from rl_plugins.objectives._networks import LiveNetwork, Role, frozen, live_networks, run
+from rl_plugins.objectives._time import OUT_OF_ORDER, as_sequences, find_time_dim, jumps, memory_keys
+
+Reduction = Literal["mean", "sum", "none"]
+Distance = Literal["l2", "smooth_l1", "l1"]
+# An episode's start, what a buffer reads and writes, and a key that is given in full.
+_NOT_IN_A_GROUP = ("is_init", "priority", "priority_weight", "discount", "action_mask")
 
 
 class TemporalDifferenceLoss(LossModule):
@@ -25,6 +32,8 @@ class TemporalDifferenceLoss(LossModule):
     """
 
     reduction: str
+    check_time_order = True
+    _network_names: ClassVar[tuple[str, ...]] = ()
     _estimators: ClassVar[dict[ValueEstimators, type]] = {
         ValueEstimators.TD0: TD0Estimator,
         ValueEstimators.TD1: TD1Estimator,
@@ -34,28 +43,41 @@ class TemporalDifferenceLoss(LossModule):
     def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> "TemporalDifferenceLoss":
         """Choose ``TD0``, ``TD1`` or ``TDLambda`` returns, with ``gamma`` and, for the last, ``lmbda``.
 
-        The losses that use advantages also take ``GAE``, whose value targets are those of ``TDLambda``.
+        The on-policy losses also take ``GAE``, whose value targets are those of ``TDLambda``. Given an
+        estimator, or a subclass of one of those four, the loss calls its ``value_estimate``.
         """
         value_type = self.default_value_estimator if value_type is None else value_type
         estimator = self._estimators.get(value_type, value_type)
         kind = estimator if isinstance(estimator, type) else type(estimator)
-        if kind not in self._estimators.values():
+        if not issubclass(kind, tuple(self._estimators.values())):
             names = ", ".join(known.name for known in self._estimators)
             raise NotImplementedError(f"{type(self).__name__} has {names}; not {value_type}.")
         if isinstance(estimator, type):
-            defaults = {"gamma": 0.99, **({"lmbda": 0.95} if kind in (TDLambdaEstimator, GAE) else {})}
+            defaults = {"gamma": 0.99, **({"lmbda": 0.95} if issubclass(kind, TDLambdaEstimator | GAE) else {})}
             rates = {name: float(hyperparams.pop(name, default)) for name, default in defaults.items()}
             if not all(0 <= rate <= 1 for rate in rates.values()):
                 raise ValueError(f"gamma and lmbda must be in [0, 1], got {rates}.")
             device = hyperparams.pop("device", next(self.parameters()).device)
-            estimator = kind(value_network=getattr(self, "critic_network", None), device=device, **rates)
+            critic = getattr(self, "critic_network", None)
+            estimator = TRACEABLE.get(kind, kind)(value_network=critic, device=device, **rates)
         averages = [name for name in ("average_rewards", "average_gae") if getattr(estimator, name, False)]
         if hyperparams or averages:
             raise TypeError(f"{type(self).__name__} does not support {sorted(hyperparams) or averages}.")
         LossModule.make_value_estimator(self, estimator)
-        self.value_type = next(name for name, known in self._estimators.items() if known is kind)
+        self.value_type = next(name for name, known in self._estimators.items() if issubclass(kind, known))
         self.set_keys()
         return self
+
+    def set_group(self, group: NestedKey) -> None:
+        """Look in ``group`` for what each agent has its own of: outputs, action, reward and end flags.
+
+        Keys that are nested already stay as they are, and ``set_keys`` can move any back.
+        """
+        keys = {name: key for name, key in vars(self.tensor_keys).items() if name not in _NOT_IN_A_GROUP}
+        self.set_keys(**{name: unravel_key((group, key)) for name, key in keys.items() if isinstance(key, str)})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, python_scalar(value))
 
     def convert_to_functional(self, module: Any, module_name: str, *args: Any, **kwargs: Any) -> None:
         """As in TorchRL, unless the module is to run as it is."""
@@ -84,6 +106,21 @@ class TemporalDifferenceLoss(LossModule):
             return run(network, self._params(name, role), data)
         with frozen(network):
             return run(network, self._params(name, role), data)
+
+    def _memory(self) -> dict[NestedKey, NestedKey]:
+        return memory_keys(*[getattr(self, name) for name in self._network_names])
+
+    def _network_inputs(self, data: TensorDictBase, following: bool = False) -> TensorDictBase:
+        """The present or the next states, cut into sequences if a network is recurrent."""
+        if not self._memory():
+            return data.get("next") if following else data
+        if self._read_discount(data, data.shape) is not None:  # n-step transitions overlap
+            return as_sequences(data, None, following)
+        time_dim = self._time_dim(data)
+        if time_dim != data.ndim - 1:
+            raise ValueError(f"A recurrent network needs time as the last dimension, got {data.names}.")
+        done = self._read_scalar(data, ("next", self.tensor_keys.done), data.shape).bool()
+        return as_sequences(data, self._sequence_ends(data, done, time_dim), following)
 
     def _params(self, name: str, role: Role) -> TensorDictBase:
         params = getattr(self, f"target_{name}_params" if role == "target" else f"{name}_params")
@@ -169,7 +206,7 @@ class TemporalDifferenceLoss(LossModule):
         return self._read_per_item(data, key, shape)
 
     def _read_per_item(self, data: TensorDictBase, key: NestedKey, shape: Sequence[int]) -> Tensor:
-        """Masks and weights may be given once for all the agents of a transition."""
+        """Flags, masks and weights may be given once for all the agents of a transition."""
         value = self._read(data, key, shape, (*shape, 1), data.shape, (*data.shape, 1))
         own: Sequence[int] = shape if value.shape in (tuple(shape), (*shape, 1)) else data.shape
         return value.reshape((*own, *[1] * (len(shape) - len(own)))).expand(shape)
@@ -177,39 +214,51 @@ class TemporalDifferenceLoss(LossModule):
     def _returns(
         self, data: TensorDictBase, reward: Tensor, next_value: Tensor, valid: Tensor | None
     ) -> Tensor:
-        """Returns for ``reward`` and ``next_value``, both ``[*shape, heads]``.
-
-        The estimator only holds γ and λ here: TorchRL's vectorized λ-return cannot be traced, and its loop
-        makes the graph grow with the rollout.
-        """
+        """The value estimator's returns for ``reward`` and ``next_value``, both ``[*shape, heads]``."""
         keys, estimator = self.tensor_keys, self.value_estimator
         shape = next_value.shape[:-1]
-        terminated = self._read_scalar(data, ("next", keys.terminated), shape).bool()
-        done = self._read(data, ("next", keys.done), (*shape, 1), shape)
+        terminated = self._read_per_item(data, ("next", keys.terminated), shape).bool()
+        done = self._read_per_item(data, ("next", keys.done), shape)
         cut = (terminated if valid is None else terminated | ~valid).unsqueeze(-1).expand_as(reward)
         next_value = torch.where(cut, 0, next_value)  # a final state's value may be -inf or NaN
         discount = self._read_discount(data, shape)
-        if isinstance(estimator, TD0Estimator):
+        if is_stock_td0(estimator):
             gamma = estimator.gamma if discount is None else discount.unsqueeze(-1).to(reward.dtype)
             return reward + gamma * next_value
         if discount is not None:
-            raise ValueError("The batch already holds n-step transitions; use the TD0 value estimator.")
-        time_dim = _time_dim(data, estimator)
-        done = self._with_breaks(done.reshape(shape).bool() | terminated, data, time_dim)
-        if valid is not None:  # a return must not run on into padding
-            done = done | ~valid.roll(-1, time_dim)
-            reward = torch.where(valid.unsqueeze(-1), reward, 0)
-        lmbda = getattr(estimator, "lmbda", 1.0)
+            raise ValueError("The batch already holds n-step transitions; use TorchRL's TD0 value estimator.")
+        done, time_dim = done.bool() | terminated, None
+        if not isinstance(estimator, TD0Estimator):
+            time_dim = self._time_dim(data)
+            done = self._sequence_ends(data, done, time_dim)
+            if valid is not None:  # a return must not run on into padding
+                done = done | ~valid | ~valid.roll(-1, time_dim)
+                reward = torch.where(valid.unsqueeze(-1), reward, 0)
         done = done.unsqueeze(-1).expand_as(reward)
-        return lambda_returns(reward, next_value, done, cut, estimator.gamma, lmbda, time_dim)
+        return estimate_returns(estimator, data, reward, next_value, done, cut, time_dim)
 
-    def _with_breaks(self, done: Tensor, data: TensorDictBase, time_dim: int) -> Tensor:
-        """Adds the steps that the next does not continue, as where a flat batch joins two environments."""
+    def _time_dim(self, data: TensorDictBase) -> int:
+        return find_time_dim(data, getattr(self.value_estimator, "time_dim", None))
+
+    def _sequence_ends(self, data: TensorDictBase, done: Tensor, time_dim: int) -> Tensor:
+        """Adds the steps that the next does not continue, as where a flat batch joins two environments.
+
+        An end that nothing marks is refused. A graph cannot raise, and ends the sequence there.
+        """
         trajectory, is_init = (
             None if data.get(key, None) is None else self._read_per_item(data, key, done.shape)
             for key in (("collector", "traj_ids"), getattr(self.tensor_keys, "is_init", "is_init"))
         )
-        return trajectory_ends(done, trajectory, is_init, time_dim)
+        ends = trajectory_ends(done, trajectory, is_init, time_dim)
+        # Only an environment or a buffer writes these. A batch made by hand need not be consistent.
+        if not self.check_time_order or all(data.get(key, None) is None for key in ("done", "index")):
+            return ends
+        read, skipped = self.in_keys, ["is_init", *self._memory()]
+        observed = [key for key in read if key not in skipped and unravel_key(("next", key)) in read]
+        unmarked = jumps(data, observed, ends, time_dim) & ~ends
+        valid = self._read_valid(data, ends.shape)
+        require_all(~(unmarked if valid is None else unmarked & valid & valid.roll(-1, time_dim)), OUT_OF_ORDER)
+        return ends | unmarked
 
     def _read_discount(self, data: TensorDictBase, shape: Sequence[int]) -> Tensor | None:
         """Each transition's own discount, if the batch holds n-step transitions."""
@@ -237,11 +286,3 @@ def checked_reduction(reduction: str | None) -> str:
     if reduction not in (None, "mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}.")
     return reduction or "mean"
-
-
-def _time_dim(data: TensorDictBase, estimator: ValueEstimatorBase) -> int:
-    if data.ndim == 0:
-        raise ValueError("Multi-step returns need a batch with a time dimension; this one has no dimensions.")
-    if (chosen := getattr(estimator, "time_dim", None)) is not None:
-        return int(chosen % data.ndim)
-    return int(data.names.index("time") if "time" in data.names else data.ndim - 1)

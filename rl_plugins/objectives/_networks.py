@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 import torch
 from tensordict import NestedKey, TensorDictBase
-from tensordict.nn import TensorDictModuleBase
+from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.modules import NoisyLinear
 
 from rl_plugins.modules import resample_noise
+from rl_plugins.objectives._time import PREVIOUS, along_time, memory_keys
 
 # "online" trains. "fixed" passes gradients to its inputs alone. "frozen" and "target" compute targets, with
 # the online and the target weights.
@@ -77,7 +78,18 @@ def run(network: TensorDictModuleBase, params: TensorDictBase, data: TensorDictB
     """``network``'s outputs under ``params``, with fresh noise in any noisy layer. ``data`` is left alone."""
     with params.to_module(network, preserve_module_state=False):
         resample_noise(network)
-        return network(data.select(*network.in_keys, strict=False).clone(False))
+        inputs = data.select(*network.in_keys, PREVIOUS, strict=False).clone(False)
+        return along_time(network, inputs, memory_keys(network))
+
+
+def policy_mask_key(actor: TensorDictModuleBase) -> NestedKey | None:
+    """The entry of the batch that the actor's distribution takes as its ``mask``, if any."""
+    for head in actor.modules():
+        if isinstance(head, ProbabilisticTensorDictModule):
+            key = dict(zip(head.dist_keys, head.in_keys, strict=True)).get("mask")
+            if key in actor.in_keys:
+                return key
+    return None
 
 
 @contextmanager

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from tensordict import NestedKey, TensorDictBase, TensorDictParams
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
+from torchrl.objectives import ValueEstimators
+from torchrl.objectives.value import GAE
 
 from rl_plugins.functional import (
     arrival_value,
@@ -22,6 +24,8 @@ from rl_plugins.modules.agents.adapter import find_mask_key, unclipped_key
 from rl_plugins.modules.option_critic import checked_sizes, fitting_sizes
 from rl_plugins.objectives._contract import TemporalDifferenceLoss
 from rl_plugins.objectives._networks import Role
+
+StateValue = Literal["max", "epsilon_greedy"]
 
 
 class Heads(NamedTuple):
@@ -59,6 +63,8 @@ class OptionLoss(TemporalDifferenceLoss):
 
     default_keys = _AcceptedKeys
     _schedulable_buffers = frozenset({"termination_margin", "deliberation_cost"})
+    _estimators: ClassVar = {**TemporalDifferenceLoss._estimators, ValueEstimators.GAE: GAE}
+    _network_names = ("network",)
 
     network: TensorDictModuleBase
     network_params: TensorDictParams
@@ -89,9 +95,9 @@ class OptionLoss(TemporalDifferenceLoss):
             acted.append(keys.action_mask)
         return self._transition_keys(self.network.in_keys, *acted, *others)
 
-    def _heads(self, data: TensorDictBase, role: Role = "online") -> Heads:
+    def _heads(self, data: TensorDictBase, role: Role = "online", following: bool = False) -> Heads:
         keys = self.tensor_keys
-        output = self._run("network", data, role)
+        output = self._run("network", self._network_inputs(data, following), role)
         values = output[keys.option_value]
         termination = self._read(output, keys.termination, values.shape)
         return Heads(values, termination, *self._read_policies(output, values.shape))
@@ -143,15 +149,15 @@ class OptionLoss(TemporalDifferenceLoss):
 
     def _value_targets(self, data: TensorDictBase) -> Tensor:
         """Returns that pay the deliberation cost, and bootstrap from the arrival value."""
-        keys, following = self.tensor_keys, data.get("next")
-        values, termination, *_ = self._heads(following, "target")
+        keys = self.tensor_keys
+        values, termination, *_ = self._heads(data, "target", following=True)
         if self.delay_value:  # β is that of the network that acts
-            termination = self._heads(following, "frozen").termination
+            termination = self._heads(data, "frozen", following=True).termination
         shape = values.shape[:-1]
-        option, switched, is_first, reward = (
-            self._read_scalar(data, key, shape)
-            for key in (keys.option, keys.switched, keys.is_init, ("next", keys.reward))
+        option, switched, reward = (
+            self._read_scalar(data, key, shape) for key in (keys.option, keys.switched, ("next", keys.reward))
         )
+        is_first = self._read_per_item(data, keys.is_init, shape)
         reward = reward.detach().to(values.dtype) - self.deliberation_cost * (
             switched.bool() & ~is_first.bool()
         )
@@ -163,7 +169,7 @@ class OptionLoss(TemporalDifferenceLoss):
     ) -> dict[str, Tensor]:
         """β(s, ω_prev) · sg(Q(s, ω_prev) - V(s) + ξ + η), and the mean of that β."""
         keys, shape = self.tensor_keys, heads.values.shape[:-1]
-        continuing = ~self._read_scalar(data, keys.is_init, shape).bool()
+        continuing = ~self._read_per_item(data, keys.is_init, shape).bool()
         # There is no previous option on a first step, whatever the entry holds.
         previous = self._read_scalar(data, keys.previous_option, shape) * continuing
         epsilon = 0.0 if self.state_value == "max" else self._read_scalar(data, keys.epsilon, shape)

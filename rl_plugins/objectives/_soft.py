@@ -11,15 +11,17 @@ from torchrl.objectives import distance_loss
 
 from rl_plugins.functional.tensors import masked_reduce
 from rl_plugins.objectives._contract import TemporalDifferenceLoss
-from rl_plugins.objectives._networks import LiveNetwork, Role, frozen, run
+from rl_plugins.objectives._networks import LiveNetwork, Role, frozen, policy_mask_key, run
+from rl_plugins.objectives._time import PREVIOUS, along_time, memory_keys
 
 
 class PolicyValue(NamedTuple):
-    """log π and min Q at the policy's own action, both ``[*]``, and the policy's outputs by name."""
+    """log π and min Q at the policy's own action, both ``[*]``, its outputs by name, and its action mask."""
 
     log_prob: Tensor
     value: Tensor
     outputs: dict[str, Tensor]
+    mask: Tensor | None = None
 
 
 class SoftActorCritic(TemporalDifferenceLoss):
@@ -27,6 +29,8 @@ class SoftActorCritic(TemporalDifferenceLoss):
 
     out_keys = ["loss_actor", "loss_qvalue", "loss_alpha", "alpha", "entropy"]  # noqa: RUF012
     _schedulable_buffers = frozenset({"reward_scale", "qvalue_coeff"})
+    _network_names = ("actor_network", "qvalue_network")
+    _mask_key: NestedKey | None = None
 
     def _set_up(self, **coefficients: float) -> None:
         if self.loss_function not in ("l2", "smooth_l1", "l1"):
@@ -36,6 +40,7 @@ class SoftActorCritic(TemporalDifferenceLoss):
         self._critic_action_key = self.actor_network.dist_sample_keys[0]
         inputs = dict.fromkeys([*self.actor_network.in_keys, *self.qvalue_network.in_keys])
         self._state_keys = [key for key in inputs if key != self._critic_action_key]
+        self._mask_key = policy_mask_key(self.actor_network)
         self.make_value_estimator()
         self.target_entropy  # noqa: B018  (TorchRL creates it on first use, too late for a nested load)
 
@@ -48,7 +53,7 @@ class SoftActorCritic(TemporalDifferenceLoss):
         alpha = self._alpha.reshape(())
         policy = self._policy_value(self._states(tensordict).detach(), "fixed")
         with frozen(self.actor_network):
-            following = self._policy_value(self._states(tensordict, "next"), "target")
+            following = self._policy_value(self._states(tensordict, following=True), "target")
         shape = policy.value.shape
         valid, weight = self._read_valid(tensordict, shape), self._read_weight(tensordict, shape)
 
@@ -61,7 +66,7 @@ class SoftActorCritic(TemporalDifferenceLoss):
         loss_qvalue = distance_loss(values, target.expand_as(values), self.loss_function).sum(-1)
 
         loss_actor = alpha * policy.log_prob - policy.value + self._penalty(policy.outputs)
-        shortfall = policy.log_prob.detach() + self.target_entropy
+        shortfall = policy.log_prob.detach() + self._entropy_target(policy)
         loss_alpha = 0 * shortfall if self.fixed_alpha else -self.log_alpha.reshape(()) * shortfall
 
         self._write_priority(tensordict, (target - values.detach()).abs().amax(-1), valid)
@@ -109,8 +114,18 @@ class SoftActorCritic(TemporalDifferenceLoss):
     def _penalty(self, outputs: dict[str, Tensor]) -> Any:
         return 0.0
 
-    def _states(self, data: TensorDictBase, group: str | None = None) -> TensorDictBase:
-        return (data if group is None else data.get(group)).select(*self._state_keys)
+    def _entropy_target(self, policy: PolicyValue) -> Tensor:
+        return self.target_entropy
+
+    def _states(self, data: TensorDictBase, following: bool = False) -> TensorDictBase:
+        inputs, memory = self._network_inputs(data, following), self._memory()
+        states = inputs.select(*[key for key in self._state_keys if key not in memory])
+        if memory:  # no collector stores a critic's hidden state
+            states = inputs.select(*self._state_keys, PREVIOUS, strict=False)
+        if (key := self._mask_key) is not None:
+            mask = self._read_mask(data, key, states[key].shape, following=following)
+            states = states.clone(False).set(key, mask)
+        return states
 
     def _distribution_parameters(self, states: TensorDictBase) -> dict[str, Tensor]:
         """The arguments of the actor's distribution, by name."""
@@ -118,9 +133,11 @@ class SoftActorCritic(TemporalDifferenceLoss):
         if isinstance(body[0], LiveNetwork):
             output = body[0].outputs(states, "online")
         else:
-            with self.actor_network_params.to_module(self.actor_network, preserve_module_state=False):
-                output = self.actor_network.get_dist_params(states.clone(False))
-        return {name: output[key] for name, key in zip(head.dist_keys, head.in_keys, strict=True)}
+            actor = self.actor_network
+            with self.actor_network_params.to_module(actor, preserve_module_state=False):
+                output = along_time(actor.get_dist_params, states.clone(False), memory_keys(actor))
+        named = zip(head.dist_keys, head.in_keys, strict=True)
+        return {name: (states if key == self._mask_key else output)[key] for name, key in named}
 
     def _critics(self, inputs: TensorDictBase, role: Role, key: NestedKey, like: Tensor) -> Tensor:
         """For outputs shaped ``like`` ``[*, N]``, those of all critics as ``[*, critics, N]``."""
@@ -143,7 +160,7 @@ class SoftActorCritic(TemporalDifferenceLoss):
 
         params = self._params("qvalue_network", role)
         with frozen(self.qvalue_network) if role == "target" else nullcontext():
-            if self.deactivate_vmap:
+            if self.deactivate_vmap or memory_keys(self.qvalue_network):  # vmap cannot run PyTorch's RNNs
                 return torch.stack([output(each) for each in params.unbind(0)], -2)
             return torch.vmap(output, randomness=self.vmap_randomness)(params).movedim(0, -2)
 

@@ -8,6 +8,7 @@ from torchrl import objectives
 
 from rl_plugins.objectives._actor_critic import ActorCriticLoss
 from rl_plugins.objectives._advantage import ADVANTAGE_OUTPUTS
+from rl_plugins.objectives._contract import Distance, Reduction
 
 
 class A2CLoss(ActorCriticLoss, objectives.A2CLoss):
@@ -47,9 +48,9 @@ class A2CLoss(ActorCriticLoss, objectives.A2CLoss):
         *,
         entropy_coeff: float = 0.01,
         critic_coeff: float = 1.0,
-        loss_critic_type: str = "smooth_l1",
+        loss_critic_type: Distance = "smooth_l1",
         normalize_advantage: bool = False,
-        reduction: str | None = None,
+        reduction: Reduction | None = None,
     ) -> None:
         super().__init__(actor_network, critic_network)
         self._init_terms(loss_critic_type, normalize_advantage, reduction, entropy_coeff, critic_coeff)

@@ -1,14 +1,19 @@
 """TorchRL's discrete SAC loss, with the additions of ``SACLoss``."""
 
+import math
 from dataclasses import dataclass
+from typing import Literal
 
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictModuleBase
 from torch import Tensor
 from torchrl import objectives
 
+from rl_plugins.functional.acting import mask_scores
+from rl_plugins.functional.policy_gradient import categorical_entropy
 from rl_plugins.functional.tensors import pick
-from rl_plugins.objectives._contract import checked_reduction
+from rl_plugins.modules._scalars import with_python_scalars
+from rl_plugins.objectives._contract import Distance, Reduction, checked_reduction
 from rl_plugins.objectives._networks import Role
 from rl_plugins.objectives._soft import PolicyValue, SoftActorCritic, checked_alpha
 
@@ -17,10 +22,12 @@ class DiscreteSACLoss(SoftActorCritic, objectives.DiscreteSACLoss):
     """SAC for discrete actions (Christodoulou 2019): expectations over the actions replace the sample.
 
     Args:
-        actor_network: a ``ProbabilisticActor`` over ``logits``. Actions may be indices or one-hot.
+        actor_network: a ``ProbabilisticActor`` over ``logits`` and, for a ``MaskedCategorical``, a ``mask``.
+            Actions may be indices or one-hot.
         qvalue_network: writes ``action_value``, ``[*, actions]``.
         num_qvalue_nets: how many copies of it train; or None, if it writes ``[*, critics, actions]``.
-        num_actions: needed for the automatic entropy target, ``target_entropy_weight`` · log(actions).
+        num_actions: needed for the automatic entropy target, ``target_entropy_weight`` · log(actions). Under
+            a mask, each state's valid actions count.
         reward_scale: multiplies the rewards.
         qvalue_coeff: weight of the critics' term.
 
@@ -45,7 +52,9 @@ class DiscreteSACLoss(SoftActorCritic, objectives.DiscreteSACLoss):
         discount: NestedKey = "n_step_discount"
 
     default_keys = _AcceptedKeys
+    _has_automatic_target = False
 
+    @with_python_scalars
     def __init__(
         self,
         actor_network: ProbabilisticTensorDictSequential,
@@ -55,24 +64,24 @@ class DiscreteSACLoss(SoftActorCritic, objectives.DiscreteSACLoss):
         num_qvalue_nets: int | None = 2,
         reward_scale: float = 1.0,
         qvalue_coeff: float = 1.0,
-        loss_function: str = "l2",
+        loss_function: Distance = "l2",
         alpha_init: float = 1.0,
         min_alpha: float | None = None,
         max_alpha: float | None = None,
         fixed_alpha: bool = False,
-        target_entropy: str | float = "auto",
+        target_entropy: Literal["auto"] | float = "auto",
         target_entropy_weight: float = 0.98,
         delay_qvalue: bool = True,
         separate_losses: bool = False,
         deactivate_vmap: bool = False,
-        reduction: str | None = None,
-        use_prioritized_weights: str | bool = "auto",
+        reduction: Reduction | None = None,
+        use_prioritized_weights: Literal["auto"] | bool = "auto",
     ) -> None:
         is_actor = isinstance(actor_network, ProbabilisticTensorDictSequential)
-        if not is_actor or list(getattr(actor_network[-1], "dist_keys", ())) != ["logits"]:
+        if not is_actor or set(getattr(actor_network[-1], "dist_keys", ())) - {"mask"} != {"logits"}:
             raise TypeError(
-                "DiscreteSACLoss needs a ProbabilisticActor whose distribution takes 'logits' alone. "
-                "To rule an action out, set its logit to -inf."
+                "DiscreteSACLoss needs a ProbabilisticActor whose distribution takes 'logits', "
+                "and at most a 'mask' beside them."
             )
         super().__init__(
             actor_network,
@@ -96,14 +105,23 @@ class DiscreteSACLoss(SoftActorCritic, objectives.DiscreteSACLoss):
         )
         self._set_up(reward_scale=reward_scale, qvalue_coeff=qvalue_coeff)
         self.set_keys(action=self._critic_action_key)
+        self._has_automatic_target = target_entropy == "auto"
 
     def _policy_value(self, states: TensorDictBase, critics: Role) -> PolicyValue:
-        log_probs = self._distribution_parameters(states)["logits"].log_softmax(-1)
+        parameters = self._distribution_parameters(states)
+        mask = parameters.get("mask")
+        log_probs = mask_scores(parameters["logits"], mask).log_softmax(-1)
         probs = log_probs.exp()
         values = self._critics(states, critics, self.tensor_keys.action_value, probs).amin(-2)
-        # An impossible action has log π = -inf, and 0 · -inf must count as 0.
-        log_prob = (probs * log_probs.masked_fill(probs == 0, 0)).sum(-1)
-        return PolicyValue(log_prob, (probs * values).sum(-1), {"probability": probs})
+        value = (probs * values).sum(-1)
+        return PolicyValue(-categorical_entropy(log_probs, probs), value, {"probability": probs}, mask)
+
+    def _entropy_target(self, policy: PolicyValue) -> Tensor:
+        """A share of the most that the valid actions allow. Short of a target, α would grow without end."""
+        if policy.mask is None or not self._has_automatic_target:
+            return self.target_entropy
+        n_valid = policy.mask.sum(-1).to(policy.log_prob.dtype)
+        return self.target_entropy * n_valid.log() / math.log(max(policy.mask.shape[-1], 2))
 
     def _stored_values(self, data: TensorDictBase, policy: PolicyValue) -> Tensor:
         like = policy.outputs["probability"]

@@ -1,7 +1,7 @@
 """TorchRL's DQN loss, with the papers' priorities, weights and noise."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictModuleBase, dispatch
@@ -11,8 +11,8 @@ from torchrl.envs import ExplorationType
 from torchrl.modules import QValueModule
 
 from rl_plugins.functional import greedy_value, masked_reduce, pick
-from rl_plugins.functional.acting import require_valid_action
-from rl_plugins.objectives._contract import TemporalDifferenceLoss, checked_reduction
+from rl_plugins.modules.agents.adapter import find_mask_key
+from rl_plugins.objectives._contract import Distance, Reduction, TemporalDifferenceLoss, checked_reduction
 from rl_plugins.objectives._networks import Role
 
 
@@ -28,7 +28,8 @@ class DQNLoss(TemporalDifferenceLoss, objectives.DQNLoss):
         delay_value: whether Q(s', ·) comes from target parameters.
         double_dqn: whether the online network chooses the next action.
         action_space: optional, as TorchRL's loss takes it; it must describe one discrete action.
-        action_mask_key: the boolean mask of valid actions. By default, that of a ``QValueActor``, if any.
+        action_mask_key: the boolean mask of valid actions. By default, that of a ``QValueActor``, or else
+            ``action_mask`` if it is there.
         reduction: ``"mean"``, ``"sum"`` or ``"none"``.
         use_prioritized_weights: whether to read ``priority_weight``; ``"auto"`` does when it is there.
 
@@ -53,18 +54,19 @@ class DQNLoss(TemporalDifferenceLoss, objectives.DQNLoss):
     default_keys = _AcceptedKeys
     out_keys = ["loss", "q_mean"]  # noqa: RUF012
     deterministic_sampling_mode = ExplorationType.RANDOM
+    _network_names = ("value_network",)
 
     def __init__(
         self,
         value_network: nn.Module,
         *,
-        loss_function: str = "l2",
+        loss_function: Distance = "l2",
         delay_value: bool = True,
         double_dqn: bool = False,
         action_space: Any = None,
         action_mask_key: NestedKey | None = None,
-        reduction: str | None = None,
-        use_prioritized_weights: str | bool = "auto",
+        reduction: Reduction | None = None,
+        use_prioritized_weights: Literal["auto"] | bool = "auto",
     ) -> None:
         if loss_function not in ("l2", "smooth_l1", "l1"):
             raise ValueError(f"loss_function must be 'l2', 'smooth_l1' or 'l1', got {loss_function!r}.")
@@ -99,7 +101,7 @@ class DQNLoss(TemporalDifferenceLoss, objectives.DQNLoss):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         # Targets come first: fresh noise is written in place, and backward needs the online pass's.
         next_value = self._next_value(tensordict)
-        values = self._values(tensordict, "online")
+        values = self._values(self._network_inputs(tensordict), "online")
         shape, (n_heads, n_actions) = values.shape[:-2], values.shape[-2:]
         valid, weight = self._read_valid(tensordict, shape), self._read_weight(tensordict, shape)
         action = self._read_action(tensordict, shape, n_actions)
@@ -125,16 +127,10 @@ class DQNLoss(TemporalDifferenceLoss, objectives.DQNLoss):
         return losses.squeeze(-1), errors.squeeze(-1)
 
     def _next_value(self, data: TensorDictBase) -> Tensor:
-        following = data.get("next")
+        keys, following = self.tensor_keys, self._network_inputs(data, following=True)
         values = self._values(following, "target")
         selector = self._values(following, "frozen") if self.double_dqn else None
-        if self.tensor_keys.action_mask is None:
+        if (key := find_mask_key(following, keys.action, keys.action_mask)) is None:
             return greedy_value(values, selector)
-        shape = values.shape[:-2]
-        mask = self._read(data, ("next", self.tensor_keys.action_mask), (*shape, values.shape[-1])).bool()
-        exempt = self._read_scalar(data, ("next", self.tensor_keys.terminated), shape).bool()
-        if (valid := self._read_valid(data, shape)) is not None:
-            exempt = exempt | ~valid
-        # In a graph the target is -inf instead, and the learner runs this again to say why.
-        require_valid_action(mask | exempt.unsqueeze(-1))
+        mask = self._read_mask(data, key, (*values.shape[:-2], values.shape[-1]), following=True)
         return greedy_value(values, selector, mask.unsqueeze(-2).expand_as(values))

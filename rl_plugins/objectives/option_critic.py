@@ -7,8 +7,8 @@ from tensordict.nn import TensorDictModuleBase, dispatch
 from torchrl.objectives import ValueEstimators
 
 from rl_plugins.functional import masked_reduce
-from rl_plugins.objectives._contract import checked_reduction
-from rl_plugins.objectives._options import OptionLoss
+from rl_plugins.objectives._contract import Reduction, checked_reduction
+from rl_plugins.objectives._options import OptionLoss, StateValue
 
 
 class OptionCriticLoss(OptionLoss):
@@ -16,6 +16,9 @@ class OptionCriticLoss(OptionLoss):
 
     The batch is an on-policy rollout from an ``OptionCriticActor``, in time order along the dimension named
     "time", or else the last. Returns span the whole rollout unless ``make_value_estimator`` says otherwise.
+
+    See "The Option-Critic Architecture", https://arxiv.org/abs/1609.05140, and "When Waiting is not an
+    Option", https://arxiv.org/abs/1709.04571.
 
     Args:
         network: writes ``option_value`` and ``termination``, ``[*, options]``, and ``action_logits``,
@@ -68,11 +71,11 @@ class OptionCriticLoss(OptionLoss):
         critic_coeff: float = 1.0,
         termination_margin: float = 0.0,
         deliberation_cost: float = 0.0,
-        state_value: str = "max",
+        state_value: StateValue = "max",
         delay_value: bool = True,
         action_sizes: Sequence[int] | None = None,
         action_mask_key: NestedKey | None = None,
-        reduction: str | None = None,
+        reduction: Reduction | None = None,
     ) -> None:
         super().__init__()
         self.reduction = checked_reduction(reduction)
@@ -87,6 +90,11 @@ class OptionCriticLoss(OptionLoss):
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """The loss terms on a rollout, which gains each step's absolute error as ``td_error``.
+
+        Returns:
+            The four ``loss_*`` terms, to be summed, and the detached means of the entropy, β and Q.
+        """
         # Targets come first: fresh noise is written in place, and backward needs the online pass's.
         returns = self._value_targets(tensordict)
         heads = self._heads(tensordict)

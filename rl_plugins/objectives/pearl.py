@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase, unravel_key
-from tensordict.nn import dispatch
+from tensordict.nn import TensorDictModuleBase, dispatch
 from torch import Tensor
 from torchrl import objectives
 from torchrl.objectives import LossModule, ValueEstimators
@@ -13,8 +13,10 @@ from torchrl.objectives.value import TD0Estimator
 
 from rl_plugins.functional.task_inference import kl_to_standard_normal
 from rl_plugins.functional.tensors import require_shape
+from rl_plugins.modules._scalars import python_scalar
 from rl_plugins.modules.context_encoders import ContextEncoder
 from rl_plugins.objectives._contract import TemporalDifferenceLoss
+from rl_plugins.objectives._time import memory_keys
 
 _CRITIC_TERMS = ("loss", "loss_qvalue")
 
@@ -63,6 +65,7 @@ class PEARLLoss(LossModule):
     default_keys = _AcceptedKeys
     default_value_estimator = ValueEstimators.TD0
     _schedulable_buffers = frozenset({"kl_coeff"})
+    _is_recurrent = False
 
     def __init__(self, loss: LossModule, encoder: ContextEncoder, *, kl_coeff: float = 0.1) -> None:
         if not isinstance(loss, objectives.SACLoss | objectives.DiscreteSACLoss | objectives.DQNLoss):
@@ -82,6 +85,11 @@ class PEARLLoss(LossModule):
         self._has_update_associated = loss._has_update_associated
         loss.value_estimator  # noqa: B018  (TorchRL creates both on first use, too late for a nested load)
         getattr(loss, "target_entropy", None)
+        networks = [part for part in vars(loss).values() if isinstance(part, TensorDictModuleBase)]
+        self._is_recurrent = bool(memory_keys(*networks))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, python_scalar(value))
 
     @property
     def in_keys(self) -> list[NestedKey]:
@@ -176,5 +184,8 @@ class PEARLLoss(LossModule):
         for key, leaf in batch.items(True, True):
             require_shape(key, leaf, (*shape, *leaf.shape[len(shape) :]))
         batch.batch_size = shape
+        if self._is_recurrent:  # the transitions are in no order, so each starts from its stored hidden state
+            starts = torch.ones((*shape, 1), dtype=torch.bool, device=latent.device)
+            batch.set("is_init", starts).set(("next", "is_init"), starts)
         latent = latent.unsqueeze(-2).expand(*shape, -1)
         return batch.set(keys.latent, latent).set(("next", keys.latent), latent.detach())

@@ -9,8 +9,10 @@ from torch import Tensor
 from torchrl import objectives
 
 from rl_plugins.functional.policy_gradient import joint
+from rl_plugins.modules._scalars import with_python_scalars
 from rl_plugins.objectives._actor_critic import ActorCriticLoss
 from rl_plugins.objectives._advantage import CLIPPED_OUTPUTS, ClippedLoss
+from rl_plugins.objectives._contract import Distance, Reduction
 
 
 class ClipPPOLoss(ActorCriticLoss, ClippedLoss, objectives.ClipPPOLoss):
@@ -59,6 +61,7 @@ class ClipPPOLoss(ActorCriticLoss, ClippedLoss, objectives.ClipPPOLoss):
     default_keys = _AcceptedKeys
     out_keys = list(CLIPPED_OUTPUTS)  # noqa: RUF012
 
+    @with_python_scalars
     def __init__(
         self,
         actor_network: TensorDictModuleBase,
@@ -67,11 +70,11 @@ class ClipPPOLoss(ActorCriticLoss, ClippedLoss, objectives.ClipPPOLoss):
         clip_epsilon: float = 0.2,
         entropy_coeff: float = 0.01,
         critic_coeff: float = 1.0,
-        loss_critic_type: str = "smooth_l1",
+        loss_critic_type: Distance = "smooth_l1",
         normalize_advantage: bool = False,
         clip_value: float | None = None,
         pessimistic_value: bool = True,
-        reduction: str | None = None,
+        reduction: Reduction | None = None,
     ) -> None:
         super().__init__(actor_network, critic_network)
         clip_value = clip_epsilon if clip_value is True else None if clip_value is False else clip_value

@@ -9,7 +9,8 @@ from tensordict.nn import TensorDictModuleBase, dispatch
 from rl_plugins.functional import masked_reduce
 from rl_plugins.functional.option_critic import option_policy
 from rl_plugins.objectives._advantage import CLIPPED_OUTPUTS, ClippedLoss
-from rl_plugins.objectives._options import OptionLoss
+from rl_plugins.objectives._contract import Distance, Reduction
+from rl_plugins.objectives._options import OptionLoss, StateValue
 
 
 class ProximalOptionCriticLoss(OptionLoss, ClippedLoss):
@@ -18,6 +19,8 @@ class ProximalOptionCriticLoss(OptionLoss, ClippedLoss):
     The advantage is G - Q(s, ω), where G is the λ-return that bootstraps from the arrival value. Call
     ``add_advantages`` on each rollout of an ``OptionCriticActor``, and then train on minibatches of it.
     With one option and no deliberation cost or margin, this is ``ClipPPOLoss``.
+
+    See "Learnings Options End-to-End for Continuous Action Tasks", https://arxiv.org/abs/1712.00004.
 
     ``network``, ``termination_margin``, ``deliberation_cost``, ``state_value``, ``action_sizes`` and
     ``action_mask_key`` are as for ``OptionCriticLoss``, and the other arguments as for ``ClipPPOLoss``. The
@@ -53,16 +56,16 @@ class ProximalOptionCriticLoss(OptionLoss, ClippedLoss):
         clip_epsilon: float = 0.2,
         entropy_coeff: float = 0.01,
         critic_coeff: float = 1.0,
-        loss_critic_type: str = "smooth_l1",
+        loss_critic_type: Distance = "smooth_l1",
         normalize_advantage: bool = False,
         clip_value: float | None = None,
         pessimistic_value: bool = True,
         termination_margin: float = 0.0,
         deliberation_cost: float = 0.0,
-        state_value: str = "max",
+        state_value: StateValue = "max",
         action_sizes: Sequence[int] | None = None,
         action_mask_key: NestedKey | None = None,
-        reduction: str | None = None,
+        reduction: Reduction | None = None,
     ) -> None:
         super().__init__()
         self._init_options(network, False, state_value, termination_margin, deliberation_cost)

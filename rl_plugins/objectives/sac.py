@@ -1,19 +1,25 @@
 """TorchRL's SAC loss, with a reward scale, policy penalties and critics that can train in place."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from tensordict import NestedKey, TensorDictBase
-from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictModuleBase
+from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictModuleBase, TensorDictSequential
 from torch import Tensor
 from torchrl import objectives
 from torchrl.data import TensorSpec
 from torchrl.modules import TanhNormal
 
 from rl_plugins.functional.soft_actor_critic import tanh_gaussian
-from rl_plugins.objectives._contract import checked_reduction
+from rl_plugins.modules._scalars import with_python_scalars
+from rl_plugins.objectives._contract import Distance, Reduction, checked_reduction
 from rl_plugins.objectives._networks import Role
 from rl_plugins.objectives._soft import PolicyValue, SoftActorCritic, checked_alpha
+from rl_plugins.objectives._time import memory_keys
+
+# Beyond this, float32 cannot tell whole numbers apart.
+_WIDEST_BOUNDS = 2**24
 
 
 class SACLoss(SoftActorCritic, objectives.SACLoss):
@@ -62,6 +68,7 @@ class SACLoss(SoftActorCritic, objectives.SACLoss):
     default_keys = _AcceptedKeys
     _schedulable_buffers = frozenset({"mean_penalty", "log_std_penalty", "pre_tanh_penalty"})
 
+    @with_python_scalars
     def __init__(
         self,
         actor_network: ProbabilisticTensorDictSequential,
@@ -73,20 +80,20 @@ class SACLoss(SoftActorCritic, objectives.SACLoss):
         mean_penalty: float = 0.0,
         log_std_penalty: float = 0.0,
         pre_tanh_penalty: float = 0.0,
-        loss_function: str = "l2",
+        loss_function: Distance = "l2",
         alpha_init: float = 1.0,
         min_alpha: float | None = None,
         max_alpha: float | None = None,
         fixed_alpha: bool = False,
-        target_entropy: str | float = "auto",
+        target_entropy: Literal["auto"] | float = "auto",
         action_spec: TensorSpec | None = None,
         delay_qvalue: bool = True,
         separate_losses: bool = False,
         deactivate_vmap: bool = False,
-        reduction: str | None = None,
-        use_prioritized_weights: str | bool = "auto",
+        reduction: Reduction | None = None,
+        use_prioritized_weights: Literal["auto"] | bool = "auto",
     ) -> None:
-        low, high = _bounds(actor_network)
+        centre, radius = _centre_and_radius(actor_network)
         super().__init__(
             actor_network,
             qvalue_network,
@@ -114,8 +121,13 @@ class SACLoss(SoftActorCritic, objectives.SACLoss):
         )
         if self._critic_action_key not in self.qvalue_network.in_keys:
             raise ValueError(f"The critic must read the actor's action, {self._critic_action_key!r}.")
-        self.register_buffer("action_centre", ((high + low) / 2).to(self.log_alpha))
-        self.register_buffer("action_radius", ((high - low) / 2).to(self.log_alpha))
+        if self._critic_action_key in _remembered_keys(self.qvalue_network):
+            raise ValueError(
+                "The critic's recurrent module reads the action, so it would remember the policy's draws in "
+                "place of what was done. Join the action to its output instead."
+            )
+        self.register_buffer("action_centre", centre.to(self.log_alpha))
+        self.register_buffer("action_radius", radius.to(self.log_alpha))
 
     def _policy_value(self, states: TensorDictBase, critics: Role) -> PolicyValue:
         parameters = self._distribution_parameters(states)
@@ -142,7 +154,14 @@ class SACLoss(SoftActorCritic, objectives.SACLoss):
         )
 
 
-def _bounds(actor: ProbabilisticTensorDictSequential) -> tuple[Tensor, Tensor]:
+def _remembered_keys(network: TensorDictModuleBase) -> list[NestedKey]:
+    """The inputs that its hidden states depend on."""
+    if not (memory := memory_keys(network)) or not isinstance(network, TensorDictSequential):
+        return []
+    return network.select_subsequence(out_keys=list(memory.values())).in_keys
+
+
+def _centre_and_radius(actor: ProbabilisticTensorDictSequential) -> tuple[Tensor, Tensor]:
     """The loss samples by formula: a ``TanhNormal`` branches on its bounds, and so cannot be traced."""
     head = actor[-1] if isinstance(actor, ProbabilisticTensorDictSequential) else None
     settings = dict(getattr(head, "distribution_kwargs", {}))
@@ -156,7 +175,12 @@ def _bounds(actor: ProbabilisticTensorDictSequential) -> tuple[Tensor, Tensor]:
             "SACLoss needs a ProbabilisticActor that gives loc and scale to a TanhNormal over one action "
             "vector, without tanh_loc. For discrete actions use DiscreteSACLoss; otherwise, TorchRL's loss."
         )
-    low, high = (torch.as_tensor(settings.get(*bound)).double() for bound in (("low", -1), ("high", 1)))
-    if not ((high > low) & (high - low).isfinite()).all():
-        raise ValueError(f"The action's bounds must be finite with low < high, got {low} and {high}.")
-    return low, high
+    low, high = (torch.as_tensor(settings.get(*bound), device="cpu") for bound in (("low", -1), ("high", 1)))
+    radius = high / 2 - low / 2
+    if not ((radius > 0) & (2 * radius <= _WIDEST_BOUNDS)).all():
+        raise ValueError(
+            f"The action's bounds must be finite with low < high, got {low} and {high}. SAC spreads its "
+            f"actions over the whole range, so one wider than {_WIDEST_BOUNDS:.1e} is unbounded in practice. "
+            "Give the bounds that the task really has."
+        )
+    return high / 2 + low / 2, radius

@@ -1,6 +1,6 @@
 """An agent as a TorchRL policy."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,11 @@ def is_exploring() -> bool:
 def sibling(key: NestedKey, name: str) -> NestedKey:
     """``name`` in the same group as ``key``."""
     return name if isinstance(key, str) else (*key[:-1], name)
+
+
+def keys_named(keys: Iterable[NestedKey], name: str) -> list[NestedKey]:
+    """Those of ``keys`` that are ``name``, in any group."""
+    return [key for key in keys if unravel_key(sibling(key, name)) == unravel_key(key)]
 
 
 def unclipped_key(action_key: NestedKey) -> NestedKey:
@@ -193,6 +198,19 @@ class StatePrimer(TensorDictPrimer):
         # TorchRL hides the last step from a reset, so this environment's transform hands the state across.
         self._latest: dict[NestedKey, Tensor] = {}
 
+    @property
+    def reset_key(self) -> NestedKey:
+        """Unless one is assigned, the outermost over the state: the one that an ``InitTracker`` follows."""
+        if self._reset_key is None:
+            path = _path(self.state_keys[0])
+            groups = {_path(key)[:-1]: key for key in self.parent.reset_keys}
+            self._reset_key = next(groups[path[:n]] for n in range(len(path)) if path[:n] in groups)
+        return self._reset_key
+
+    @reset_key.setter
+    def reset_key(self, key: NestedKey | None) -> None:
+        self._reset_key = key
+
     @torch.no_grad()
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         next_tensordict = super()._step(tensordict, next_tensordict)
@@ -205,6 +223,10 @@ class StatePrimer(TensorDictPrimer):
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
         return super()._reset(tensordict, tensordict_reset).update(self._latest, clone=True)
+
+
+def _path(key: NestedKey) -> tuple[str, ...]:
+    return (key,) if isinstance(key, str) else key
 
 
 def _read_carried(data: TensorDictBase, key: NestedKey) -> Tensor:

@@ -88,7 +88,7 @@ class SafeAgent(Agent):
     ensemble: EnsembleAgent
     reward_bounds: Callable[[Any, torch.Size], tuple[Tensor, Tensor]]
     threshold: float
-    epsilon: float
+    epsilon: float | Tensor
     traceable = False  # the GP's size changes as it learns
 
     def state_layout(self) -> Layout:
