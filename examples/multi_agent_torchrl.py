@@ -1,18 +1,26 @@
-"""One PPO policy shared by three agents, in a nested group. The first agent finishes before the others."""
+"""One policy shared by three agents in a nested group: by PPO, by options or by an ensemble.
+
+The first agent finishes before the others.
+"""
+
+import sys
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import TensorDictModule
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
 from torchrl.collectors import Collector
 from torchrl.data import Binary, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from torchrl.modules import MLP, ProbabilisticActor, ValueOperator
+from torchrl.objectives import LossModule
 
-from rl_plugins.learner import Learner
-from rl_plugins.objectives import ClipPPOLoss
+from rl_plugins.learner import Learner, TargetUpdate
+from rl_plugins.modules import EnsembleQNetwork, MemberPerEpisode, OptionCriticActor, OptionCriticNetwork
+from rl_plugins.objectives import ClipPPOLoss, EnsembleDQNLoss, ProximalOptionCriticLoss
 
 DISTANCES = (2, 5, 6)
 TIME_LIMIT = 20
+POSITION, ACTION = ("agents", "position"), ("agents", "action")
 
 
 class Homing(EnvBase):
@@ -70,35 +78,61 @@ class Homing(EnvBase):
         torch.manual_seed(seed)
 
 
-def main(steps: int = 15_360, compile: bool = True) -> list[float]:
-    env = Homing(n_envs=32)
-    env.set_seed(0)
-    position = [("agents", "position")]
+def ppo(env: Homing) -> tuple[TensorDictModuleBase, LossModule]:
     actor = ProbabilisticActor(
-        TensorDictModule(MLP(1, 2, num_cells=[32]), position, [("agents", "logits")]),
+        TensorDictModule(MLP(1, 2, num_cells=[32]), [POSITION], [("agents", "logits")]),
         {"logits": ("agents", "logits")},
-        [("agents", "action")],
+        [ACTION],
         distribution_class=torch.distributions.Categorical,
         return_log_prob=True,
     )
-    critic = ValueOperator(MLP(1, 1, num_cells=[32]), position, [("agents", "state_value")])
+    critic = ValueOperator(MLP(1, 1, num_cells=[32]), [POSITION], [("agents", "state_value")])
+    return actor, ClipPPOLoss(actor, critic, normalize_advantage=True)
 
-    loss = ClipPPOLoss(actor, critic, normalize_advantage=True)
-    names = ("reward", "done", "terminated", "advantage", "value_target")
-    loss.set_keys(**{name: ("agents", name) for name in names})
+
+def options(env: Homing) -> tuple[TensorDictModuleBase, LossModule]:
+    """Each agent follows its own option."""
+    network = OptionCriticNetwork(1, 2, n_options=2, hidden=[32], in_key=POSITION)
+    spec, agents = env.full_action_spec[ACTION], [len(DISTANCES)]
+    actor = OptionCriticActor(network, spec, eps_init=0.3, action_key=ACTION, agent_shape=agents)
+    return actor, ProximalOptionCriticLoss(network, normalize_advantage=True)
+
+
+def ensemble(env: Homing) -> tuple[TensorDictModuleBase, LossModule]:
+    """Each agent follows its own member."""
+    values = ("agents", "action_value")
+    members = EnsembleQNetwork(1, 2, n_members=8, hidden=[32], prior_scale=0.1)
+    network = TensorDictModule(members, [POSITION], [values])
+    spec, agents = env.full_action_spec[ACTION], [len(DISTANCES)]
+    rule = MemberPerEpisode(spec, action_value_key=values, action_key=ACTION, agent_shape=agents)
+    return TensorDictSequential(network, rule), EnsembleDQNLoss(network, bootstrap=False)
+
+
+ALGORITHMS = {"ppo": ppo, "options": options, "ensemble": ensemble}
+
+
+def main(steps: int = 15_360, compile: bool = True, algorithm: str = "ppo", seed: int = 0) -> list[float]:
+    env = Homing(n_envs=32)
+    env.set_seed(seed)
+    actor, loss = ALGORITHMS[algorithm](env)
+    loss.set_group("agents")
     # The steps of an agent that has finished count for nothing: not in a loss, a return or a statistic.
     loss.loss_mask_key = ("agents", "active")
-    learner = Learner(loss, torch.optim.Adam(loss.parameters(), 3e-3), compile=compile)
+    on_policy = hasattr(loss, "add_advantages")
+    updater = None if on_policy else TargetUpdate(loss, interval=10)
+    optimizer = torch.optim.Adam(loss.parameters(), 3e-3)
+    learner = Learner(loss, optimizer, target_updater=updater, compile=compile)
     collector = Collector(
-        env, actor, frames_per_batch=1024, total_frames=steps, auto_register_policy_transforms=False
+        env, actor, frames_per_batch=1024, total_frames=steps, auto_register_policy_transforms=True
     )
     for rollout in collector:
-        loss.add_advantages(rollout)
+        if on_policy:
+            loss.add_advantages(rollout)
         for _ in range(10):
             learner.update(rollout)
 
     with set_exploration_type(ExplorationType.DETERMINISTIC), torch.no_grad():
-        episodes = env.rollout(TIME_LIMIT, actor)
+        episodes = collector.env.rollout(TIME_LIMIT, actor)
     collector.shutdown()
     taken = episodes["agents", "active"].sum(1).float().mean(0).flatten().tolist()
     print(f"Steps that each agent took to get home: {taken} (optimum {list(DISTANCES)})")
@@ -106,4 +140,4 @@ def main(steps: int = 15_360, compile: bool = True) -> list[float]:
 
 
 if __name__ == "__main__":
-    main()
+    main(algorithm=sys.argv[1] if len(sys.argv) > 1 else "ppo")

@@ -140,7 +140,7 @@ def _value_key(critic: TensorDictModuleBase) -> NestedKey:
     parts = [part for part in critic.modules() if isinstance(part, TensorDictModuleBase)]
     # A part that overwrites its input does not use that output up.
     used = {key for part in parts for key in part.in_keys if key not in part.out_keys}
-    finals = [key for key in critic.out_keys if key not in {*used, *memory_keys(critic).values()}]
+    finals = [key for key in critic.out_keys if key not in {"_", *used, *memory_keys(critic).values()}]
     found = keys_named(critic.out_keys, "state_value") or finals
     if len(found) != 1:
         raise ValueError(f"The critic writes {critic.out_keys}. Name just one of them 'state_value'.")

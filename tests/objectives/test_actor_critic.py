@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tensordict.nn import CompositeDistribution, NormalParamExtractor, TensorDictModule
+from tensordict.nn import CompositeDistribution, NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
 from torch.distributions import Bernoulli, Categorical, Normal
 from torch.testing import assert_close
@@ -236,6 +236,17 @@ def test_a_value_head_trains_the_trunk_that_it_shares():
     )
     assert_close(dict(head), dict(whole))
     assert reached(head["loss_critic"], trunk)
+
+
+def test_the_value_is_found_by_name():
+    actor, table = tabular(A2CLoss)[1].actor_network, Table(v=[[1], [6]], cost=[[9], [9]])
+    named = TensorDictModule(table, ["observation"], [("critic", "state_value"), "cost"])
+    trunk = TensorDictModule(nn.Identity(), ["observation"], ["hidden"])
+    for critic in (named, TensorDictSequential(trunk, TensorDictModule(table, ["hidden"], ["v", "_"]))):
+        loss = A2CLoss(actor, critic).make_value_estimator(gamma=0.5)
+        assert loss.add_advantages(steps())["advantage"] == 3
+    with pytest.raises(ValueError, match="Name just one"):
+        A2CLoss(actor, TensorDictModule(table, ["observation"], ["v", "cost"]))
 
 
 @both

@@ -1,12 +1,17 @@
 import math
+from unittest.mock import patch
 
 import pytest
 import torch
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
+from torch.testing import assert_close
+from torchrl.data import Categorical
 from torchrl.objectives import ValueEstimators
+from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator
 
 from rl_plugins.learner import Learner
-from rl_plugins.modules import OptionCriticNetwork
+from rl_plugins.modules import OptionCriticActor, OptionCriticNetwork
 from rl_plugins.objectives import OptionCriticLoss
 from tests.support import Table, option_transitions, reached, tabular_steps
 
@@ -134,3 +139,64 @@ def test_returns_do_not_cross_between_the_trajectories_of_a_flattened_batch():
     rollout = torch.cat([step()] * 4).set(("collector", "traj_ids"), torch.tensor([0, 0, 1, 1]))
     assert errors(loss, rollout) == [1.5, 1, 1.5, 1]
     assert errors(loss, torch.cat([step(), step(), step(first=True), step()])) == [1.5, 1, 1.5, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "stock", "rates", "first"),
+    [
+        ("TD0", TD0Estimator, {}, 2),
+        ("TD1", TD1Estimator, {}, 1.5),
+        ("TDLambda", TDLambdaEstimator, {"lmbda": 0.5}, 1.75),
+        ("GAE", GAE, {"lmbda": 0.5}, 1.75),
+    ],
+)
+def test_the_value_estimator_gives_the_returns(name, stock, rates, first):
+    class Doubling(stock):
+        def value_estimate(self, *args, **kwargs):
+            return 2 * super().value_estimate(*args, **kwargs)
+
+    loss, rollout = tabular()[1], torch.cat([step(), step(terminated=True), step(truncated=True), step()])
+    estimator = loss.make_value_estimator(ValueEstimators[name], gamma=0.5, **rates).value_estimator
+    with patch.object(estimator, "value_estimate", wraps=estimator.value_estimate) as called:
+        assert errors(loss, rollout) == [first, 1, 2, 2]
+    assert called.call_count == 1 and isinstance(estimator, stock)
+    loss.make_value_estimator(Doubling, gamma=0.5, **rates)
+    assert errors(loss, rollout) == pytest.approx([2 * first, 2, 4, 4])
+
+    loss, batch = OptionCriticLoss(OptionCriticNetwork(3, 2, 2)), option_transitions((7, 3))
+    batch.refine_names("time", None)
+    ours = errors(loss.make_value_estimator(ValueEstimators[name], gamma=0.9, **rates), batch)
+    loss.make_value_estimator(stock(gamma=0.9, value_network=loss.network, **rates))
+    assert errors(loss, batch) == pytest.approx(ours, abs=1e-5)
+
+
+def test_the_actor_finds_heads_by_name():
+    """Option 1 is the best, and option 0 never ends."""
+    table = Table(logits=[[[9, 0], [0, 9]]], beta=[[0, 1]], q=[[2, 3]])
+    state = TensorDict(observation=0, previous_option=0, is_init=[False])
+    for names, renamed in (
+        (["action_logits", "termination", "option_value"], None),
+        (["action_logits", ("heads", "termination"), "q"], {"option_value": "q"}),
+    ):
+        network = TensorDictModule(table, ["observation"], names)
+        actor = OptionCriticActor(network, Categorical(2), eps_init=0.0, head_keys=renamed)
+        assert [actor(state.set("is_init", [first]))["option"] for first in (False, True)] == [0, 1]
+    with pytest.raises(TypeError, match="needs one 'option_value'"):
+        OptionCriticActor(network, Categorical(2))
+    with pytest.raises(ValueError, match="head_keys takes"):
+        OptionCriticActor(network, Categorical(2), head_keys={"value": "q"})
+
+
+def test_what_torchrl_asks_of_a_loss():
+    """A state dict, nested keys, a call without a TensorDict, reductions and priority weights."""
+    batch, weight = option_transitions(), torch.rand(6)
+    loss = OptionCriticLoss(OptionCriticNetwork(3, 2, 2), reduction="none")
+    each = loss(batch.clone())
+    arguments = {key if isinstance(key, str) else "_".join(key): batch[key] for key in loss.in_keys}
+    assert_close(loss(**arguments), tuple(each[key] for key in loss.out_keys))
+    nested = OptionCriticLoss(OptionCriticNetwork(3, 2, 2, in_key=("group", "observation")), reduction="sum")
+    nested.load_state_dict(loss.state_dict())
+    nested.set_group("group")
+    moved = {"group": batch.exclude("next"), "next": {"group": batch["next"]}, "is_init": batch["is_init"]}
+    for key, total in nested(TensorDict({**moved, "priority_weight": weight}, [6])).items():
+        assert_close(total, (each[key] * weight).sum() if key.startswith("loss") else each[key])
