@@ -40,7 +40,9 @@ def defined(node: ast.AST) -> set[str]:
 def used(node: ast.AST) -> set[str]:
     """The names that it reads, docstring examples included."""
     examples = " ".join(re.findall(r"(?:>>>|\.\.\.) (.*)", ast.unparse(node)))
-    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)} | {*re.findall(r"\w+", examples)}
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)} | {
+        *re.findall(r"\w+", examples)
+    }
 
 
 def pruned(source: str, wanted: set[str] | None) -> str:
@@ -91,7 +93,9 @@ def export(files: list[Path], folder: Path) -> dict[Path, str]:
             if name not in wanted[needed := Path(*module.split(".")).with_suffix(".py")]:
                 wanted[needed].add(name)
                 waiting.append(needed)
-    packages = {parent for path in sources for parent in path.parents[:-1] if path.parts[0] in (PACKAGE, "tests")}
+    packages = {
+        parent for path in sources for parent in path.parents[:-1] if path.parts[0] in (PACKAGE, "tests")
+    }
     indexes = {index: "".join(sorted(exports[index])) for index in (x / "__init__.py" for x in packages)}
     for path, source in (sources | indexes | {Path("conftest.py"): read(Path("tests/seeding.py"))}).items():
         target = folder / str(path).replace(PACKAGE, NEW_PACKAGE)

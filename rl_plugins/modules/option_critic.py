@@ -251,7 +251,7 @@ class OptionCriticActor(StatefulAdapter):
             found = [own] if own in written else [] if name in given else keys_named(written, name)
             if len(found) != 1:
                 raise TypeError(
-                    f"The network writes {written}, but this action spec needs one {given.get(name, name)!r}. "
+                    f"The network writes {written}, but this spec needs one {given.get(name, name)!r}. "
                     f"Build it with continuous={self.continuous}, or name its outputs in head_keys."
                 )
             heads[name] = found[0]

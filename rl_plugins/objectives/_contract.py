@@ -53,7 +53,10 @@ class TemporalDifferenceLoss(LossModule):
             names = ", ".join(known.name for known in self._estimators)
             raise NotImplementedError(f"{type(self).__name__} has {names}; not {value_type}.")
         if isinstance(estimator, type):
-            defaults = {"gamma": 0.99, **({"lmbda": 0.95} if issubclass(kind, TDLambdaEstimator | GAE) else {})}
+            defaults = {
+                "gamma": 0.99,
+                **({"lmbda": 0.95} if issubclass(kind, TDLambdaEstimator | GAE) else {}),
+            }
             rates = {name: float(hyperparams.pop(name, default)) for name, default in defaults.items()}
             if not all(0 <= rate <= 1 for rate in rates.values()):
                 raise ValueError(f"gamma and lmbda must be in [0, 1], got {rates}.")
@@ -74,7 +77,9 @@ class TemporalDifferenceLoss(LossModule):
         Keys that are nested already stay as they are, and ``set_keys`` can move any back.
         """
         keys = {name: key for name, key in vars(self.tensor_keys).items() if name not in _NOT_IN_A_GROUP}
-        self.set_keys(**{name: unravel_key((group, key)) for name, key in keys.items() if isinstance(key, str)})
+        self.set_keys(
+            **{name: unravel_key((group, key)) for name, key in keys.items() if isinstance(key, str)}
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, python_scalar(value))
@@ -257,7 +262,9 @@ class TemporalDifferenceLoss(LossModule):
         observed = [key for key in read if key not in skipped and unravel_key(("next", key)) in read]
         unmarked = jumps(data, observed, ends, time_dim) & ~ends
         valid = self._read_valid(data, ends.shape)
-        require_all(~(unmarked if valid is None else unmarked & valid & valid.roll(-1, time_dim)), OUT_OF_ORDER)
+        require_all(
+            ~(unmarked if valid is None else unmarked & valid & valid.roll(-1, time_dim)), OUT_OF_ORDER
+        )
         return ends | unmarked
 
     def _read_discount(self, data: TensorDictBase, shape: Sequence[int]) -> Tensor | None:

@@ -17,7 +17,11 @@ class _Traceable(ValueEstimatorBase):
     def value_estimate(self, tensordict: TensorDictBase, *args: Any, **kwargs: Any) -> Tensor:
         """As in TorchRL. Given just ``next_value`` and ``time_dim``, this takes log₂ T traceable steps."""
         keys = self.tensor_keys
-        if args or set(kwargs) != {"next_value", "time_dim"} or keys.steps_to_next_obs in tensordict.keys(True):
+        if (
+            args
+            or set(kwargs) != {"next_value", "time_dim"}
+            or keys.steps_to_next_obs in tensordict.keys(True)
+        ):
             return super().value_estimate(tensordict, *args, **kwargs)
         reward, done, terminated = (tensordict["next", x] for x in (keys.reward, keys.done, keys.terminated))
         lmbda = getattr(self, "lmbda", 1.0)
@@ -55,7 +59,7 @@ def estimate_returns(
     terminated: Tensor,
     time_dim: int | None,
 ) -> Tensor:
-    """The estimator's value targets for ``data``, with these tensors, all of one shape, in place of its own."""
+    """The estimator's value targets for ``data``, with these tensors of one shape in place of its own."""
     keys, batch = estimator.tensor_keys, data.clone(False)
     for key, signal in ((keys.reward, reward), (keys.done, done), (keys.terminated, terminated)):
         batch.set(("next", key), signal)

@@ -42,7 +42,7 @@ def jumps(data: TensorDictBase, keys: Sequence[NestedKey], like: Tensor, time_di
 
 
 def memory_keys(*networks: TensorDictModuleBase) -> dict[NestedKey, NestedKey]:
-    """Where the networks' ``LSTMModule``s and ``GRUModule``s read each hidden state, and where they write it."""
+    """Where the networks' ``LSTMModule``s and ``GRUModule``s read each hidden state, and write it."""
     return {
         read: written
         for network in networks

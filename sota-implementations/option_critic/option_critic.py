@@ -33,7 +33,9 @@ def prepared(env: EnvBase, actor: OptionCriticActor, seed: int) -> EnvBase:
 
 def mean_return(env: EnvBase, actor: OptionCriticActor, episodes: int, steps: int) -> float:
     with set_exploration_type(ExplorationType.DETERMINISTIC):
-        return sum(float(env.rollout(steps, actor)["next", "reward"].sum()) for _ in range(episodes)) / episodes
+        return (
+            sum(float(env.rollout(steps, actor)["next", "reward"].sum()) for _ in range(episodes)) / episodes
+        )
 
 
 @hydra.main(config_path=".", config_name="config", version_base="1.3")

@@ -60,7 +60,9 @@ ACTORS = {
         ensemble(copies=3), modules.SelectBound(), modules.MeanPlusStd(specs.Categorical(5), 1.0, **MASKED)
     ),
     "noisy": lambda: TensorDictSequential(
-        modules.FreshNoise(QValueActor(modules.q_network(3, 5, noisy=True), action_space="one_hot", **MASKED)),
+        modules.FreshNoise(
+            QValueActor(modules.q_network(3, 5, noisy=True), action_space="one_hot", **MASKED)
+        ),
         modules.ExponentialEGreedy(specs.OneHot(5), **MASKED),
     ),
     "latent": lambda: modules.TaskLatent(modules.GaussianContextEncoder(5, 2, [4]), sample=False),
@@ -95,7 +97,11 @@ class Steps(nn.Module):
     def __init__(self):
         super().__init__()
         heads = [OptionCriticHeads(3, [2, 3], 2, []), OptionCriticHeads(3, 2, 2, [], continuous=True)]
-        kinds = (modules.GaussianContextEncoder, modules.DeterministicContextEncoder, modules.RecurrentContextEncoder)
+        kinds = (
+            modules.GaussianContextEncoder,
+            modules.DeterministicContextEncoder,
+            modules.RecurrentContextEncoder,
+        )
         encoders = [kind(9, 2, [4], features=modules.ContextFeatures(True, n_actions=2)) for kind in kinds]
         members, noisy = ensemble(copies=3, prior_scale=0), modules.q_network(3, 5, [], noisy=True)
         self.networks = nn.ModuleList([*heads, *encoders, members, noisy])
@@ -114,7 +120,9 @@ class Steps(nn.Module):
             state = agent.initial_state(n)
             if agent.observes:
                 following = {"observation": observation.square(), "reward": observation[:, :1]}
-                step = TensorDict(observation=observation, action=is_first.long(), next=following, batch_size=[n])
+                step = TensorDict(
+                    observation=observation, action=is_first.long(), next=following, batch_size=[n]
+                )
                 state = agent.observe(state, step)
             action, state, _ = agent.act(observation, state, is_first, True, None if i == 1 else mask)
             found += [action, *state]
@@ -128,7 +136,9 @@ def test_agents_run_under_onnx():
 
     module, shapes = Steps().eval(), [{0: torch.export.Dim("batch")}] * 3
     program = torch.export.export(module, arguments(4), dynamic_shapes=shapes)
-    session = onnxruntime.InferenceSession(torch.onnx.export(program, verbose=False).model_proto.SerializeToString())
+    session = onnxruntime.InferenceSession(
+        torch.onnx.export(program, verbose=False).model_proto.SerializeToString()
+    )
     for tensors in map(arguments, (1, 16)):
         feed = {entry.name: x.numpy() for entry, x in zip(session.get_inputs(), tensors, strict=True)}
         assert_close([torch.from_numpy(x) for x in session.run(None, feed)], module(*tensors))

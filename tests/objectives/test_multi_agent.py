@@ -27,14 +27,21 @@ def test_each_agent_keeps_its_own_member_and_draws_its_own_bootstrap_mask():
     loss = EnsembleDQNLoss(actor[0])
     loss.set_group("agents")
     loss(batch)
-    assert batch["agents", "bootstrap_mask"].shape == (4, 45, 3, 8) and batch["td_error"].shape == (4, 45, 3, 1)
+    assert batch["agents", "bootstrap_mask"].shape == (4, 45, 3, 8) and batch["td_error"].shape == (
+        4,
+        45,
+        3,
+        1,
+    )
 
 
 def test_each_agents_option_terms_are_those_of_its_own_trajectory():
     actor, _ = options(Homing(4))
     batch = collected(actor)
     running = ~batch["is_init"][:, 1:, 0]
-    assert batch["agents", "previous_option"][:, 1:][running].equal(batch["agents", "option"][:, :-1][running])
+    assert batch["agents", "previous_option"][:, 1:][running].equal(
+        batch["agents", "option"][:, :-1][running]
+    )
     together = OptionCriticLoss(actor.network, deliberation_cost=0.1, reduction="none")
     together.set_group("agents")
     network = OptionCriticNetwork(1, 2, 2, hidden=[32], in_key="position")

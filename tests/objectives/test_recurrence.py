@@ -1,4 +1,4 @@
-"""TorchRL's recurrent modules inside each actor and loss, against a memoryless loss on recomputed features."""
+"""TorchRL's recurrent modules inside each actor and loss, against step-by-step recomputation."""
 
 from copy import deepcopy
 from functools import partial
@@ -129,7 +129,7 @@ def recomputed(memory, batch):
 def critic_term(loss, batch):
     torch.manual_seed(0)
     output = loss(batch)
-    return output, next(output[key] for key in ("loss", "loss_critic", "loss_qvalue") if key in output.keys())
+    return output, next(output[key] for key in ("loss", "loss_critic", "loss_qvalue") if key in output)
 
 
 @pytest.mark.parametrize("kind", [GRUModule, LSTMModule])
@@ -148,7 +148,9 @@ def test_acting_terms_and_gradients_equal_a_step_by_step_recomputation(name, kin
     assert_close(*(torch.autograd.grad(each, list(memory.parameters())) for each in (term, plain_term)))
     assert_close(dict(critic_term(loss, batch.reshape(-1))[0]), dict(expected))
     if hasattr(loss, "add_advantages"):
-        assert_close(loss.add_advantages(batch)["advantage"], memoryless.add_advantages(embedded)["advantage"])
+        assert_close(
+            loss.add_advantages(batch)["advantage"], memoryless.add_advantages(embedded)["advantage"]
+        )
         assert loss.diagnostics(batch) == pytest.approx(memoryless.diagnostics(embedded), abs=1e-5)
     with pytest.raises(ValueError, match="out of time order"):
         loss(batch.flip(-1))
@@ -181,7 +183,9 @@ def test_slices_single_steps_and_n_step_transitions_start_from_their_stored_stat
 
 def test_pearls_transitions_start_from_their_stored_states():
     memory, _, batch = collected("DQNLoss")
-    head = TensorDictModule(modules.StackedCritics(5, 2, hidden=[]), ["embedding", "task_latent"], ["action_value"])
+    head = TensorDictModule(
+        modules.StackedCritics(5, 2, hidden=[]), ["embedding", "task_latent"], ["action_value"]
+    )
     encoder = modules.DeterministicContextEncoder(6, 2, [])
     tasks = recomputed(memory, batch)[0].detach().flip(-1)
     tasks.names, tasks.batch_size = None, [2]
@@ -198,7 +202,9 @@ def test_sacs_copied_critics_may_have_a_memory_of_their_own_but_not_of_the_actio
     sac = partial(objectives.SACLoss, actor, target_entropy=-2.0)
     loss = sac(behind(recurrent(GRUModule), critic))
     loss(batch)["loss_qvalue"].backward()
-    assert all(weight.grad.flatten(1).any(-1).all() for weight in loss.qvalue_network_params.values(True, True))
+    assert all(
+        weight.grad.flatten(1).any(-1).all() for weight in loss.qvalue_network_params.values(True, True)
+    )
     joined = TensorDictModule(lambda x, a: x + a[..., :1], ["observation", "action"], ["observation"])
     with pytest.raises(ValueError, match="reads the action"):
         sac(TensorDictSequential(joined, recurrent(GRUModule), critic))

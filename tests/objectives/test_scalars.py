@@ -48,10 +48,16 @@ def parts(i, f, b):
     alpha = {"alpha_init": f(0.5), "min_alpha": f(0.25), "max_alpha": f(2), "target_entropy": f(-1)}
     yield objectives.SACLoss(*sac_networks(stacked=False), num_qvalue_nets=i(2), reward_scale=f(2), **alpha)
     actor = discrete_sac_networks()[0]
-    critics = TensorDictModule(modules.StackedCritics(i(3), i(2), i(2), **small), ["observation"], ["action_value"])
+    critics = TensorDictModule(
+        modules.StackedCritics(i(3), i(2), i(2), **small), ["observation"], ["action_value"]
+    )
     yield objectives.DiscreteSACLoss(actor, critics, num_actions=i(2), num_qvalue_nets=None, **alpha)
-    encoder = modules.RecurrentContextEncoder(i(6), i(2), features=modules.ContextFeatures(n_actions=i(2)), **small)
-    inner = objectives.DiscreteSACLoss(*discrete_sac_networks(latent=2), num_actions=i(2), num_qvalue_nets=None)
+    encoder = modules.RecurrentContextEncoder(
+        i(6), i(2), features=modules.ContextFeatures(n_actions=i(2)), **small
+    )
+    inner = objectives.DiscreteSACLoss(
+        *discrete_sac_networks(latent=2), num_actions=i(2), num_qvalue_nets=None
+    )
     yield objectives.PEARLLoss(inner, encoder, kl_coeff=f(0.5))
 
 
