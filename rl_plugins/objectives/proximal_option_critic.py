@@ -1,5 +1,6 @@
 """The proximal form of the Option-Critic loss."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensordict import NestedKey, TensorDict, TensorDictBase
@@ -8,7 +9,8 @@ from tensordict.nn import TensorDictModuleBase, dispatch
 from rl_plugins.functional import masked_reduce
 from rl_plugins.functional.option_critic import option_policy
 from rl_plugins.objectives._advantage import CLIPPED_OUTPUTS, ClippedLoss
-from rl_plugins.objectives._options import OptionLoss
+from rl_plugins.objectives._contract import Distance, Reduction
+from rl_plugins.objectives._options import OptionLoss, StateValue
 
 
 class ProximalOptionCriticLoss(OptionLoss, ClippedLoss):
@@ -18,9 +20,11 @@ class ProximalOptionCriticLoss(OptionLoss, ClippedLoss):
     ``add_advantages`` on each rollout of an ``OptionCriticActor``, and then train on minibatches of it.
     With one option and no deliberation cost or margin, this is ``ClipPPOLoss``.
 
-    ``network``, ``termination_margin``, ``deliberation_cost`` and ``state_value`` are as for
-    ``OptionCriticLoss``, and the other arguments as for ``ClipPPOLoss``. All the numbers are buffers:
-    assigning to one takes effect in a compiled update too.
+    See "Learnings Options End-to-End for Continuous Action Tasks", https://arxiv.org/abs/1712.00004.
+
+    ``network``, ``termination_margin``, ``deliberation_cost``, ``state_value``, ``action_sizes`` and
+    ``action_mask_key`` are as for ``OptionCriticLoss``, and the other arguments as for ``ClipPPOLoss``. The
+    coefficients are buffers: assigning to one takes effect in a compiled update too.
 
     Examples:
         >>> from torchrl.envs import GymEnv, InitTracker
@@ -52,17 +56,20 @@ class ProximalOptionCriticLoss(OptionLoss, ClippedLoss):
         clip_epsilon: float = 0.2,
         entropy_coeff: float = 0.01,
         critic_coeff: float = 1.0,
-        loss_critic_type: str = "smooth_l1",
+        loss_critic_type: Distance = "smooth_l1",
         normalize_advantage: bool = False,
         clip_value: float | None = None,
         pessimistic_value: bool = True,
         termination_margin: float = 0.0,
         deliberation_cost: float = 0.0,
-        state_value: str = "max",
-        reduction: str | None = None,
+        state_value: StateValue = "max",
+        action_sizes: Sequence[int] | None = None,
+        action_mask_key: NestedKey | None = None,
+        reduction: Reduction | None = None,
     ) -> None:
         super().__init__()
         self._init_options(network, False, state_value, termination_margin, deliberation_cost)
+        self._init_actions(action_sizes, action_mask_key)
         self._init_clipping(clip_epsilon, clip_value, pessimistic_value)
         self._init_terms(loss_critic_type, normalize_advantage, reduction, entropy_coeff, critic_coeff)
 
@@ -103,7 +110,7 @@ class ProximalOptionCriticLoss(OptionLoss, ClippedLoss):
         value = self._score(rollout, heads)[0]
         option = self._read_scalar(rollout, self.tensor_keys.option, value.shape)
         old, new = (
-            option_policy(policy, option, scale)
+            option_policy(self._allowed(rollout, policy, scale), option, scale, self.action_sizes)
             for policy, scale in (self._read_policies(rollout, heads.values.shape), heads[2:])
         )
         return self._compare(rollout, value, old, new)
