@@ -39,7 +39,9 @@ class SoftActorCritic(TemporalDifferenceLoss):
         self.log_alpha.data = self.log_alpha.data.to(next(self.actor_network.parameters()).dtype)
         self._critic_action_key = self.actor_network.dist_sample_keys[0]
         inputs = dict.fromkeys([*self.actor_network.in_keys, *self.qvalue_network.in_keys])
-        self._state_keys = [key for key in inputs if key != self._critic_action_key]
+        # Selecting a group together with one of its entries would drop the others.
+        whole = [key for key in inputs if isinstance(key, str) or key[0] not in inputs]
+        self._state_keys = [key for key in whole if key != self._critic_action_key]
         self._mask_key = policy_mask_key(self.actor_network)
         self.make_value_estimator()
         self.target_entropy  # noqa: B018  (TorchRL creates it on first use, too late for a nested load)

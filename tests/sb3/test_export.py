@@ -21,8 +21,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 def scrambled(model):
     """A short run leaves a policy that always takes one action."""
-    for parameter in model.learn(24).policy.parameters():
-        parameter.data.normal_()
+    for name, parameter in model.learn(24).policy.named_parameters():
+        if not name.startswith("encoder"):
+            parameter.data.normal_(0, 0.1 if name.endswith("bias") else 1)
     if (normalizer := model.get_vec_normalize_env()) is not None:
         normalizer.training = False
     return model
@@ -81,8 +82,8 @@ def assert_plays_like_predict(model, convert, env=None, state=None):
 
 @every_algorithm
 def test_onnx_plays_whole_episodes_like_predict(algorithm, tmp_path):
-    env = VecNormalize(counters(algorithm, 3), clip_obs=1.5)
     settings = {"act": "safe", "safety_threshold": 1.0} if algorithm is sb3.GPBoundedDQN else {}
+    env = VecNormalize(counters(algorithm, 3), clip_obs=1e6 if settings else 1.5)
     model = scrambled(tiny(algorithm, env, policy_kwargs={"net_arch": [32]}, **settings))
     state = None
     if algorithm is sb3.PEARL:

@@ -141,9 +141,10 @@ def test_an_options_target_reads_the_final_observation_with_the_memory_of_its_ow
 @recurrent
 def test_it_traces_logs_saves_and_resumes(algorithm, tmp_path):
     memory = {"n_lstm_layers": 2, "sequence_length": 2}
-    eager, traced = (with_memory(algorithm, memory=memory, compile=mode) for mode in (False, "trace"))
+    eager = with_memory(algorithm, memory=memory).learn(32)
+    traced = with_memory(algorithm, memory=memory, compile="trace")
     traced.set_logger(configure(str(tmp_path), ["csv"]))
-    eager.learn(32), traced.learn(32, log_interval=1)
+    traced.learn(32, log_interval=1)
     assert_same(weights(traced), weights(eager), 1e-5)
     assert traced.learner.n_graphs == 1
     eager.save(tmp_path / "model"), eager.policy.save(tmp_path / "policy")

@@ -158,7 +158,7 @@ def test_any_name_serves_as_a_key(algorithm):
         "names",
     ]
     for found, expected in zip(run(names), run("abcdefghijk"), strict=True):
-        assert found.shape == expected.shape and np.isfinite(found).all()
+        np.testing.assert_array_equal(found, expected)
 
 
 def test_keys_that_collide_are_named():

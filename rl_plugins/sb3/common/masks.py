@@ -72,7 +72,7 @@ def mask_in(policy: Any, observation: Any) -> Tensor | None:
     return None if key is None else valid_mask(observation[key], policy.action_space)
 
 
-def batch_key(observation_key: Any, is_column: bool) -> NestedKey | None:
+def batch_key(observation_key: Any, is_column: bool = False) -> NestedKey | None:
     """Where a loss finds the masks."""
     if observation_key is not None:
         return "observation", module_name(observation_key)

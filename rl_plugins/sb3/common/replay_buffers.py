@@ -193,9 +193,7 @@ class IndexedReplayBuffer(ReplayBuffer):
         if self.n_steps > 1:
             last = slots[np.arange(len(slots)), draw.length - 1]
             rewards = draw.total(torch.from_numpy(rewards[..., None]))  # type: ignore[assignment]
-            discounts = n_step_discount(
-                torch.from_numpy(draw.length[:, None].astype(float)), self.gamma
-            ).float()
+            discounts = n_step_discount(torch.from_numpy(draw.length[:, None]).float(), self.gamma)
         parts = (
             self._normalize_obs(self._observations_in(first), env),
             _take(self.actions, first),

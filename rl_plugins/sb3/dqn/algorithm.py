@@ -173,7 +173,6 @@ class DQN(OffPolicy, stable_baselines3.DQN):
             "target": self.q_net_target,
             "noisy": self.noisy,
             "mask_key": self.action_mask_key,
-            "stores_masks": self._stores_masks,
             "loss_function": self.loss_function,
             "double_dqn": self.double,
         }
@@ -185,11 +184,10 @@ class DQN(OffPolicy, stable_baselines3.DQN):
         target: Any,
         noisy: bool,
         mask_key: str | None,
-        stores_masks: bool,
         **settings: Any,
     ) -> DQNLoss:
         live = LiveNetwork(network, ["observation"], ["action_value"], target, noisy=noisy)
-        return kind(live, action_mask_key=batch_key(mask_key, stores_masks), **settings)
+        return kind(live, action_mask_key=batch_key(mask_key), **settings)
 
     def _on_step(self) -> None:
         """SB3 counts the target's interval in environment steps, not in updates."""

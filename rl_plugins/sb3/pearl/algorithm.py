@@ -14,7 +14,7 @@ from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
 from tensordict import TensorDictBase
 from torch import nn
 from torch.distributions import Categorical
-from torchrl.modules import ProbabilisticActor
+from torchrl.modules import MaskedCategorical, ProbabilisticActor
 from torchrl.objectives import LossModule
 
 from rl_plugins._memory import require_memory
@@ -214,7 +214,8 @@ class PEARL(TrialCollection):
         names = ("encoder", "actor", "critic", "critic_target", "is_discrete")
         log_alpha = self.policy.log_alpha if parse_ent_coef(self.ent_coef)[1] else None
         masks = {"mask_key": self.action_mask_key, "stores_masks": self._masks_from_env}
-        return {name: getattr(self.policy, name) for name in names} | {"log_alpha": log_alpha, **masks}
+        entropy = {"log_alpha": log_alpha, "is_automatic": self.target_entropy == "auto"}
+        return {name: getattr(self.policy, name) for name in names} | entropy | masks
 
     @staticmethod
     def _build_loss(encoder: Any, mask_key: Any, stores_masks: bool, **parts: Any) -> PEARLLoss:  # type: ignore[override]
@@ -318,6 +319,7 @@ def _base_loss(
     is_discrete: bool,
     log_alpha: Any,
     mask_key: Any,
+    is_automatic: bool,
 ) -> LossModule:
     state = ["observation", "task_latent"]
     values = LiveNetwork(critic, state, ["action_value"], critic_target)
@@ -325,10 +327,12 @@ def _base_loss(
         return DQNLoss(values, double_dqn=True, action_mask_key=mask_key)
     settings: Any = {"num_qvalue_nets": None, "fixed_alpha": log_alpha is None, "target_entropy": 0.0}
     if is_discrete:
-        logits = ProbabilisticActor(
-            LiveNetwork(actor, state, ["logits"]), ["logits"], distribution_class=Categorical
-        )
-        loss: LossModule = DiscreteSACLoss(logits, values, action_mask_key=mask_key, **settings)
+        keys = {"logits": "logits"} | ({} if mask_key is None else {"mask": mask_key})
+        kind = Categorical if mask_key is None else MaskedCategorical
+        policy = ProbabilisticActor(LiveNetwork(actor, state, ["logits"]), keys, distribution_class=kind)
+        if is_automatic:  # under a mask, the target then follows the number of valid actions
+            settings.update(target_entropy="auto", num_actions=2)
+        loss: LossModule = DiscreteSACLoss(policy, values, **settings)
     else:
         values = LiveNetwork(critic, [*state, "action"], ["state_action_value"], critic_target)
         loss = SACLoss(tanh_gaussian_actor(actor, state), values, **settings)
