@@ -13,6 +13,7 @@ from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEs
 from rl_plugins.functional import lambda_returns
 from rl_plugins.functional.returns import trajectory_ends
 from rl_plugins.functional.tensors import masked_reduce, require_shape
+from rl_plugins.objectives._multi_step import multi_step_discount
 from rl_plugins.objectives._networks import LiveNetwork, Role, frozen, live_networks, run
 
 
@@ -193,13 +194,15 @@ class TemporalDifferenceLoss(LossModule):
         """Each transition's own discount, if the batch holds n-step transitions."""
         if data.get(self.tensor_keys.discount, None) is not None:
             return self._read_per_item(data, self.tensor_keys.discount, shape)
-        key = self.value_estimator.tensor_keys.steps_to_next_obs
-        if data.get(key, None) is not None:
-            raise ValueError(
-                f"The batch has {key!r}. TorchRL's MultiStep keeps the first step's 'terminated' flag, so "
-                "the target would bootstrap from terminal states. Use rl_plugins.data.NStep instead."
-            )
-        return None
+        key, keys = self.value_estimator.tensor_keys.steps_to_next_obs, self.tensor_keys
+        if data.get(key, None) is None:
+            return None
+        steps, valid = self._read_per_item(data, key, shape), self._read_valid(data, shape)
+        ended = torch.zeros_like(steps).bool() if valid is None else ~valid
+        for flag in (keys.done, keys.terminated, "truncated"):
+            if data.get(("next", flag), None) is not None:
+                ended = ended | self._read_per_item(data, ("next", flag), shape).bool()
+        return multi_step_discount(steps, ended, self.value_estimator.gamma)
 
     def _reduce(self, loss: Tensor, valid: Tensor | None, weight: Tensor | None) -> Tensor:
         """mean(w·ℓ), as in Schaul et al. (2016); TorchRL's own losses divide by Σw."""

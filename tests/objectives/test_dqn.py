@@ -3,7 +3,6 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 from torchrl import objectives
-from torchrl.data import MultiStep
 from torchrl.modules import QValueActor
 
 from rl_plugins.learner import Learner
@@ -55,13 +54,6 @@ def test_double_chooses_online_and_rates_with_the_target(double, target):
 
 def test_n_step_discounts():
     assert errors(tabular()[1], tabular_steps([0], [0], [1], [1], n_step_discount=[0.125])) == [1.25]
-
-
-def test_torchrls_multi_step_data_is_refused_since_its_end_flags_are_the_first_steps():
-    steps = MultiStep(0.5, 2)(tabular_steps([0, 0], [0, 0], [1, 1], [1, 1], [False, True]))
-    assert not steps["next", "terminated"][0]
-    with pytest.raises(ValueError, match="NStep"):
-        tabular()[1](steps)
 
 
 def test_action_space_is_optional_and_checked():

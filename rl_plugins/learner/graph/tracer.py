@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from rl_plugins.functional.acting import require_valid_action
 from rl_plugins.learner.graph import internals
+from rl_plugins.objectives._multi_step import require_end_flags
 
 aten = torch.ops.aten
 Rewrites = Mapping[Any, Callable[..., Tensor | None]]
@@ -122,7 +123,7 @@ class _TraceableCalls(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is require_valid_action or internals.is_distribution_check(func):
+        if func in (require_valid_action, require_end_flags) or internals.is_distribution_check(func):
             return True
         if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
             raise RuntimeError(_READS)
