@@ -7,7 +7,8 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.envs import Transform
 
-from rl_plugins.data.transforms import GP_INPUT_KEY, GP_OBSERVED_KEY, STEPS_KEY
+from rl_plugins._plain import plain_arguments
+from rl_plugins.data.transforms import DISCOUNT_KEY, GP_INPUT_KEY, GP_OBSERVED_KEY, LENGTH_KEY, STEPS_KEY
 from rl_plugins.functional import bounded_rewards
 from rl_plugins.functional.bounds import BOUNDS, head_rewards, require_beta
 
@@ -38,6 +39,7 @@ class GPRewardBounds(Transform):
     With ``NStep``, use ``Compose(NStep(...), GPRewardBounds(...))``: storing runs from right to left.
     """
 
+    @plain_arguments
     def __init__(
         self,
         model: RewardPosterior,
@@ -62,7 +64,7 @@ class GPRewardBounds(Transform):
         self.reward_key, self.observed_key = ("next", reward_key), ("next", observed_key)
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
-        if "n_step_discount" in tensordict or "steps_to_next_obs" in tensordict:
+        if _is_n_step(tensordict):
             raise ValueError("The GP must see single steps: use Compose(NStep(...), GPRewardBounds(...)).")
         reward, flag = self._reward(tensordict), tensordict.get(self.observed_key, None)
         observed = torch.ones_like(reward).bool() if flag is None else flag.reshape(reward.shape).bool()
@@ -75,8 +77,8 @@ class GPRewardBounds(Transform):
         return tensordict.set(GP_INPUT_KEY, inputs).set(GP_OBSERVED_KEY, observed)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        steps = tensordict.get(STEPS_KEY, None)
-        if steps is None and ("n_step_discount" in tensordict or "steps_to_next_obs" in tensordict):
+        steps = None  # single steps may have an observation of that name
+        if _is_n_step(tensordict) and (steps := tensordict.get(STEPS_KEY, None)) is None:
             raise ValueError("Bounds on an n-step reward need each step: use rl_plugins.data.NStep.")
         source = tensordict if steps is None else steps
         reward, observed = self._reward(source), source[GP_OBSERVED_KEY]
@@ -92,3 +94,7 @@ class GPRewardBounds(Transform):
         if reward.shape[-1:] != (1,):
             raise ValueError(f"{self.reward_key!r} has shape {tuple(reward.shape)}; expected [*, 1].")
         return reward.squeeze(-1)
+
+
+def _is_n_step(data: TensorDictBase) -> bool:
+    return DISCOUNT_KEY in data or LENGTH_KEY in data

@@ -1,5 +1,6 @@
 """Replay-buffer transforms for ensembles and n-step returns. They act when data is stored."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,9 +8,12 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torchrl.envs import Transform
 
+from rl_plugins._plain import plain_arguments
 from rl_plugins.functional import bootstrap_mask, n_step_window
 from rl_plugins.functional.returns import discounted_sum, n_step_discount, trajectory_ends
 
+DISCOUNT_KEY = "n_step_discount"
+LENGTH_KEY = "steps_to_next_obs"
 STEPS_KEY = "steps"
 GP_INPUT_KEY = "gp_input"
 GP_OBSERVED_KEY = "gp_observed"
@@ -21,6 +25,7 @@ class BootstrapMask(Transform):
     ``copies`` must match the network's: all the heads of a member share its draw.
     """
 
+    @plain_arguments
     def __init__(
         self, n_members: int, probability: float = 0.5, *, copies: int = 1, key: NestedKey = "bootstrap_mask"
     ) -> None:
@@ -41,14 +46,17 @@ class BootstrapMask(Transform):
 class NStep(Transform):
     """Stores n-step transitions: a discounted reward, and the last step's ``next``, end flags included.
 
-    TorchRL's ``MultiStepTransform`` keeps the first step's ``terminated``, and so bootstraps from terminal
-    states. Extend the buffer with consecutive batches in time order along their last dimension; the last
+    Extend the buffer with consecutive batches in time order along their last dimension; the last
     ``n_steps - 1`` steps wait for the next batch, and are saved with the buffer. Batches of several
-    environments need a storage with ``ndim=2``. The discount goes under ``n_step_discount``.
+    environments need a storage with ``ndim=2``.
+
+    This package's losses read the discount from ``n_step_discount``. TorchRL's raise their own γ to the power
+    ``steps_to_next_obs``, so give them the same ``gamma``.
 
     ``step_keys`` that are present are also kept for every step of the window, under ``steps``.
     """
 
+    @plain_arguments
     def __init__(
         self,
         n_steps: int,
@@ -62,7 +70,15 @@ class NStep(Transform):
         self._waiting: TensorDictBase | None = None
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return tensordict
+        # Rows from an older saved buffer have a discount, and no length or a false one.
+        if (discount := tensordict.get(DISCOUNT_KEY, None)) is None:
+            return tensordict
+        discount = discount.unsqueeze(-1)
+        if 0 < self.gamma < 1:
+            length = (discount.clamp(min=torch.finfo(discount.dtype).tiny).log() / math.log(self.gamma)).round()
+        else:  # every length gives the same discount
+            length = tensordict.get(LENGTH_KEY, torch.ones_like(discount))
+        return tensordict.set(LENGTH_KEY, length.long().clamp(min=1))
 
     def clear(self) -> None:
         """Drop the waiting steps, as after emptying the buffer."""
@@ -94,8 +110,11 @@ class NStep(Transform):
         stored = data[..., :ready].clone(False)
         stored["next"] = data["next"].gather(-1, last)
         stored["next", "reward"] = discounted_sum(steps["next", "reward"], weights)
-        stored["n_step_discount"] = n_step_discount(length, self.gamma)
+        stored[DISCOUNT_KEY] = n_step_discount(length, self.gamma)
+        stored[LENGTH_KEY] = length.unsqueeze(-1)  # DistributionalDQNLoss needs the reward's shape
         if any(key in steps.keys(True) for key in self.step_keys):
+            if STEPS_KEY in stored:
+                raise ValueError(f"NStep keeps each window under {STEPS_KEY!r}; rename the batch's own entry.")
             stored[STEPS_KEY] = TensorDict(steps.set("weight", weights).to_dict(), stored.shape)
         return stored
 
