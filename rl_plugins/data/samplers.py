@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torchrl import data
 
+from rl_plugins._devices import widest_float
+from rl_plugins._plain import plain_arguments
 from rl_plugins.data.priorities import Priorities
 
 
@@ -28,6 +30,7 @@ class PrioritizedSampler(data.PrioritizedSampler):
         >>> buffer.update_tensordict_priority(batch)
     """
 
+    @plain_arguments
     def __init__(
         self,
         max_capacity: int,
@@ -64,8 +67,8 @@ class PrioritizedSampler(data.PrioritizedSampler):
         return self.priorities.max_error
 
     def sample(self, storage: data.Storage, batch_size: int) -> tuple[Any, dict[str, Tensor]]:
-        device = "cpu" if self._rng is None else self._rng.device
-        uniform = torch.rand(batch_size, dtype=torch.float64, generator=self._rng, device=device)
+        device = self.device if self._rng is None else self._rng.device
+        uniform = torch.rand(batch_size, dtype=widest_float(device), generator=self._rng, device=device)
         slots, weights = map(torch.from_numpy, self.priorities.sample(uniform.cpu().numpy(), self.beta))
         index = slots if storage.ndim == 1 else torch.unravel_index(slots, storage.shape)
         return index, {"priority_weight": weights}
@@ -81,7 +84,7 @@ class PrioritizedSampler(data.PrioritizedSampler):
 
     def update_priority(self, index: Any, priority: Any, *, storage: data.Storage | None = None) -> None:
         slots = _slots(index, storage)
-        errors = torch.as_tensor(priority).detach().double().cpu().numpy().reshape(-1)
+        errors = np.array(torch.as_tensor(priority).flatten().tolist())  # float64 only on the host
         written = slots >= 0  # some writers report a rejected item as -1
         self.priorities.update(slots[written], errors[written] if len(errors) == len(slots) else errors)
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
 
+from rl_plugins._plain import plain_arguments
 from rl_plugins.data.finite import require_finite
 from rl_plugins.data.padding import unpadded
 from rl_plugins.data.task_store import TaskStore
@@ -34,6 +35,7 @@ class TaskReplayBuffer:
         (torch.Size([4, 32, 2]), torch.Size([4, 10, 2]))
     """
 
+    @plain_arguments
     def __init__(
         self,
         n_tasks: int,
@@ -161,4 +163,4 @@ def _per_transition(data: TensorDictBase, key: str, given: Any) -> np.ndarray:
 
 def _below(limits: np.ndarray, n: int) -> np.ndarray:
     """For each of ``limits`` ``[T, 1]``, ``n`` uniform integers below it, from torch's generator."""
-    return (torch.rand(len(limits), n, dtype=torch.float64).numpy() * limits).astype(np.int64)
+    return (torch.rand(len(limits), n, dtype=torch.float64, device="cpu").numpy() * limits).astype(np.int64)

@@ -11,7 +11,7 @@ from torch.linalg import vector_norm
 from torch.optim import Optimizer
 from torchrl.objectives import LossModule
 
-from rl_plugins.learner.result import is_loss
+from rl_plugins.learner.result import Weights, trained_terms
 
 
 class Gradients(NamedTuple):
@@ -49,11 +49,12 @@ def compute_gradients(
     loss: LossModule,
     batch: TensorDictBase,
     parameters: list[Tensor],
+    weights: Weights,
     max_norm: float | None,
     max_value: float | None,
     may_read: bool,
 ) -> Gradients:
-    """Sum the ``loss*`` outputs, differentiate, and clip by value and then by norm.
+    """Sum the weighted terms, differentiate, and clip by value and then by norm.
 
     With ``may_read``, work that would change nothing is skipped, which takes reading a tensor.
     """
@@ -62,7 +63,7 @@ def compute_gradients(
             key if isinstance(key, str) else "/".join(key): value
             for key, value in loss(batch).items(True, True)
         }
-        total = _total(outputs)
+        total = _total(outputs, weights)
     for parameter in parameters:
         parameter.grad = None
     total.backward(inputs=[parameter for parameter in parameters if parameter.requires_grad])
@@ -119,14 +120,19 @@ def optimized_parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _total(outputs: dict[str, Tensor]) -> Tensor:
-    terms = {name: value for name, value in outputs.items() if is_loss(name)}
-    if not terms:
-        raise ValueError(f"No output of the loss starts with 'loss'; it returned {sorted(outputs)}.")
-    for name, value in terms.items():
-        if value.numel() != 1:
+def _total(outputs: dict[str, Tensor], weights: Weights) -> Tensor:
+    terms = []
+    for name, weight in trained_terms(outputs, weights).items():
+        if (value := outputs[name]).numel() != 1:
             raise ValueError(f"{name!r} has shape {tuple(value.shape)}; use reduction='mean' or 'sum'.")
-    first, *others = terms.values()
+        if not value.requires_grad and (name, weight) in weights:
+            raise ValueError(f"loss_weights names {name!r}, which has no gradient and so would train nothing.")
+        terms.append(value if weight == 1 else weight * value)
+    if not terms:
+        raise ValueError(
+            f"No output of the loss starts with 'loss' and has a weight other than 0; it returned {sorted(outputs)}."
+        )
+    first, *others = terms
     total = sum(others, first)
     return total.reshape(()) if total.ndim else total
 

@@ -1,6 +1,8 @@
 """The update that every algorithm shares."""
 
+import inspect
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -27,10 +29,12 @@ class Learner:
     Args:
         loss: a loss module with scalar ``loss*`` outputs.
         optimizer: any torch optimizer, with any parameter groups.
+        loss_weights: a weight for any of the loss's outputs, by name. Other ``loss*`` outputs have weight 1,
+            but for ``CQLLoss``'s ``loss_actor_bc``, which has 0. A term with weight 0 is left out.
         max_grad_norm: the largest gradient norm; for an ensemble, that of each member.
         max_grad_value: the largest gradient entry, applied before the norm.
         target_updater: a ``TargetUpdate``, ``SoftUpdate`` or ``HardUpdate``, stepped with each update.
-        scheduler: a learning-rate scheduler, stepped after each update.
+        scheduler: a learning-rate scheduler that needs no metric, stepped after each update.
         compile: True runs the whole update as one compiled graph, from the second batch of each shape on.
             ``"trace"`` needs no compiler: it runs a traced graph of the loss and its gradients.
 
@@ -58,6 +62,7 @@ class Learner:
         loss: LossModule,
         optimizer: Optimizer,
         *,
+        loss_weights: Mapping[str, float] | None = None,
         max_grad_norm: float | None = None,
         max_grad_value: float | None = None,
         target_updater: TargetNetUpdater | None = None,
@@ -66,14 +71,15 @@ class Learner:
     ) -> None:
         if target_updater is not None and target_updater.loss_module is not loss:
             raise ValueError("target_updater was built for a different loss.")
-        if scheduler is not None and scheduler.optimizer is not optimizer:
-            raise ValueError("scheduler was built for a different optimizer.")
+        if scheduler is not None:
+            _check_scheduler(scheduler, optimizer)
         self.target_updater = target_updater
         self.scheduler = scheduler
         self.compile = checked_mode(compile)
         self.n_updates = 0
         self._unread: list[torch.Tensor] = []
         self._step = Step(loss, optimizer, max_grad_norm, max_grad_value)
+        self.set_loss_weights(loss_weights)
         self._graph_steps: dict[Mode, Any] = {True: CompiledStep(self._step), "trace": TracedStep(self._step)}
 
     @property
@@ -90,6 +96,10 @@ class Learner:
     def n_graphs(self) -> int:
         """How many graphs have been built."""
         return sum(len(step.graphs) for step in self._graph_steps.values())
+
+    def set_loss_weights(self, loss_weights: Mapping[str, float] | None) -> None:
+        """Replace all the weights. A compiled learner keeps a graph for each set of them."""
+        self._step.set_weights({} if loss_weights is None else loss_weights)
 
     def set_clipping(self, max_grad_norm: float | None, max_grad_value: float | None = None) -> None:
         """Replace both limits. A compiled learner builds a new graph if either changes."""
@@ -157,3 +167,15 @@ class Learner:
     def _parts(self) -> dict[str, Any]:
         names = ("loss", "optimizer", "target_updater", "scheduler")
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+def _check_scheduler(scheduler: LRScheduler, optimizer: Optimizer) -> None:
+    if scheduler.optimizer is not optimizer:
+        raise ValueError("scheduler was built for a different optimizer.")
+    try:
+        inspect.signature(scheduler.step).bind()
+    except TypeError:
+        raise ValueError(
+            f"{type(scheduler).__name__} needs a metric at each step, which the learner does not have. Leave it "
+            "out, and call its step(metric) yourself: the next update uses the new learning rate."
+        ) from None

@@ -1,15 +1,18 @@
 """One update, run eagerly."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from numbers import Real
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torchrl.envs import exploration_type, set_exploration_type
-from torchrl.objectives import LossModule
+from torchrl.objectives import CQLLoss, LossModule
 
+from rl_plugins._plain import plain_arguments
 from rl_plugins.learner.batch import Batch, FlatBatch, as_tensordict
 from rl_plugins.learner.gradients import (
     Gradients,
@@ -18,7 +21,7 @@ from rl_plugins.learner.gradients import (
     optimized_parameters,
     priority_key,
 )
-from rl_plugins.learner.result import UpdateResult
+from rl_plugins.learner.result import UpdateResult, Weights
 from rl_plugins.learner.targets import TargetPairs
 
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -27,6 +30,8 @@ _Saved = list[tuple[Tensor, Tensor]]  # each tensor, and a copy from before
 
 class Step:
     """Gradients, optimizer and targets, applied only if everything is finite."""
+
+    weights: Weights = ()
 
     def __init__(
         self, loss: LossModule, optimizer: Optimizer, max_norm: float | None, max_value: float | None
@@ -38,6 +43,16 @@ class Step:
         self._has_statistics = True
         self._n_parameters = 0
 
+    def set_weights(self, weights: Mapping[str, float]) -> None:
+        if not isinstance(weights, Mapping) or not all(
+            isinstance(name, str) and isinstance(x, Real | np.bool_) and math.isfinite(x) for name, x in weights.items()
+        ):
+            raise ValueError(f"loss_weights must map names of outputs to finite numbers, got {weights!r}.")
+        # CQL's cloning term takes the place of loss_actor during a warm-up; the two are not to be summed.
+        defaults = {"loss_actor_bc": 0.0} if isinstance(self.loss, CQLLoss) else {}
+        self.weights = tuple(sorted((defaults | {name: float(x) for name, x in weights.items()}).items()))
+
+    @plain_arguments
     def set_clipping(self, max_norm: float | None, max_value: float | None) -> None:
         for name, limit in (("max_grad_norm", max_norm), ("max_grad_value", max_value)):
             if limit is not None and not limit > 0:
@@ -47,7 +62,7 @@ class Step:
     @property
     def settings(self) -> Hashable:
         """What ``gradients`` reads, beside the loss, the optimizer and the batch."""
-        return self.clipping
+        return self.clipping, self.weights
 
     def statistics(self) -> list[Tensor]:
         """Normalization statistics, which a forward pass on a bad batch would spoil."""
@@ -67,7 +82,7 @@ class Step:
         parameters = optimized_parameters(self.optimizer)
         # A loss sets TorchRL's exploration type, which would otherwise be that of every thread.
         with set_exploration_type(exploration_type(), thread_local=True):
-            return compute_gradients(self.loss, batch, parameters, *self.clipping, may_read)
+            return compute_gradients(self.loss, batch, parameters, self.weights, *self.clipping, may_read)
 
     @contextmanager
     def keeping_statistics_on_error(self) -> Iterator[_Saved]:
@@ -96,7 +111,7 @@ class Step:
             if math.isnan(result.loss):
                 if traced is not None:  # only the loss itself can explain a bad batch
                     self.gradients(batch)
-                raise result.non_finite_error()
+                raise result.non_finite_error(self.weights)
         apply_gradients(self.optimizer, found)
         if target_weight:
             self.targets.blend(target_weight)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchrl.objectives import HardUpdate, LossModule, SoftUpdate
 from torchrl.objectives.utils import TargetNetUpdater
 
+from rl_plugins._plain import plain_arguments
 from rl_plugins.objectives._networks import live_networks
 
 
@@ -61,6 +62,7 @@ class TargetUpdate(TargetNetUpdater):
     ``tau=1`` is a hard copy. Unlike TorchRL's updaters, this also copies buffers, such as BatchNorm's.
     """
 
+    @plain_arguments
     def __init__(self, loss_module: LossModule, *, tau: float = 1.0, interval: int = 1) -> None:
         if not 0 < tau <= 1:
             raise ValueError(f"tau must be in (0, 1], got {tau}.")

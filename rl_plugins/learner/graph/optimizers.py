@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
+from rl_plugins._devices import widest_float
 from rl_plugins.learner.gradients import members, optimized_parameters
 from rl_plugins.learner.graph.internals import Slot
 
@@ -40,7 +42,7 @@ def frozen_values(optimizer: Optimizer) -> tuple[Any, ...]:
         value
         for group in optimizer.param_groups
         for name, value in group.items()
-        if name not in _SCHEDULED and isinstance(value, int | float | tuple)
+        if name not in _SCHEDULED and isinstance(value, int | float | tuple | np.generic)
     )
     return tuple(settings)
 
@@ -92,7 +94,7 @@ class _ScalarsStayTensors(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is Tensor.item:
-            return args[0].double()
+            return args[0].to(widest_float(args[0].device))
         if func in (Tensor.pow, Tensor.__pow__, Tensor.__rpow__) and args[0].ndim == 0:
             # Inductor would recompute Adam's bias corrections for every weight, but it stores a stack.
             return torch.stack([func(*args, **kwargs)] * 2)[0]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rl_plugins._devices import widest_float
 from rl_plugins.learner.batch import Batch, FlatBatch, with_leaves
 from rl_plugins.learner.gradients import Gradients, apply_gradients, members, optimized_parameters
 from rl_plugins.learner.graph import internals, optimizers
@@ -105,7 +106,7 @@ class CompiledStep(GraphCache):
                     # A loss can explain a bad batch only when it runs eagerly, so give it the chance.
                     with self.step.keeping_statistics_on_error():
                         self.step.gradients(batch)
-                        raise result.non_finite_error()
+                        raise result.non_finite_error(self.step.weights)
             return result
 
         return run
@@ -161,8 +162,8 @@ class _UpdateGraph:
     def _numbers(self, target_weight: float | None) -> Tensor:
         numbers = [*optimizers.scheduled_values(self._step.optimizer), target_weight or 0.0]
         if numbers != self._last_numbers[0]:
-            tensor = torch.tensor(numbers, dtype=torch.float64).to(self._device, non_blocking=True)
-            self._last_numbers = (numbers, tensor)
+            tensor = torch.tensor(numbers, dtype=widest_float(self._device), device="cpu")
+            self._last_numbers = (numbers, tensor.to(self._device, non_blocking=True))
         return self._last_numbers[1]
 
 
