@@ -2,17 +2,24 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
-from torchrl.data import LazyMemmapStorage, ReplayBuffer
 
+from rl_plugins._plain import plain_arguments
+from rl_plugins.data.layout import require_same_entries
 from rl_plugins.data.padding import unpadded
 
 __all__ = ["Recorder", "load_recording"]
 
+_STORAGE, _LENGTH_FILE = "storage", "storage_metadata.json"
+
 
 class Recorder:
-    """Appends transitions to memory-mapped files. The folder can be loaded after every ``extend``.
+    """Appends transitions to memory-mapped files.
+
+    Each ``extend`` is recorded whole or not at all, so the folder can be loaded at any moment: while it is
+    written, after a failed write, and after the process is killed.
 
     Args:
         folder: a new or empty folder.
@@ -27,26 +34,37 @@ class Recorder:
         torch.Size([30, 1])
     """
 
+    @plain_arguments
     def __init__(self, folder: str | Path, capacity: int) -> None:
         if capacity < 1:
             raise ValueError(f"capacity must be at least 1, got {capacity}.")
-        self.folder, self.capacity = Path(folder).absolute(), capacity
+        self.folder, self.capacity = Path(folder).absolute(), int(capacity)
         self.folder.mkdir(parents=True, exist_ok=True)
         if any(self.folder.iterdir()):
             raise FileExistsError(f"{folder} is not empty. Record to a new folder.")
-        self._buffer = ReplayBuffer(storage=LazyMemmapStorage(capacity, scratch_dir=self.folder / "storage"))
+        self._rows: Any = None
+        self._length = 0
 
     def __len__(self) -> int:
-        return len(self._buffer)
+        return self._length
 
     def extend(self, batch: TensorDictBase) -> None:
         """Append a collector's batch or a rollout, flattened and without its padding."""
         data = unpadded(batch).detach().cpu()
-        if len(self) + len(data) > self.capacity:  # the buffer would overwrite the oldest
+        if (length := len(self) + len(data)) > self.capacity:
             raise ValueError(f"{len(self)} transitions and {len(data)} more exceed capacity={self.capacity}.")
+        if not len(data):
+            return
         data.names = None
-        self._buffer.extend(data)
-        self._buffer.dumps(self.folder)
+        if not len(self):
+            self._rows = data[0].clone().expand(self.capacity).memmap_like(self.folder / _STORAGE)
+            _replace(self.folder / "buffer_metadata.json", batch_size=None)
+        require_same_entries(self._rows, data)
+        self._rows[len(self) : length] = data
+        # A buffer's own dumps would empty these files before it fills them. The rows count once the last is in place.
+        _replace(self.folder / "writer" / "metadata.json", cursor=length % self.capacity, write_count=length)
+        _replace(self.folder / _STORAGE / _LENGTH_FILE, metadata={}, is_pytree=False, len=length)
+        self._length = length
 
 
 def load_recording(folder: str | Path) -> TensorDictBase:
@@ -54,9 +72,18 @@ def load_recording(folder: str | Path) -> TensorDictBase:
 
     They stay on disk until they are read, and changing them leaves the files as they are.
     """
-    storage = Path(folder) / "storage"
-    if not (metadata := storage / "storage_metadata.json").is_file():
+    storage = Path(folder) / _STORAGE
+    if not (metadata := storage / _LENGTH_FILE).is_file():
         raise FileNotFoundError(
             f"{folder} holds no recording. Nothing is written before the first transitions."
         )
-    return TensorDict.load_memmap(storage, mode="r")[: json.loads(metadata.read_text())["len"]].copy()
+    length = json.loads(metadata.read_text())["len"]
+    return TensorDict.load_memmap(storage, mode="r")[:length].copy()
+
+
+def _replace(path: Path, **contents: Any) -> None:
+    """Write JSON so that ``path`` holds either all of the old contents or all of the new."""
+    path.parent.mkdir(exist_ok=True)
+    draft = path.with_suffix(".draft")
+    draft.write_text(json.dumps(contents))
+    draft.replace(path)

@@ -1,14 +1,19 @@
 """Recording from both front ends, and training on the result."""
 
+import shutil
+import sys
 from functools import partial
+from pathlib import Path
+from unittest.mock import patch
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from stable_baselines3.common.env_util import make_vec_env
+from tensordict import TensorDict
 from torchrl.collectors import Collector
-from torchrl.data import LazyMemmapStorage, ReplayBuffer
+from torchrl.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
 from torchrl.envs import GymEnv, GymWrapper, SerialEnv
 
 from rl_plugins import sb3
@@ -16,6 +21,7 @@ from rl_plugins.builders import build_dqn, build_option_critic
 from rl_plugins.learner import Learner, TargetUpdate
 from rl_plugins.objectives import DQNLoss
 from rl_plugins.recording import Recorder, load_recording
+from tests.support import Toy
 
 
 class Walk(gym.Env):
@@ -114,3 +120,93 @@ def test_a_collectors_batches_come_back_whole_and_stay_on_disk(tmp_path):
 def test_a_plain_environment_is_told_how_to_be_recorded(tmp_path):
     with pytest.raises(TypeError, match="make_vec_env"):
         sb3.VecRecorder(gym.make("CartPole-v1"), tmp_path, 10)
+
+
+def numbered(start, stop):
+    return TensorDict(next={"count": torch.arange(start, stop)}, batch_size=[stop - start])
+
+
+def counts(folder):
+    """What this package reads, once it is known that TorchRL alone reads the same."""
+    found = load_recording(folder)["next", "count"].tolist()
+    buffer = ReplayBuffer(storage=LazyTensorStorage(9))
+    buffer.loads(folder)
+    assert buffer[:]["next", "count"].tolist() == found
+    return found
+
+
+def test_a_kill_at_any_moment_keeps_each_finished_write(tmp_path):
+    """A killed process leaves the files as they are, so copy them whenever a call into C has changed them."""
+    folder, copies, seen = tmp_path / "recording", [], []
+    recorder = Recorder(folder, 9)
+
+    def copy(frame, event, function):
+        if event == "c_return" and function.__name__ in ("open", "close", "__exit__", "replace", "from_file"):
+            state = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+            if state not in seen:
+                seen.append(state)
+                copies.append((len(recorder), shutil.copytree(folder, tmp_path / str(len(seen)))))
+
+    sys.setprofile(copy)
+    try:
+        recorder.extend(numbered(0, 3))
+        recorder.extend(numbered(3, 6))
+    finally:
+        sys.setprofile(None)
+    assert any(not contents for state in seen for contents in state.values())  # caught in mid-write
+    outcomes = set()
+    for finished, copied in copies:
+        try:
+            found = counts(copied)
+        except FileNotFoundError as error:
+            assert "holds no recording" in str(error)
+            found = []
+        assert found == list(range(len(found)))
+        outcomes.add((finished, len(found)))
+    assert outcomes == {(0, 0), (0, 3), (3, 3), (3, 6)}
+
+
+@pytest.mark.parametrize("before", [0, 3])
+def test_a_failed_write_changes_nothing_and_can_be_repeated(tmp_path, before):
+    recorder = Recorder(tmp_path, np.int64(9))
+    recorder.extend(numbered(0, before))
+    with patch.object(Path, "replace", side_effect=OSError("full")), pytest.raises(OSError, match="full"):
+        recorder.extend(numbered(before, 6))
+    assert len(recorder) == before and (not before or counts(tmp_path) == [0, 1, 2])
+    recorder.extend(numbered(before, 6))
+    with pytest.raises(ValueError, match=r"differ in .*'other'"):
+        recorder.extend(numbered(6, 8).set("other", torch.zeros(2)))
+    assert counts(tmp_path) == list(range(6))
+
+
+def test_what_a_buffer_dumped_opens_and_a_buffer_goes_on_from_a_recording(tmp_path):
+    (dumped := tmp_path / "dumped").mkdir()
+    buffer = ReplayBuffer(storage=LazyMemmapStorage(9, scratch_dir=dumped / "storage"))
+    buffer.extend(numbered(0, 4))
+    buffer.dumps(dumped)
+    assert counts(dumped) == [0, 1, 2, 3]
+    Recorder(tmp_path / "new", 9).extend(numbered(0, 2))
+    buffer = ReplayBuffer(storage=LazyTensorStorage(9))
+    buffer.loads(tmp_path / "new")
+    buffer.extend(numbered(2, 5))
+    assert buffer[:]["next", "count"].tolist() == list(range(5))
+
+
+def test_discrete_values_are_recorded_from_zero_under_any_free_name(tmp_path):
+    names = ["items", "keys", "meta", "a/b", "a.b", "storage_metadata"]
+    space = gym.spaces.Dict({name: gym.spaces.Discrete(1, start=5) for name in names})
+    env = sb3.VecRecorder(make_vec_env(lambda: Toy(space, gym.spaces.Discrete(3, start=-1), 2)), tmp_path, 9)
+    env.reset()
+    for action in (-1, 1, 0):
+        env.step(np.array([action]))
+    env.close()
+    data = load_recording(tmp_path)
+    assert data["action"].tolist() == [0, 2, 1]
+    assert all(data[name].tolist() == data["next", name].tolist() == [0, 0, 0] for name in names)
+
+
+@pytest.mark.parametrize(("name", "info_keys"), [("reward", []), ("action", []), ("x", ["x"]), ("x", ["done"])])
+def test_a_name_that_is_taken_is_refused(tmp_path, name, info_keys):
+    env = make_vec_env(lambda: Toy(gym.spaces.Dict({name: gym.spaces.Box(0, 1)})))
+    with pytest.raises(ValueError, match=f"already has entries named .'{[name, *info_keys][-1]}'"):
+        sb3.VecRecorder(env, tmp_path, 9, info_keys)

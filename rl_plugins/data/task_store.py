@@ -7,6 +7,8 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.data import TensorStorage
 
+from rl_plugins.data.layout import require_same_entries
+
 _PAGE = 32
 _GROWTH = 1.5
 
@@ -34,10 +36,7 @@ class TaskStore:
     def check(self, transitions: TensorDictBase) -> None:
         """Raise unless ``transitions``, with one batch dimension, have the entries of those stored."""
         if self.storage is not None:
-            stored, given = _layout(self.storage.get(slice(0))), _layout(transitions)
-            if stored != given:
-                difference = sorted(set(stored.items()) ^ set(given.items()), key=str)
-                raise ValueError(f"These transitions and the stored ones differ in {difference}.")
+            require_same_entries(self.storage.get(slice(0)), transitions)
 
     def extend(self, task: int, transitions: TensorDictBase) -> None:
         """Append ``transitions``, in order."""
@@ -104,7 +103,3 @@ class TaskStore:
                 data[: self.storage.max_size] = self.storage.get(slice(None))
             self.storage = TensorStorage(data, device=self.device, compilable=True)
         return self.storage
-
-
-def _layout(transitions: TensorDictBase) -> dict[Any, tuple[tuple[int, ...], torch.dtype]]:
-    return {key: (tuple(leaf.shape[1:]), leaf.dtype) for key, leaf in transitions.items(True, True)}

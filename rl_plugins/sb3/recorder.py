@@ -1,7 +1,6 @@
 """Recording a ``VecEnv``'s transitions in TorchRL's layout."""
 
 from collections.abc import Sequence
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from tensordict import TensorDict
 
+from rl_plugins.data.layout import OUTCOMES, require_free_names
 from rl_plugins.recording import Recorder
 
 _STEPS_PER_WRITE = 1000
@@ -20,8 +20,8 @@ class VecRecorder(VecEnvWrapper):
     """Records whatever steps the environments, in training or evaluation, for ``load_recording``.
 
     Call ``close`` or ``flush`` at the end. The entries are those of TorchRL's collectors: the parts of a
-    Dict observation keep their names, discrete actions are indices, and an episode's last transition holds
-    its final observation. Wrap ``VecNormalize`` around this, so that the data are raw.
+    Dict observation keep their names, discrete values are indices from 0, and an episode's last transition
+    holds its final observation. Wrap ``VecNormalize`` around this, so that the data are raw.
 
     Args:
         folder: a new or empty folder.
@@ -35,7 +35,12 @@ class VecRecorder(VecEnvWrapper):
         if not isinstance(venv, VecEnv):
             raise TypeError(f"VecRecorder takes a VecEnv, as from make_vec_env; got {type(venv).__name__}.")
         super().__init__(venv)
-        self.recorder, self.info_keys = Recorder(folder, capacity), tuple(info_keys)
+        self.info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
+        space = self.observation_space
+        self._spaces = dict(space.spaces) if isinstance(space, spaces.Dict) else {"observation": space}
+        require_free_names(self._spaces)
+        require_free_names(self.info_keys, taken=self._spaces)
+        self.recorder = Recorder(folder, capacity)
         self._steps: list[dict[Any, np.ndarray]] = []
         self._trajectories = np.full(self.num_envs, -1)
 
@@ -51,7 +56,7 @@ class VecRecorder(VecEnvWrapper):
                 f"The recording is full at capacity={self.recorder.capacity}. "
                 "Leave room for the last rollout, which can run past the steps given to learn."
             )
-        self._actions = np.array(actions, self.action_space.dtype)
+        self._actions = _recorded(actions, self.action_space)
         self.venv.step_async(actions)
 
     def step_wait(self) -> Any:
@@ -61,8 +66,8 @@ class VecRecorder(VecEnvWrapper):
             for key, final in self._entries(infos[index]["terminal_observation"]).items():
                 following[key][index] = final
         truncated = dones & np.array([info.get("TimeLimit.truncated", False) for info in infos])
-        scalars = {"reward": rewards, "done": dones, "terminated": dones & ~truncated, "truncated": truncated}
-        following |= {key: np.array(value)[:, None] for key, value in scalars.items()}
+        outcomes = zip(OUTCOMES, (rewards, dones, dones & ~truncated, truncated), strict=True)
+        following |= {key: np.array(value)[:, None] for key, value in outcomes}
         following |= {key: np.array([info[key] for info in infos]) for key in self.info_keys}
         step = {**self._current, "action": self._actions}
         self._steps.append(step | {("next", key): value for key, value in following.items()})
@@ -84,12 +89,17 @@ class VecRecorder(VecEnvWrapper):
         super().close()
 
     def _entries(self, observation: Any) -> dict[Any, np.ndarray]:
-        """A copy, since environments may reuse their arrays."""
-        is_dict = isinstance(self.observation_space, spaces.Dict)
-        return deepcopy(dict(observation) if is_dict else {"observation": observation})
+        parts = observation if isinstance(self.observation_space, spaces.Dict) else {"observation": observation}
+        return {key: _recorded(parts[key], space) for key, space in self._spaces.items()}
 
     def _arrive(self, observation: Any, is_first: np.ndarray) -> None:
         fresh = self._trajectories.max() + is_first.cumsum()
         self._trajectories = np.where(is_first, fresh, self._trajectories)
         labels = {"is_init": is_first[:, None].copy(), ("collector", "traj_ids"): self._trajectories}
         self._current = self._entries(observation) | labels
+
+
+def _recorded(value: Any, space: spaces.Space) -> np.ndarray:
+    """A copy, since environments may reuse their arrays, counted from 0 as TorchRL's specs are."""
+    copy = np.array(value, space.dtype)
+    return copy - space.start if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else copy

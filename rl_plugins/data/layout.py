@@ -1,0 +1,27 @@
+"""The entries of stored transitions: their names, shapes and dtypes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+OUTCOMES = ("reward", "done", "terminated", "truncated")
+
+
+def require_free_names(names: Iterable[str], taken: Iterable[str] = ()) -> None:
+    """Raise if a part of an observation or an info would overwrite another entry of a transition."""
+    if clashes := sorted({*OUTCOMES, "action", "is_init", "collector", "next", *taken}.intersection(names)):
+        raise ValueError(
+            f"A transition already has entries named {clashes}. Rename that part of the environment's observation or info."
+        )
+
+
+def require_same_entries(stored: TensorDictBase, given: TensorDictBase) -> None:
+    """Raise unless the two, each with one batch dimension, have the same keys, shapes and dtypes."""
+    if difference := sorted(_layout(stored) ^ _layout(given), key=str):
+        raise ValueError(f"These transitions and the stored ones differ in {difference}.")
+
+
+def _layout(transitions: TensorDictBase) -> set[tuple[Any, tuple[tuple[int, ...], torch.dtype]]]:
+    return {(key, (tuple(leaf.shape[1:]), leaf.dtype)) for key, leaf in transitions.items(True, True)}
