@@ -26,6 +26,12 @@ def checked_action(action: Any, space: spaces.Space) -> int:
     return int(action)
 
 
+def checked_render_mode(render_mode: str | None, metadata: dict[str, Any]) -> str | None:
+    if render_mode not in (modes := [*metadata["render_modes"], None]):
+        raise ValueError(f"render_mode must be one of {modes}, got {render_mode!r}.")
+    return render_mode
+
+
 def value_iteration(transitions: np.ndarray, rewards: np.ndarray, gamma: float) -> np.ndarray:
     """Optimal Q ``[S, A]``. Probability missing from a row of ``transitions`` ends the episode."""
     q = np.zeros_like(rewards, dtype=np.float64)
@@ -42,9 +48,7 @@ class GridEnv(gymnasium.Env):
     metadata = {"render_modes": ["rgb_array", "ansi"], "render_fps": 8}  # noqa: RUF012
 
     def __init__(self, render_mode: str | None) -> None:
-        if render_mode not in (None, *self.metadata["render_modes"]):
-            raise ValueError(f"render_mode must be 'rgb_array', 'ansi' or None, got {render_mode!r}.")
-        self.render_mode = render_mode
+        self.render_mode = checked_render_mode(render_mode, self.metadata)
 
     def _symbols(self) -> np.ndarray:
         raise NotImplementedError

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rl_plugins.envs._family import TaskFamily
+from rl_plugins.envs._grid import checked_render_mode
 
 _CONTROL_COST = 0.05
 
@@ -14,13 +15,13 @@ class _Cheetah(TaskFamily):
     metadata = {"render_modes": ["human", "rgb_array"], "render_fps": 20}  # noqa: RUF012
 
     def __init__(self, render_mode: str | None = None) -> None:
+        self.render_mode = checked_render_mode(render_mode, self.metadata)
         if find_spec("mujoco") is None:
             raise ImportError(f"{type(self).__name__} needs MuJoCo: install rl_plugins' 'mujoco' extra.")
         from gymnasium.envs.mujoco.half_cheetah_v5 import HalfCheetahEnv
 
         self._body = HalfCheetahEnv(ctrl_cost_weight=_CONTROL_COST, render_mode=render_mode)
         self.observation_space, self.action_space = self._body.observation_space, self._body.action_space
-        self.render_mode = render_mode
         self.task = np.array(1.0)
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
@@ -30,7 +31,7 @@ class _Cheetah(TaskFamily):
         return observation, reward, False, False, {"x_velocity": velocity}
 
     def render(self) -> Any:
-        return self._body.render()
+        return None if self.render_mode is None else self._body.render()
 
     def close(self) -> None:
         self._body.close()

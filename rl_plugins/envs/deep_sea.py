@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rl_plugins._plain import plain_arguments
 from rl_plugins.envs._grid import GridEnv, checked_action
 
 
@@ -16,6 +17,7 @@ class DeepSea(GridEnv):
     means right in each cell. The last step's ``info["is_success"]`` tells whether the treasure was found.
     """
 
+    @plain_arguments
     def __init__(self, size: int = 10, mapping_seed: int = 0, render_mode: str | None = None) -> None:
         super().__init__(render_mode)
         if size < 1:

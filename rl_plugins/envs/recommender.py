@@ -6,7 +6,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from rl_plugins.envs._grid import checked_action
+from rl_plugins._plain import plain_arguments
+from rl_plugins.envs._grid import checked_action, checked_render_mode
 
 _FEWEST_CANDIDATES = 3
 _CLICK_REWARD = 0.02
@@ -24,7 +25,13 @@ class Recommender(gymnasium.Env):
     The last step's ``info["is_success"]`` tells whether the user subscribed.
     """
 
-    def __init__(self, session_length: int = 10, depth_needed: int = 8, max_candidates: int = 6) -> None:
+    metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012
+
+    @plain_arguments
+    def __init__(
+        self, session_length: int = 10, depth_needed: int = 8, max_candidates: int = 6, render_mode: str | None = None
+    ) -> None:
+        self.render_mode = checked_render_mode(render_mode, self.metadata)
         if not 1 <= depth_needed <= session_length:
             raise ValueError(f"depth_needed must be in [1, {session_length}], got {depth_needed}.")
         if max_candidates < _FEWEST_CANDIDATES:
@@ -64,6 +71,12 @@ class Recommender(gymnasium.Env):
             return self._offer_slate(), reward, False, False, {}
         subscribed = self._depth_seen >= self.depth_needed
         return self._offer_slate(), reward + subscribed, True, False, {"is_success": subscribed}
+
+    def render(self) -> Any:
+        if self.render_mode is None:
+            return None
+        items = [f"{i}: appeal {appeal:.2f}, depth {depth:.2f}" for i, (appeal, depth) in enumerate(self._slate)]
+        return "\n".join([f"Step {self._steps}, {self._depth_seen} in-depth items seen", *items])
 
     def _offer_slate(self) -> dict[str, np.ndarray]:
         size = self.np_random.integers(_FEWEST_CANDIDATES, self.max_candidates + 1)

@@ -6,9 +6,12 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.utils import RecordConstructorArgs
+
+from rl_plugins._plain import plain
 
 
-class TaskCycle(gymnasium.Wrapper):
+class TaskCycle(gymnasium.Wrapper, RecordConstructorArgs):
     """Goes round ``tasks`` from index ``start``, and stays on each for a trial of ``n_episodes``.
 
     The observation becomes a Dict. ``observation``, or the parts of one that was a Dict, are joined by
@@ -17,8 +20,11 @@ class TaskCycle(gymnasium.Wrapper):
     """
 
     def __init__(self, env: gymnasium.Env, tasks: Sequence[Any], n_episodes: int = 3, start: int = 0) -> None:
+        self.tasks, n_episodes, start = list(tasks), plain(n_episodes), plain(start)
+        RecordConstructorArgs.__init__(
+            self, tasks=list(self.tasks), n_episodes=n_episodes, start=start, _disable_deepcopy=True
+        )
         super().__init__(env)
-        self.tasks = list(tasks)
         if not self.tasks:
             raise ValueError("There are no tasks: pass at least one.")
         if n_episodes < 1:

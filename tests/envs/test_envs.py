@@ -22,6 +22,42 @@ def test_passes_the_checker_and_refuses_bad_input(name):
         env.reset(options={"nonsense": 1})
 
 
+@pytest.mark.parametrize("name", sorted(set(envs.__all__) - {"EnvFamily", "TaskCycle"}))
+def test_takes_a_render_mode_and_is_rebuilt_from_its_spec(name):
+    env = gym.make(gym.make(f"rl_plugins/{name}-v0", render_mode=None).spec).unwrapped
+    env.reset()
+    assert env.render_mode is None and env.render() is None
+    with pytest.raises(ValueError, match="render_mode must be"):
+        type(env)(render_mode="nonsense")
+
+
+@pytest.mark.filterwarnings("ignore:.*(symmetric and normalized|unwrapped version|not having a spec)")
+@pytest.mark.filterwarnings("error")
+def test_the_wrappers_pass_the_checker_and_a_cycle_is_rebuilt_from_its_spec():
+    check_env(envs.EnvFamily([envs.Point, envs.SparsePoint]))
+    cycle = envs.TaskCycle(gym.make("rl_plugins/Point-v0"), np.eye(2), np.int64(2), start=np.int64(1))
+    check_env(cycle)
+    rebuilt = gym.make(cycle.spec)
+    assert rebuilt.reset()[0]["task"] == 1 and rebuilt.unwrapped.task.tolist() == [0, 1]
+    assert rebuilt.n_episodes == 2
+
+
+@pytest.mark.parametrize(
+    "make", [lambda n: envs.DeepSea(n, n), lambda n: envs.Recommender(n, n, n), lambda n: envs.FourRooms((n, n))]
+)
+def test_numpy_settings_give_the_same_steps_and_types(make):
+    steps = [[step[2:] for step in random_play(make(n), 20)] for n in (3, np.int64(3))]
+    assert repr(steps[0]) == repr(steps[1])
+
+
+def test_the_recommender_renders_its_slate():
+    env = envs.Recommender(render_mode="ansi")
+    observation, _ = env.reset(seed=0)
+    _, *items = env.render().splitlines()
+    assert len(items) == observation["action_mask"].sum()
+    assert items[0] == "0: appeal {:.2f}, depth {:.2f}".format(*observation["candidates"][0])
+
+
 def test_import_registers_without_torch():
     code = "import sys, gymnasium, rl_plugins; gymnasium.make('rl_plugins/FourRooms-v0')"
     code += "; print('torch' in sys.modules)"
