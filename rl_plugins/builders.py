@@ -3,15 +3,19 @@
 Each builder returns the policy for the collector, and then what the loss takes. The networks read the entry
 ``observation``: a vector, an array (which is flattened) or an index. For images or several entries, build the
 same parts from ``rl_plugins.modules``.
+
+Discrete actions follow the mask of the environment's ``ActionMask``, or else its entry ``action_mask``. A
+``GymWrapper`` that a builder is given copies its observations from then on, so the environment may reuse them.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
-from torchrl.data import Bounded, Categorical, OneHot, TensorSpec
+from torchrl.data import Categorical, OneHot, TensorSpec
 from torchrl.envs import EnvBase
 from torchrl.modules import (
     MLP,
@@ -25,6 +29,9 @@ from torchrl.modules import (
 )
 
 from rl_plugins import modules
+from rl_plugins._plain import plain_arguments
+from rl_plugins._specs import Specs, read_specs
+from rl_plugins.functional.acting import valid_actions
 
 __all__ = [
     "build_actor_critic",
@@ -37,6 +44,7 @@ __all__ = [
 ]
 
 
+@plain_arguments
 def build_option_critic(
     env: EnvBase, n_options: int = 4, *, annealing_num_steps: int = 50_000, **network_kwargs: Any
 ) -> tuple[modules.OptionCriticActor, modules.OptionCriticNetwork]:
@@ -52,18 +60,20 @@ def build_option_critic(
         >>> network.out_keys
         ['option_value', 'termination', 'loc', 'scale']
     """
-    features, spec = _Features(env), _action_spec(env)
+    specs = read_specs(env)
+    features = _Features(specs.observation)
     network = modules.OptionCriticNetwork(
         features.size,
-        _width(spec),
+        specs.width,
         n_options,
         encoder=features,
-        continuous=_is_continuous(spec),
+        continuous=specs.is_continuous,
         **network_kwargs,
     ).to(env.device)
-    return modules.OptionCriticActor(network, spec, annealing_num_steps=annealing_num_steps), network
+    return modules.OptionCriticActor(network, specs.action, annealing_num_steps=annealing_num_steps), network
 
 
+@plain_arguments
 def build_dqn(
     env: EnvBase, *, annealing_num_steps: int | None = None, noisy: bool = False, **network_kwargs: Any
 ) -> tuple[nn.Module, QValueActor]:
@@ -76,16 +86,19 @@ def build_dqn(
     """
     if noisy and annealing_num_steps is not None:
         raise ValueError("Noisy layers replace ε, so annealing_num_steps would do nothing.")
-    features, spec = _Features(env), _discrete_spec(env)
-    head = modules.q_network(features.size, _width(spec), noisy=noisy, **network_kwargs)
-    actor = QValueActor(nn.Sequential(features, head), spec=spec).to(env.device)
+    specs = read_specs(env, continuous=False)
+    features = _Features(specs.observation)
+    head = modules.q_network(features.size, specs.width, noisy=noisy, **network_kwargs)
+    network = _scores(nn.Sequential(features, head), ["observation"], "action_value", specs)
+    actor = QValueActor(network, spec=specs.action).to(env.device)
+    check = [TensorDictModule(valid_actions, [key], ["_"]) for key in specs.mask_keys]
     if noisy:
-        return modules.FreshNoise(actor), actor
+        return modules.FreshNoise(TensorDictSequential(*check, actor) if check else actor), actor
     frames = 10_000 if annealing_num_steps is None else annealing_num_steps
-    exploration = EGreedyModule(spec, eps_end=0.05, annealing_num_steps=frames, device=env.device)
-    return TensorDictSequential(actor, exploration), actor
+    return TensorDictSequential(actor, *check, _epsilon_greedy(specs, frames)), actor
 
 
+@plain_arguments
 def build_ensemble(
     env: EnvBase, n_members: int = 20, **network_kwargs: Any
 ) -> tuple[TensorDictSequential, TensorDictModule]:
@@ -94,16 +107,19 @@ def build_ensemble(
     Args:
         **network_kwargs: for ``EnsembleQNetwork``.
     """
-    features, spec = _Features(env), _discrete_spec(env)
+    specs = read_specs(env, continuous=False)
+    features = _Features(specs.observation)
     ensemble: nn.Module = modules.EnsembleQNetwork(
-        features.size, _width(spec), n_members, index_input=features.is_index, **network_kwargs
+        features.size, specs.width, n_members, index_input=features.is_index, **network_kwargs
     )
     if not features.is_index:
         ensemble = nn.Sequential(features, ensemble)
-    network = TensorDictModule(ensemble, ["observation"], ["action_value"]).to(env.device)
-    return TensorDictSequential(network, modules.MemberPerEpisode(spec)), network
+    network = _scores(ensemble, ["observation"], "action_value", specs).to(env.device)
+    rule = modules.MemberPerEpisode(specs.action, action_mask_key=specs.mask_key)
+    return TensorDictSequential(network, rule), network
 
 
+@plain_arguments
 def build_gp_bounded(
     env: EnvBase,
     *,
@@ -119,15 +135,18 @@ def build_gp_bounded(
         annealing_num_steps: the frames over which ``policy[-1].step`` lowers ε to 0.05.
         **gp_kwargs: for ``RewardModel``.
     """
-    features, spec = _Features(env), _discrete_spec(env)
-    heads = modules.EnsembleQNetwork(features.size, _width(spec), 1, copies=3, hidden=hidden, prior_scale=0.0)
-    network = TensorDictModule(nn.Sequential(features, heads), ["observation"], ["action_value"])
-    exploration = EGreedyModule(spec, eps_end=0.05, annealing_num_steps=annealing_num_steps)
-    policy = TensorDictSequential(network, modules.SelectBound(bound), modules.MeanPlusStd(spec), exploration)
-    model = modules.RewardModel(features.size, _width(spec), features=features, **gp_kwargs)
+    specs = read_specs(env, continuous=False)
+    features = _Features(specs.observation)
+    heads = modules.EnsembleQNetwork(features.size, specs.width, 1, copies=3, hidden=hidden, prior_scale=0.0)
+    network = _scores(nn.Sequential(features, heads), ["observation"], "action_value", specs)
+    rule = modules.MeanPlusStd(specs.action, action_mask_key=specs.mask_key)
+    exploration = _epsilon_greedy(specs, annealing_num_steps)
+    policy = TensorDictSequential(network, modules.SelectBound(bound), rule, exploration)
+    model = modules.RewardModel(features.size, specs.width, features=features, **gp_kwargs)
     return policy.to(env.device), network, model
 
 
+@plain_arguments
 def build_actor_critic(
     env: EnvBase, *, hidden: Sequence[int] = (64, 64)
 ) -> tuple[ProbabilisticActor, ValueOperator]:
@@ -135,12 +154,14 @@ def build_actor_critic(
 
     A continuous action is drawn from an unbounded Gaussian, which the environment must clip.
     """
-    features = _Features(env)
-    actor = _actor(features, _action_spec(env), ["observation"], hidden, nn.Tanh, squash=False)
+    specs = read_specs(env)
+    features = _Features(specs.observation)
+    actor = _actor(features, specs, ["observation"], hidden, nn.Tanh, squash=False)
     critic = ValueOperator(nn.Sequential(features, MLP(features.size, 1, num_cells=list(hidden))))
     return actor.to(env.device), critic.to(env.device)
 
 
+@plain_arguments
 def build_sac(
     env: EnvBase, *, hidden: Sequence[int] = (256, 256), latent_dim: int = 0
 ) -> tuple[ProbabilisticActor, TensorDictModule]:
@@ -149,18 +170,10 @@ def build_sac(
     Args:
         latent_dim: the size of ``task_latent``, if the networks are to read that too.
     """
-    features, spec = _Features(env, latent_dim), _action_spec(env)
-    state = ["observation", "task_latent"] if latent_dim else ["observation"]
-    actor = _actor(features, spec, state, hidden, nn.ReLU, squash=True)
-    if _is_continuous(spec):
-        head = modules.StackedCritics(features.size + _width(spec), hidden=hidden)
-        critics = TensorDictModule(_Chain(features, head), [*state, "action"], ["state_action_value"])
-    else:
-        head = modules.StackedCritics(features.size, _width(spec), hidden=hidden)
-        critics = TensorDictModule(_Chain(features, head), state, ["action_value"])
-    return actor.to(env.device), critics.to(env.device)
+    return _soft_networks(read_specs(env), hidden, latent_dim)
 
 
+@plain_arguments
 def build_pearl(
     env: EnvBase, latent_dim: int = 5, *, hidden: Sequence[int] = (128, 128), **acting_kwargs: Any
 ) -> tuple[TensorDictSequential, ProbabilisticActor, TensorDictModule, modules.GaussianContextEncoder]:
@@ -170,28 +183,21 @@ def build_pearl(
         env: an environment over ``TaskCycle``.
         **acting_kwargs: for ``TaskLatent``.
     """
-    features, spec = _Features(env), _action_spec(env)
-    n_actions = _width(spec) if type(spec) is Categorical else None
+    specs = read_specs(env)
+    features = _Features(specs.observation)
+    n_actions = specs.width if type(specs.action) is Categorical else None
     rows = modules.ContextFeatures(next_observation=True, n_actions=n_actions, observation_encoder=features)
-    row_size = 2 * features.size + _width(spec) + 1
+    row_size = 2 * features.size + specs.width + 1
     encoder = modules.GaussianContextEncoder(row_size, latent_dim, hidden, features=rows).to(env.device)
-    actor, critics = build_sac(env, hidden=hidden, latent_dim=latent_dim)
+    actor, critics = _soft_networks(specs, hidden, latent_dim)
     return TensorDictSequential(modules.TaskLatent(encoder, **acting_kwargs), actor), actor, critics, encoder
 
 
 class _Features(nn.Module):
     """The observation as a vector of floats, followed by any other inputs."""
 
-    def __init__(self, env: EnvBase, extra_size: int = 0) -> None:
+    def __init__(self, spec: TensorSpec, extra_size: int = 0) -> None:
         super().__init__()
-        specs = _torchrl_env(env).full_observation_spec_unbatched
-        spec = specs.get("observation", None)
-        if spec is None or spec.dtype is None or (spec.dtype == torch.uint8 and spec.ndim == 3):
-            raise ValueError(
-                "The builders read one entry, 'observation', that is not an image. "
-                f"The environment has {list(specs.keys(True, True))}. "
-                "Join the entries with TorchRL's CatTensors, or build the networks from rl_plugins.modules."
-            )
         self.is_index, self.ndim = type(spec) is Categorical and spec.ndim == 0, spec.ndim
         self.width = int(spec.space.n if self.is_index else spec.shape.numel())
         self.size = self.width + extra_size
@@ -216,67 +222,80 @@ class _Chain(nn.Sequential):
         return output
 
 
+class _Masked(nn.Module):
+    """Gives forbidden actions the lowest score, so that no loss has to be told of the mask.
+
+    That score is finite, since stock losses multiply it by 0, and a final state may allow nothing.
+    """
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        scores, mask = self.network(*inputs[:-1]), inputs[-1].bool()
+        mask = mask.unsqueeze(-2) if scores.ndim > mask.ndim else mask  # an ensemble's members
+        return torch.where(mask, scores, torch.finfo(scores.dtype).min)
+
+
+class _MaskedActor(ProbabilisticActor):
+    """Refuses to act where its mask allows nothing. Losses only ask it for distributions."""
+
+    mask_key: Any
+
+    def forward(self, tensordict: TensorDictBase, *args: Any, **kwargs: Any) -> TensorDictBase:
+        valid_actions(tensordict[self.mask_key])
+        return super().forward(tensordict, *args, **kwargs)
+
+
+def _scores(network: nn.Module, in_keys: list[str], out_key: str, specs: Specs) -> TensorDictModule:
+    """``network`` as a module that writes one score for each action."""
+    masked = network if specs.mask_key is None else _Masked(network)
+    return TensorDictModule(masked, [*in_keys, *specs.mask_keys], [out_key])
+
+
+def _epsilon_greedy(specs: Specs, frames: int) -> EGreedyModule:
+    return EGreedyModule(
+        specs.action, eps_end=0.05, annealing_num_steps=frames, action_mask_key=specs.mask_key, device=specs.device
+    )
+
+
+def _soft_networks(specs: Specs, hidden: Sequence[int], latent_dim: int) -> tuple[ProbabilisticActor, TensorDictModule]:
+    features = _Features(specs.observation, latent_dim)
+    state = ["observation", "task_latent"] if latent_dim else ["observation"]
+    actor = _actor(features, specs, state, hidden, nn.ReLU, squash=True)
+    if specs.is_continuous:
+        head = modules.StackedCritics(features.size + specs.width, hidden=hidden)
+        critics = TensorDictModule(_Chain(features, head), [*state, "action"], ["state_action_value"])
+    else:
+        head = modules.StackedCritics(features.size, specs.width, hidden=hidden)
+        critics = TensorDictModule(_Chain(features, head), state, ["action_value"])
+    return actor.to(specs.device), critics.to(specs.device)
+
+
 def _actor(
     features: _Features,
-    spec: TensorSpec,
+    specs: Specs,
     in_keys: list[str],
     hidden: Sequence[int],
     activation: type[nn.Module],
     squash: bool,
 ) -> ProbabilisticActor:
-    names = ["loc", "scale"] if _is_continuous(spec) else ["logits"]
-    mlp = MLP(features.size, len(names) * _width(spec), num_cells=list(hidden), activation_class=activation)
-    layers, bounds = _Chain(features, mlp), {}
-    if not _is_continuous(spec):
-        distribution = OneHotCategorical if isinstance(spec, OneHot) else torch.distributions.Categorical
-    else:
-        layers.append(NormalParamExtractor())
+    names = ["loc", "scale"] if specs.is_continuous else ["logits"]
+    mlp = MLP(features.size, len(names) * specs.width, num_cells=list(hidden), activation_class=activation)
+    if specs.is_continuous:
+        network = TensorDictModule(_Chain(features, mlp, NormalParamExtractor()), in_keys, names)
         distribution = TanhNormal if squash else IndependentNormal
-        if squash:
-            if not (isinstance(spec, Bounded) and (spec.high - spec.low).isfinite().all()):
-                raise ValueError(f"SAC needs finite bounds on the action, got {spec}.")
-            bounds = {"low": spec.low, "high": spec.high}
-    return ProbabilisticActor(
-        TensorDictModule(layers, in_keys, names),
+    else:
+        network = _scores(_Chain(features, mlp), in_keys, "logits", specs)
+        distribution = OneHotCategorical if isinstance(specs.action, OneHot) else torch.distributions.Categorical
+    actor = (ProbabilisticActor if specs.mask_key is None else _MaskedActor)(
+        network,
         names,
         distribution_class=distribution,
-        distribution_kwargs=bounds,
+        distribution_kwargs=specs.bounds() if distribution is TanhNormal else {},
         return_log_prob=not squash,
     )
-
-
-def _action_spec(env: EnvBase) -> TensorSpec:
-    spec = _torchrl_env(env).full_action_spec_unbatched.get("action", None)
-    if (type(spec), getattr(spec, "ndim", None)) in ((Categorical, 0), (OneHot, 1)):
-        return spec
-    if spec is None or spec.dtype is None or not _is_continuous(spec) or spec.ndim != 1:
-        raise ValueError(
-            "The builders need one entry 'action' that is a choice or a vector of floats, "
-            f"got {env.full_action_spec_unbatched}."
-        )
-    return spec
-
-
-def _discrete_spec(env: EnvBase) -> TensorSpec:
-    if _is_continuous(spec := _action_spec(env)):
-        raise ValueError(
-            "The DQN family needs discrete actions. Add TorchRL's ActionDiscretizer, or use SAC."
-        )
-    return spec
-
-
-def _is_continuous(spec: TensorSpec) -> bool:
-    return bool(spec.dtype.is_floating_point) and not isinstance(spec, OneHot)
-
-
-def _width(spec: TensorSpec) -> int:
-    return int(spec.shape[-1] if _is_continuous(spec) else spec.space.n)
-
-
-def _torchrl_env(env: EnvBase) -> EnvBase:
-    if not hasattr(env, "full_action_spec_unbatched"):
-        raise TypeError(
-            f"The builders take a TorchRL environment, got {type(env).__name__}. "
-            "Wrap a Gymnasium one in torchrl.envs.GymWrapper."
-        )
-    return env
+    if specs.mask_key is not None:
+        actor.mask_key = specs.mask_key
+    return actor

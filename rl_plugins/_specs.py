@@ -1,0 +1,170 @@
+"""What the builders read from a TorchRL environment, and what TorchRL loses of a Gymnasium one."""
+
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from tensordict import NestedKey, TensorDictBase
+from torchrl.data import Bounded, Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
+from torchrl.envs import ActionMask, EnvBase, GymWrapper, ParallelEnv, SerialEnv, TransformedEnv
+
+from rl_plugins.data.layout import require_free_names
+
+# Beyond this, the smallest step of a float32 tanh moves the action by more than a tenth.
+_WIDEST_BOUND = 1e6
+
+
+class Specs(NamedTuple):
+    """One environment's specs, without batch dimensions.
+
+    Attributes:
+        sizes: the number of choices in each part of a discrete action, or the length of a continuous one.
+        mask_key: the entry that says which choices are allowed, if there is one.
+    """
+
+    observation: TensorSpec
+    action: TensorSpec
+    sizes: tuple[int, ...]
+    mask_key: NestedKey | None
+    device: torch.device | None
+
+    @property
+    def is_continuous(self) -> bool:
+        return _is_continuous(self.action)
+
+    @property
+    def width(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def mask_keys(self) -> list[NestedKey]:
+        return [] if self.mask_key is None else [self.mask_key]
+
+    def bounds(self) -> dict[str, torch.Tensor]:
+        """The bounds of a continuous action, if a tanh can be scaled to them."""
+        spec = self.action
+        if not (isinstance(spec, Bounded) and torch.maximum(-spec.low, spec.high).max() <= _WIDEST_BOUND):
+            found = f"{spec.low.tolist()} to {spec.high.tolist()}" if isinstance(spec, Bounded) else "none"
+            raise ValueError(
+                f"SAC spreads its actions over their bounds, so it needs finite bounds within ±{_WIDEST_BOUND:,.0f}; "
+                f"got {found}. Give the action space the range that the actions really take."
+            )
+        return {"low": spec.low, "high": spec.high}
+
+
+def read_specs(env: EnvBase, *, continuous: bool = True, several_parts: bool = False) -> Specs:
+    """Raises unless the action is one choice or, as the flags allow, a vector of floats or of choices."""
+    if not hasattr(env, "full_action_spec_unbatched"):
+        raise TypeError(
+            f"The builders take a TorchRL environment, got {type(env).__name__}. "
+            "Wrap a Gymnasium one in torchrl.envs.GymWrapper."
+        )
+    mask_keys = [*_prepare(env), "action_mask"]
+    entries = env.full_observation_spec_unbatched
+    observation = entries.get("observation", None)
+    if observation is None or observation.dtype is None or (observation.dtype, observation.ndim) == (torch.uint8, 3):
+        raise ValueError(
+            "The builders read one entry, 'observation', that is not an image. "
+            f"The environment has {list(entries.keys(True, True))}. Rename or join the entries with TorchRL's "
+            "RenameTransform or CatTensors, or build the networks from rl_plugins.modules."
+        )
+    action = env.full_action_spec_unbatched.get("action", None)
+    if (sizes := _sizes(action)) is None:
+        raise ValueError(
+            "The builders need one entry 'action' that is a choice or a vector of floats, "
+            f"got {env.full_action_spec_unbatched}."
+        )
+    if _is_continuous(action):
+        if not continuous:
+            raise ValueError("The DQN family needs discrete actions. Add TorchRL's ActionDiscretizer, or use SAC.")
+        return Specs(observation, action, sizes, None, env.device)
+    if not several_parts and not _is_one_choice(action):
+        raise ValueError(f"The action has several parts, of sizes {sizes}. Only build_option_critic takes those.")
+    masks = {key: spec for group in (env.full_state_spec_unbatched, entries) for key, spec in group.items(True, True)}
+    mask_key = next((key for key in mask_keys if key in masks), None)
+    if mask_key is not None and masks[mask_key].shape != (sum(sizes),):
+        raise ValueError(
+            f"{mask_key!r} has shape {tuple(masks[mask_key].shape)}; expected one flag per choice, ({sum(sizes)},)."
+        )
+    return Specs(observation, action.clone(), sizes, mask_key, env.device)
+
+
+def _is_continuous(spec: TensorSpec) -> bool:
+    return bool(spec.dtype.is_floating_point) and not isinstance(spec, OneHot)
+
+
+def _is_one_choice(spec: TensorSpec) -> bool:
+    return (type(spec), spec.ndim) in ((Categorical, 0), (OneHot, 1))
+
+
+def _sizes(spec: TensorSpec | None) -> tuple[int, ...] | None:
+    if spec is None or spec.dtype is None:
+        return None
+    if _is_one_choice(spec):
+        return (int(spec.space.n),)
+    if (type(spec), spec.ndim) in ((Categorical, 1), (OneHot, 2)):  # TorchRL stacks parts of equal size
+        return (int(spec.space.n),) * spec.shape[0]
+    if isinstance(spec, MultiCategorical | MultiOneHot) and spec.ndim == 1:
+        return tuple(map(int, spec.nvec))
+    return tuple(spec.shape) if _is_continuous(spec) and spec.ndim == 1 else None
+
+
+def _prepare(env: EnvBase) -> list[NestedKey]:
+    """Looks through transforms and batches for Gymnasium's environments. Returns ``ActionMask``'s keys."""
+    if isinstance(env, TransformedEnv):
+        own = [each.in_keys[1] for each in env.transform.modules() if isinstance(each, ActionMask)]
+        return own + _prepare(env.base_env)
+    if isinstance(env, SerialEnv | ParallelEnv):
+        # Its own environments may not exist yet, so look at a new one, as TorchRL does for the specs.
+        with torch.random.fork_rng(devices=[]):
+            inner = env.create_env_fn[0](**env.create_env_kwargs[0])
+        try:
+            return _prepare(inner)
+        finally:
+            inner.close(raise_if_closed=False)
+    if isinstance(env, GymWrapper):
+        _check_spaces(env)
+        _copy_outputs(env)
+    return []
+
+
+def _check_spaces(env: GymWrapper) -> None:
+    observations = env.observation_space
+    if isinstance(observations, spaces.Dict):
+        require_free_names(observations)
+    for kind, space, shift in (("Action", env.action_space, "+"), ("Observation", observations, "-")):
+        for part in _parts(space):
+            if np.any(getattr(part, "start", 0)):
+                raise ValueError(
+                    f"TorchRL counts from 0, and would drop the start of the {kind.lower()} space {part}. Wrap the "
+                    f"environment in gymnasium.wrappers.Transform{kind}(env, lambda x: x {shift} start, space), "
+                    "with a space that starts at 0."
+                )
+
+
+def _parts(space: Any) -> Iterator[Any]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for part in space.values() if isinstance(space, spaces.Dict) else space:
+            yield from _parts(part)
+    else:
+        yield space
+
+
+def _copy_outputs(env: GymWrapper) -> None:
+    """TorchRL's tensors share memory with the environment's arrays, which a later step may overwrite."""
+    if getattr(env.read_obs, "func", None) is not _read_copy:
+        env.read_obs = partial(_read_copy, env.read_obs)
+    if env.info_dict_reader and env.info_dict_reader[-1] is not _cloned:
+        env.set_info_dict_reader(_cloned)
+
+
+def _read_copy(read: Callable[[Any], Any], observations: Any) -> Any:
+    return read(deepcopy(observations))
+
+
+def _cloned(_info: dict[str, Any], step: TensorDictBase) -> TensorDictBase:
+    return step.clone()
