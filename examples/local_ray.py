@@ -12,7 +12,6 @@ from unittest.mock import patch
 import ray
 from ray._private import ray_constants
 
-
 # A socket's path may have 103 bytes on macOS, and Ray and the folder's own name take up to 80 of them.
 LONGEST_PARENT = 23
 
@@ -30,7 +29,7 @@ def local_ray(num_cpus: int) -> Iterator[None]:
         variables = {
             "HOME": folder,
             "USERPROFILE": folder,  # the home folder on Windows
-            "PYTHONUSERBASE": site.getuserbase(),  # so that workers still find what pip install --user put there
+            "PYTHONUSERBASE": site.getuserbase(),  # workers must still find the user's own packages
             "RAY_TMPDIR": folder,
             "RAY_USAGE_STATS_ENABLED": "0",
             # Despite its name, this also works on Linux. Without it, Ray replaces 127.0.0.1 by the address

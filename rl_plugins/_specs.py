@@ -14,7 +14,7 @@ from torchrl.envs import ActionMask, EnvBase, GymWrapper, ParallelEnv, SerialEnv
 
 from rl_plugins.data.layout import require_free_names
 
-# Beyond this, the smallest step of a float32 tanh moves the action by more than a tenth.
+# At this scale a float32 tanh moves the action in steps of up to 0.06. Wider bounds stand for none.
 _WIDEST_BOUND = 1e6
 
 
@@ -50,8 +50,8 @@ class Specs(NamedTuple):
         if not (isinstance(spec, Bounded) and torch.maximum(-spec.low, spec.high).max() <= _WIDEST_BOUND):
             found = f"{spec.low.tolist()} to {spec.high.tolist()}" if isinstance(spec, Bounded) else "none"
             raise ValueError(
-                f"SAC spreads its actions over their bounds, so it needs finite bounds within ±{_WIDEST_BOUND:,.0f}; "
-                f"got {found}. Give the action space the range that the actions really take."
+                "SAC spreads its actions over their whole range, so it needs finite bounds within "
+                f"±{_WIDEST_BOUND:,.0f}; got {found}. Give the action space its real range."
             )
         return {"low": spec.low, "high": spec.high}
 
@@ -66,11 +66,15 @@ def read_specs(env: EnvBase, *, continuous: bool = True, several_parts: bool = F
     mask_keys = [*_prepare(env), "action_mask"]
     entries = env.full_observation_spec_unbatched
     observation = entries.get("observation", None)
-    if observation is None or observation.dtype is None or (observation.dtype, observation.ndim) == (torch.uint8, 3):
+    if (
+        observation is None
+        or observation.dtype is None
+        or (observation.dtype, observation.ndim) == (torch.uint8, 3)
+    ):
         raise ValueError(
             "The builders read one entry, 'observation', that is not an image. "
-            f"The environment has {list(entries.keys(True, True))}. Rename or join the entries with TorchRL's "
-            "RenameTransform or CatTensors, or build the networks from rl_plugins.modules."
+            f"The environment has {list(entries.keys(True, True))}. Rename or join the entries with "
+            "TorchRL's RenameTransform or CatTensors, or build the networks from rl_plugins.modules."
         )
     action = env.full_action_spec_unbatched.get("action", None)
     if (sizes := _sizes(action)) is None:
@@ -80,15 +84,24 @@ def read_specs(env: EnvBase, *, continuous: bool = True, several_parts: bool = F
         )
     if _is_continuous(action):
         if not continuous:
-            raise ValueError("The DQN family needs discrete actions. Add TorchRL's ActionDiscretizer, or use SAC.")
+            raise ValueError(
+                "The DQN family needs discrete actions. Add TorchRL's ActionDiscretizer, or use SAC."
+            )
         return Specs(observation, action, sizes, None, env.device)
     if not several_parts and not _is_one_choice(action):
-        raise ValueError(f"The action has several parts, of sizes {sizes}. Only build_option_critic takes those.")
-    masks = {key: spec for group in (env.full_state_spec_unbatched, entries) for key, spec in group.items(True, True)}
+        raise ValueError(
+            f"The action has several parts, of sizes {sizes}. Only build_option_critic takes those."
+        )
+    masks = {
+        key: spec
+        for group in (env.full_state_spec_unbatched, entries)
+        for key, spec in group.items(True, True)
+    }
     mask_key = next((key for key in mask_keys if key in masks), None)
     if mask_key is not None and masks[mask_key].shape != (sum(sizes),):
         raise ValueError(
-            f"{mask_key!r} has shape {tuple(masks[mask_key].shape)}; expected one flag per choice, ({sum(sizes)},)."
+            f"{mask_key!r} has shape {tuple(masks[mask_key].shape)}; "
+            f"expected one flag per choice, ({sum(sizes)},)."
         )
     return Specs(observation, action.clone(), sizes, mask_key, env.device)
 
@@ -140,8 +153,8 @@ def _check_spaces(env: GymWrapper) -> None:
         for part in _parts(space):
             if np.any(getattr(part, "start", 0)):
                 raise ValueError(
-                    f"TorchRL counts from 0, and would drop the start of the {kind.lower()} space {part}. Wrap the "
-                    f"environment in gymnasium.wrappers.Transform{kind}(env, lambda x: x {shift} start, space), "
+                    f"TorchRL counts from 0, and would drop the start of the {kind.lower()} space {part}. "
+                    f"Use gymnasium.wrappers.Transform{kind}(env, lambda x: x {shift} start, space), "
                     "with a space that starts at 0."
                 )
 

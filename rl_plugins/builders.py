@@ -5,7 +5,7 @@ Each builder returns the policy for the collector, and then what the loss takes.
 same parts from ``rl_plugins.modules``.
 
 Discrete actions follow the mask of the environment's ``ActionMask``, or else its entry ``action_mask``. A
-``GymWrapper`` that a builder is given copies its observations from then on, so the environment may reuse them.
+``GymWrapper`` that a builder is given copies observations from then on, so its environment may reuse them.
 """
 
 from collections.abc import Sequence
@@ -256,11 +256,17 @@ def _scores(network: nn.Module, in_keys: list[str], out_key: str, specs: Specs) 
 
 def _epsilon_greedy(specs: Specs, frames: int) -> EGreedyModule:
     return EGreedyModule(
-        specs.action, eps_end=0.05, annealing_num_steps=frames, action_mask_key=specs.mask_key, device=specs.device
+        specs.action,
+        eps_end=0.05,
+        annealing_num_steps=frames,
+        action_mask_key=specs.mask_key,
+        device=specs.device,
     )
 
 
-def _soft_networks(specs: Specs, hidden: Sequence[int], latent_dim: int) -> tuple[ProbabilisticActor, TensorDictModule]:
+def _soft_networks(
+    specs: Specs, hidden: Sequence[int], latent_dim: int
+) -> tuple[ProbabilisticActor, TensorDictModule]:
     features = _Features(specs.observation, latent_dim)
     state = ["observation", "task_latent"] if latent_dim else ["observation"]
     actor = _actor(features, specs, state, hidden, nn.ReLU, squash=True)
@@ -288,7 +294,9 @@ def _actor(
         distribution = TanhNormal if squash else IndependentNormal
     else:
         network = _scores(_Chain(features, mlp), in_keys, "logits", specs)
-        distribution = OneHotCategorical if isinstance(specs.action, OneHot) else torch.distributions.Categorical
+        distribution = (
+            OneHotCategorical if isinstance(specs.action, OneHot) else torch.distributions.Categorical
+        )
     actor = (ProbabilisticActor if specs.mask_key is None else _MaskedActor)(
         network,
         names,

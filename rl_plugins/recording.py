@@ -61,7 +61,7 @@ class Recorder:
             _replace(self.folder / "buffer_metadata.json", batch_size=None)
         require_same_entries(self._rows, data)
         self._rows[len(self) : length] = data
-        # A buffer's own dumps would empty these files before it fills them. The rows count once the last is in place.
+        # A buffer's own dumps would empty these files before it fills them. The second makes the rows count.
         _replace(self.folder / "writer" / "metadata.json", cursor=length % self.capacity, write_count=length)
         _replace(self.folder / _STORAGE / _LENGTH_FILE, metadata={}, is_pytree=False, len=length)
         self._length = length

@@ -37,7 +37,9 @@ class Strict(Toy):
 
 
 def with_action_mask(**kwargs):
-    return GymWrapper(TaskCycle(Strict("legal"), [0, 1]), **kwargs).append_transform(ActionMask(mask_key="legal"))
+    return GymWrapper(TaskCycle(Strict("legal"), [0, 1]), **kwargs).append_transform(
+        ActionMask(mask_key="legal")
+    )
 
 
 def with_an_entry(**kwargs):
@@ -59,10 +61,11 @@ ALGORITHMS = {
 def train_and_evaluate(env, parts, folder):
     """``Strict`` fails at the first illegal action. ε is 1 throughout."""
     before, collector = weights(parts.policy), collector_for(env, parts.policy)
-    make_trainer(parts, collector, folder, stepper=True).train()
+    env = collector.env
+    make_trainer(parts, collector, folder).train()
     assert not weights(parts.policy).equal(before)
     with set_exploration_type(ExplorationType.DETERMINISTIC), torch.no_grad():
-        collector.env.rollout(10, parts.policy, break_when_any_done=False)
+        env.rollout(10, parts.policy, break_when_any_done=False)
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
@@ -83,9 +86,8 @@ def test_the_mask_is_found_inside_a_batch_and_exploring_reaches_every_legal_acti
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_a_state_that_allows_nothing_is_named(name):
     env = GymWrapper(TaskCycle(Strict(allowed=0), [0, 1]))
-    with pytest.raises(Exception, match="no valid action|Failed while executing") as caught:
+    with pytest.raises(ValueError, match="no valid action"):
         next(iter(collector_for(env, ALGORITHMS[name](env).policy)))
-    assert "no valid action" in str(caught.getrepr(style="short"))
 
 
 @pytest.mark.parametrize("kind", [objectives.DQNLoss, partial(stock.DQNLoss, action_space="categorical")])
@@ -102,7 +104,9 @@ def test_a_target_takes_the_best_legal_action(kind):
 
 def test_a_mask_of_another_shape_and_several_parts_are_named():
     space = spaces.Dict(observation=spaces.Box(-1, 1), action_mask=spaces.MultiBinary(3))
-    with pytest.raises(ValueError, match=r"'action_mask' has shape \(3,\); expected one flag per choice, \(2,\)"):
+    with pytest.raises(
+        ValueError, match=r"'action_mask' has shape \(3,\); expected one flag per choice, \(2,\)"
+    ):
         builders.build_dqn(GymWrapper(Toy(space)))
     with pytest.raises(ValueError, match=r"several parts, of sizes \(3, 3\)"):
         builders.build_actor_critic(GymWrapper(Strict(sizes=(3, 3))))

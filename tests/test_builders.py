@@ -3,24 +3,19 @@
 import pickle
 from functools import partial
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 from torchrl.envs import (
-    ActionMask,
     Compose,
-    ExplorationType,
     GymWrapper,
     SerialEnv,
     StepCounter,
     default_info_dict_reader,
-    set_exploration_type,
 )
 
 from rl_plugins import builders, data
-from rl_plugins.envs import TaskCycle
 from rl_plugins.learner import Learner, TargetUpdate
 from rl_plugins.modules import RewardModel
 from tests import test_torchrl_pipelines as pipelines
@@ -58,7 +53,10 @@ class Reusing(Toy):
     def __init__(self, is_dict):
         box, self.count = spaces.Box(0, 9, (1,)), np.zeros(1, np.float32)
         super().__init__(spaces.Dict(observation=box) if is_dict else box, length=4)
-        self.observation, self.info = {"observation": self.count} if is_dict else self.count, {"t": self.count}
+        self.observation, self.info = (
+            {"observation": self.count} if is_dict else self.count,
+            {"t": self.count},
+        )
 
     def observe(self):
         self.count[:] = self.t
@@ -85,7 +83,9 @@ def test_an_environment_may_reuse_its_arrays_and_dicts(is_dict):
 
 @pytest.mark.parametrize("bound", [1e7, 1e30, np.finfo(np.float32).max, np.inf])
 def test_bounds_that_mean_none_are_refused_by_sac_alone(bound):
-    env = GymWrapper(Toy(spaces.Box(-1e30, 1e30, (1,)), spaces.Box(np.float32([-1, -bound]), np.float32([1, 1]))))
+    env = GymWrapper(
+        Toy(spaces.Box(-1e30, 1e30, (1,)), spaces.Box(np.float32([-1, -bound]), np.float32([1, 1])))
+    )
     with pytest.raises(ValueError, match="finite bounds within ±1,000,000"):
         builders.build_sac(env)
     actor, _ = builders.build_actor_critic(env)
@@ -122,7 +122,9 @@ def test_numpy_settings_leave_a_checkpoint_that_loads(tmp_path):
         buffer, loss = pipelines.replay(steps, sampler=sampler), pipelines.dqn(GymWrapper(Toy())).loss
         buffer.extend(transitions((10,)))
         updater = TargetUpdate(loss, tau=real(0.5), interval=whole(1))
-        learner = Learner(loss, torch.optim.SGD(loss.parameters(), 1), max_grad_norm=real(1), target_updater=updater)
+        learner = Learner(
+            loss, torch.optim.SGD(loss.parameters(), 1), max_grad_norm=real(1), target_updater=updater
+        )
         learner.update(buffer.sample())
         buffer.dumps(tmp_path)
         buffer.loads(tmp_path)

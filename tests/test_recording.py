@@ -205,7 +205,9 @@ def test_discrete_values_are_recorded_from_zero_under_any_free_name(tmp_path):
     assert all(data[name].tolist() == data["next", name].tolist() == [0, 0, 0] for name in names)
 
 
-@pytest.mark.parametrize(("name", "info_keys"), [("reward", []), ("action", []), ("x", ["x"]), ("x", ["done"])])
+@pytest.mark.parametrize(
+    ("name", "info_keys"), [("reward", []), ("action", []), ("x", ["x"]), ("x", ["done"])]
+)
 def test_a_name_that_is_taken_is_refused(tmp_path, name, info_keys):
     env = make_vec_env(lambda: Toy(gym.spaces.Dict({name: gym.spaces.Box(0, 1)})))
     with pytest.raises(ValueError, match=f"already has entries named .'{[name, *info_keys][-1]}'"):

@@ -13,7 +13,7 @@ def require_free_names(names: Iterable[str], taken: Iterable[str] = ()) -> None:
     """Raise if a part of an observation or an info would overwrite another entry of a transition."""
     if clashes := sorted({*OUTCOMES, "action", "is_init", "collector", "next", *taken}.intersection(names)):
         raise ValueError(
-            f"A transition already has entries named {clashes}. Rename that part of the environment's observation or info."
+            f"A transition already has entries named {clashes}. Rename that part of the observation or info."
         )
 
 

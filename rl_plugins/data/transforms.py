@@ -75,7 +75,9 @@ class NStep(Transform):
             return tensordict
         discount = discount.unsqueeze(-1)
         if 0 < self.gamma < 1:
-            length = (discount.clamp(min=torch.finfo(discount.dtype).tiny).log() / math.log(self.gamma)).round()
+            length = (
+                discount.clamp(min=torch.finfo(discount.dtype).tiny).log() / math.log(self.gamma)
+            ).round()
         else:  # every length gives the same discount
             length = tensordict.get(LENGTH_KEY, torch.ones_like(discount))
         return tensordict.set(LENGTH_KEY, length.long().clamp(min=1))
@@ -114,7 +116,9 @@ class NStep(Transform):
         stored[LENGTH_KEY] = length.unsqueeze(-1)  # DistributionalDQNLoss needs the reward's shape
         if any(key in steps.keys(True) for key in self.step_keys):
             if STEPS_KEY in stored:
-                raise ValueError(f"NStep keeps each window under {STEPS_KEY!r}; rename the batch's own entry.")
+                raise ValueError(
+                    f"NStep keeps each window under {STEPS_KEY!r}; rename the batch's own entry."
+                )
             stored[STEPS_KEY] = TensorDict(steps.set("weight", weights).to_dict(), stored.shape)
         return stored
 

@@ -2,18 +2,17 @@
 
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium import spaces
 
 from rl_plugins._plain import plain_arguments
-from rl_plugins.envs._grid import checked_action, checked_render_mode
+from rl_plugins.envs._grid import GridEnv, checked_action
 
 _FEWEST_CANDIDATES = 3
 _CLICK_REWARD = 0.02
 
 
-class Recommender(gymnasium.Env):
+class Recommender(GridEnv):
     """Recommend one item per step, from a slate that changes in content, order and size.
 
     An item has two features, appeal and depth. A recommendation is clicked with probability equal to
@@ -25,13 +24,15 @@ class Recommender(gymnasium.Env):
     The last step's ``info["is_success"]`` tells whether the user subscribed.
     """
 
-    metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012
-
     @plain_arguments
     def __init__(
-        self, session_length: int = 10, depth_needed: int = 8, max_candidates: int = 6, render_mode: str | None = None
+        self,
+        session_length: int = 10,
+        depth_needed: int = 8,
+        max_candidates: int = 6,
+        render_mode: str | None = None,
     ) -> None:
-        self.render_mode = checked_render_mode(render_mode, self.metadata)
+        super().__init__(render_mode)
         if not 1 <= depth_needed <= session_length:
             raise ValueError(f"depth_needed must be in [1, {session_length}], got {depth_needed}.")
         if max_candidates < _FEWEST_CANDIDATES:
@@ -72,11 +73,11 @@ class Recommender(gymnasium.Env):
         subscribed = self._depth_seen >= self.depth_needed
         return self._offer_slate(), reward + subscribed, True, False, {"is_success": subscribed}
 
-    def render(self) -> Any:
-        if self.render_mode is None:
-            return None
-        items = [f"{i}: appeal {appeal:.2f}, depth {depth:.2f}" for i, (appeal, depth) in enumerate(self._slate)]
-        return "\n".join([f"Step {self._steps}, {self._depth_seen} in-depth items seen", *items])
+    def _symbols(self) -> np.ndarray:
+        """A row for each item, with a bar for its appeal and one for its depth."""
+        bars = np.full((self.max_candidates, 2, 10), " ")
+        bars[: len(self._slate)] = np.where(np.arange(10) < 10 * self._slate[..., None], [["A"], ["G"]], " ")
+        return bars.reshape(self.max_candidates, -1)
 
     def _offer_slate(self) -> dict[str, np.ndarray]:
         size = self.np_random.integers(_FEWEST_CANDIDATES, self.max_candidates + 1)

@@ -126,11 +126,14 @@ def _total(outputs: dict[str, Tensor], weights: Weights) -> Tensor:
         if (value := outputs[name]).numel() != 1:
             raise ValueError(f"{name!r} has shape {tuple(value.shape)}; use reduction='mean' or 'sum'.")
         if not value.requires_grad and (name, weight) in weights:
-            raise ValueError(f"loss_weights names {name!r}, which has no gradient and so would train nothing.")
+            raise ValueError(
+                f"loss_weights names {name!r}, which has no gradient and so would train nothing."
+            )
         terms.append(value if weight == 1 else weight * value)
     if not terms:
         raise ValueError(
-            f"No output of the loss starts with 'loss' and has a weight other than 0; it returned {sorted(outputs)}."
+            "No output of the loss starts with 'loss' and has a weight other than 0; "
+            f"it returned {sorted(outputs)}."
         )
     first, *others = terms
     total = sum(others, first)

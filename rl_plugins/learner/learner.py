@@ -176,6 +176,6 @@ def _check_scheduler(scheduler: LRScheduler, optimizer: Optimizer) -> None:
         inspect.signature(scheduler.step).bind()
     except TypeError:
         raise ValueError(
-            f"{type(scheduler).__name__} needs a metric at each step, which the learner does not have. Leave it "
-            "out, and call its step(metric) yourself: the next update uses the new learning rate."
+            f"{type(scheduler).__name__} needs a metric at each step, which the learner does not have. "
+            "Leave it out, and call its step(metric) yourself: the next update uses the new learning rate."
         ) from None

@@ -45,7 +45,9 @@ class UpdateResult:
 
     def non_finite_error(self, weights: Weights = ()) -> NonFiniteError:
         """The error that names what is not finite, among the terms that ``weights`` leave in."""
-        terms = [name for name in trained_terms(self.outputs, weights) if not self.outputs[name].isfinite().all()]
+        terms = [
+            name for name in trained_terms(self.outputs, weights) if not self.outputs[name].isfinite().all()
+        ]
         cause = f"The loss is not finite in {terms}" if terms else "The gradient is not finite"
         return NonFiniteError(
             f"{cause}, so weights and optimizer state were left as they were. "

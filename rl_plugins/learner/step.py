@@ -45,7 +45,8 @@ class Step:
 
     def set_weights(self, weights: Mapping[str, float]) -> None:
         if not isinstance(weights, Mapping) or not all(
-            isinstance(name, str) and isinstance(x, Real | np.bool_) and math.isfinite(x) for name, x in weights.items()
+            isinstance(name, str) and isinstance(x, Real | np.bool_) and math.isfinite(x)
+            for name, x in weights.items()
         ):
             raise ValueError(f"loss_weights must map names of outputs to finite numbers, got {weights!r}.")
         # CQL's cloning term takes the place of loss_actor during a warm-up; the two are not to be summed.

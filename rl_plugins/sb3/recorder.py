@@ -89,7 +89,9 @@ class VecRecorder(VecEnvWrapper):
         super().close()
 
     def _entries(self, observation: Any) -> dict[Any, np.ndarray]:
-        parts = observation if isinstance(self.observation_space, spaces.Dict) else {"observation": observation}
+        parts = (
+            observation if isinstance(self.observation_space, spaces.Dict) else {"observation": observation}
+        )
         return {key: _recorded(parts[key], space) for key, space in self._spaces.items()}
 
     def _arrive(self, observation: Any, is_first: np.ndarray) -> None:

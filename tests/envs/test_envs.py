@@ -43,7 +43,8 @@ def test_the_wrappers_pass_the_checker_and_a_cycle_is_rebuilt_from_its_spec():
 
 
 @pytest.mark.parametrize(
-    "make", [lambda n: envs.DeepSea(n, n), lambda n: envs.Recommender(n, n, n), lambda n: envs.FourRooms((n, n))]
+    "make",
+    [lambda n: envs.DeepSea(n, n), lambda n: envs.Recommender(n, n, n), lambda n: envs.FourRooms((n, n))],
 )
 def test_numpy_settings_give_the_same_steps_and_types(make):
     steps = [[step[2:] for step in random_play(make(n), 20)] for n in (3, np.int64(3))]
@@ -53,9 +54,8 @@ def test_numpy_settings_give_the_same_steps_and_types(make):
 def test_the_recommender_renders_its_slate():
     env = envs.Recommender(render_mode="ansi")
     observation, _ = env.reset(seed=0)
-    _, *items = env.render().splitlines()
-    assert len(items) == observation["action_mask"].sum()
-    assert items[0] == "0: appeal {:.2f}, depth {:.2f}".format(*observation["candidates"][0])
+    bars = [[row.count("A"), row.count("G")] for row in env.render().splitlines()]
+    assert bars == np.ceil(10 * observation["candidates"]).tolist()
 
 
 def test_import_registers_without_torch():

@@ -29,7 +29,7 @@ def use(thing, batch):
         found = thing.sample(2, 3, 3) if isinstance(thing, data.TaskReplayBuffer) else thing.sample(3)
     else:
         found = thing(batch.clone())
-    return found.detach().flatten_keys().to_dict()
+    return found.detach().exclude("steps_to_next_obs").flatten_keys().to_dict()  # NStep adds it to old rows
 
 
 def test_each_pickle_gives_what_it_gave():
