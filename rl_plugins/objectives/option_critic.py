@@ -1,12 +1,14 @@
 """The Option-Critic loss."""
 
+from collections.abc import Sequence
+
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, dispatch
 from torchrl.objectives import ValueEstimators
 
 from rl_plugins.functional import masked_reduce
-from rl_plugins.objectives._contract import checked_reduction
-from rl_plugins.objectives._options import OptionLoss
+from rl_plugins.objectives._contract import Reduction, checked_reduction
+from rl_plugins.objectives._options import OptionLoss, StateValue
 
 
 class OptionCriticLoss(OptionLoss):
@@ -14,6 +16,9 @@ class OptionCriticLoss(OptionLoss):
 
     The batch is an on-policy rollout from an ``OptionCriticActor``, in time order along the dimension named
     "time", or else the last. Returns span the whole rollout unless ``make_value_estimator`` says otherwise.
+
+    See "The Option-Critic Architecture", https://arxiv.org/abs/1609.05140, and "When Waiting is not an
+    Option", https://arxiv.org/abs/1709.04571.
 
     Args:
         network: writes ``option_value`` and ``termination``, ``[*, options]``, and ``action_logits``,
@@ -24,6 +29,10 @@ class OptionCriticLoss(OptionLoss):
         deliberation_cost: taken from the reward wherever an option ended, and added to ξ.
         state_value: V in the termination advantage, ``"max"`` or ``"epsilon_greedy"`` (at the actor's ε).
         delay_value: whether Q(s', ·) comes from target parameters.
+        action_sizes: the number of choices in each part, if an action has several. By default, those that an
+            ``OptionCriticNetwork`` was built for.
+        action_mask_key: the boolean mask of each step's valid actions, laid out as one option's logits. By
+            default, ``action_mask`` if it is there.
         reduction: ``"mean"``, ``"sum"`` or ``"none"``.
 
     The four numbers are buffers: assigning to one takes effect in a compiled update too.
@@ -62,13 +71,16 @@ class OptionCriticLoss(OptionLoss):
         critic_coeff: float = 1.0,
         termination_margin: float = 0.0,
         deliberation_cost: float = 0.0,
-        state_value: str = "max",
+        state_value: StateValue = "max",
         delay_value: bool = True,
-        reduction: str | None = None,
+        action_sizes: Sequence[int] | None = None,
+        action_mask_key: NestedKey | None = None,
+        reduction: Reduction | None = None,
     ) -> None:
         super().__init__()
         self.reduction = checked_reduction(reduction)
         self._init_options(network, delay_value, state_value, termination_margin, deliberation_cost)
+        self._init_actions(action_sizes, action_mask_key)
         self._register_coefficients(entropy_coeff=entropy_coeff, critic_coeff=critic_coeff)
         self.make_value_estimator()
 
@@ -78,6 +90,11 @@ class OptionCriticLoss(OptionLoss):
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """The loss terms on a rollout, which gains each step's absolute error as ``td_error``.
+
+        Returns:
+            The four ``loss_*`` terms, to be summed, and the detached means of the entropy, β and Q.
+        """
         # Targets come first: fresh noise is written in place, and backward needs the online pass's.
         returns = self._value_targets(tensordict)
         heads = self._heads(tensordict)
