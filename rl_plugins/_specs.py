@@ -88,22 +88,28 @@ def read_specs(env: EnvBase, *, continuous: bool = True, several_parts: bool = F
                 "The DQN family needs discrete actions. Add TorchRL's ActionDiscretizer, or use SAC."
             )
         return Specs(observation, action, sizes, None, env.device)
-    if not several_parts and not _is_one_choice(action):
-        raise ValueError(
-            f"The action has several parts, of sizes {sizes}. Only build_option_critic takes those."
-        )
-    masks = {
-        key: spec
-        for group in (env.full_state_spec_unbatched, entries)
-        for key, spec in group.items(True, True)
-    }
-    mask_key = next((key for key in mask_keys if key in masks), None)
-    if mask_key is not None and masks[mask_key].shape != (sum(sizes),):
-        raise ValueError(
-            f"{mask_key!r} has shape {tuple(masks[mask_key].shape)}; "
-            f"expected one flag per choice, ({sum(sizes)},)."
-        )
-    return Specs(observation, action.clone(), sizes, mask_key, env.device)
+    if not _is_one_choice(action):
+        if not several_parts:
+            raise ValueError(
+                f"The action has several parts, of sizes {sizes}. Only build_option_critic takes those."
+            )
+        if type(action) is OneHot:
+            raise ValueError(
+                "Action parts of equal size must be indices: pass categorical_action_encoding=True."
+            )
+        if type(action) is Categorical:
+            action = MultiCategorical(list(sizes), dtype=action.dtype, device=action.device)
+    return Specs(observation, action.clone(), sizes, _mask_key(env, mask_keys, sum(sizes)), env.device)
+
+
+def _mask_key(env: EnvBase, candidates: list[NestedKey], width: int) -> NestedKey | None:
+    for key in candidates:
+        for entries in (env.full_observation_spec_unbatched, env.full_state_spec_unbatched):
+            if key in entries.keys(True, True):
+                if (shape := tuple(entries[key].shape)) != (width,):
+                    raise ValueError(f"{key!r} has shape {shape}; expected one flag per choice, ({width},).")
+                return key
+    return None
 
 
 def _is_continuous(spec: TensorSpec) -> bool:

@@ -12,15 +12,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
-from torchrl.data import Categorical, OneHot, TensorSpec
+from torchrl.data import Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
 from torchrl.envs import EnvBase
 from torchrl.modules import (
     MLP,
     EGreedyModule,
     IndependentNormal,
+    MaskedCategorical,
+    MaskedOneHotCategorical,
     OneHotCategorical,
     ProbabilisticActor,
     QValueActor,
@@ -47,8 +48,10 @@ __all__ = [
 @plain_arguments
 def build_option_critic(
     env: EnvBase, n_options: int = 4, *, annealing_num_steps: int = 50_000, **network_kwargs: Any
-) -> tuple[modules.OptionCriticActor, modules.OptionCriticNetwork]:
+) -> tuple[modules.OptionCriticActor, TensorDictModule]:
     """The actor, and the network for ``OptionCriticLoss`` or ``ProximalOptionCriticLoss``.
+
+    This builder also takes ``MultiDiscrete`` actions. Their mask holds each part's flags, end to end.
 
     Args:
         annealing_num_steps: the frames over which ``actor.step`` lowers ε.
@@ -60,17 +63,22 @@ def build_option_critic(
         >>> network.out_keys
         ['option_value', 'termination', 'loc', 'scale']
     """
-    specs = read_specs(env)
+    specs = read_specs(env, several_parts=True)
     features = _Features(specs.observation)
     network = modules.OptionCriticNetwork(
         features.size,
-        specs.width,
+        specs.sizes if isinstance(specs.action, MultiCategorical | MultiOneHot) else specs.width,
         n_options,
         encoder=features,
         continuous=specs.is_continuous,
         **network_kwargs,
     ).to(env.device)
-    return modules.OptionCriticActor(network, specs.action, annealing_num_steps=annealing_num_steps), network
+    if specs.mask_key is not None:
+        network = _scores(network.module, network.out_keys, specs)
+    actor = modules.OptionCriticActor(
+        network, specs.action, annealing_num_steps=annealing_num_steps, action_mask_key=specs.mask_key
+    )
+    return actor, network
 
 
 @plain_arguments
@@ -89,7 +97,7 @@ def build_dqn(
     specs = read_specs(env, continuous=False)
     features = _Features(specs.observation)
     head = modules.q_network(features.size, specs.width, noisy=noisy, **network_kwargs)
-    network = _scores(nn.Sequential(features, head), ["observation"], "action_value", specs)
+    network = _scores(nn.Sequential(features, head), ["action_value"], specs)
     actor = QValueActor(network, spec=specs.action).to(env.device)
     check = [TensorDictModule(valid_actions, [key], ["_"]) for key in specs.mask_keys]
     if noisy:
@@ -114,7 +122,7 @@ def build_ensemble(
     )
     if not features.is_index:
         ensemble = nn.Sequential(features, ensemble)
-    network = _scores(ensemble, ["observation"], "action_value", specs).to(env.device)
+    network = _scores(ensemble, ["action_value"], specs).to(env.device)
     rule = modules.MemberPerEpisode(specs.action, action_mask_key=specs.mask_key)
     return TensorDictSequential(network, rule), network
 
@@ -138,7 +146,7 @@ def build_gp_bounded(
     specs = read_specs(env, continuous=False)
     features = _Features(specs.observation)
     heads = modules.EnsembleQNetwork(features.size, specs.width, 1, copies=3, hidden=hidden, prior_scale=0.0)
-    network = _scores(nn.Sequential(features, heads), ["observation"], "action_value", specs)
+    network = _scores(nn.Sequential(features, heads), ["action_value"], specs)
     rule = modules.MeanPlusStd(specs.action, action_mask_key=specs.mask_key)
     exploration = _epsilon_greedy(specs, annealing_num_steps)
     policy = TensorDictSequential(network, modules.SelectBound(bound), rule, exploration)
@@ -223,7 +231,7 @@ class _Chain(nn.Sequential):
 
 
 class _Masked(nn.Module):
-    """Gives forbidden actions the lowest score, so that no loss has to be told of the mask.
+    """Gives forbidden actions the lowest score in the last output, so that no loss needs the mask's key.
 
     That score is finite, since stock losses multiply it by 0, and a final state may allow nothing.
     """
@@ -232,26 +240,29 @@ class _Masked(nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        scores, mask = self.network(*inputs[:-1]), inputs[-1].bool()
-        mask = mask.unsqueeze(-2) if scores.ndim > mask.ndim else mask  # an ensemble's members
-        return torch.where(mask, scores, torch.finfo(scores.dtype).min)
+    def forward(self, observation: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
+        outputs = self.network(observation)
+        *others, scores = outputs if isinstance(outputs, tuple) else [outputs]
+        mask = mask.unsqueeze(-2) if scores.ndim > mask.ndim else mask  # members or options
+        return *others, torch.where(mask.bool(), scores, torch.finfo(scores.dtype).min)
 
 
-class _MaskedActor(ProbabilisticActor):
-    """Refuses to act where its mask allows nothing. Losses only ask it for distributions."""
+class _MaskedIndex(MaskedCategorical):
+    """TorchRL's distribution, for a mask of any dtype. Gymnasium's ``MultiBinary`` gives integers."""
 
-    mask_key: Any
-
-    def forward(self, tensordict: TensorDictBase, *args: Any, **kwargs: Any) -> TensorDictBase:
-        valid_actions(tensordict[self.mask_key])
-        return super().forward(tensordict, *args, **kwargs)
+    def __init__(self, logits: Tensor, mask: Tensor) -> None:
+        super().__init__(logits, mask=valid_actions(mask))
 
 
-def _scores(network: nn.Module, in_keys: list[str], out_key: str, specs: Specs) -> TensorDictModule:
-    """``network`` as a module that writes one score for each action."""
+class _MaskedOneHot(MaskedOneHotCategorical):
+    def __init__(self, logits: Tensor, mask: Tensor) -> None:
+        super().__init__(logits, mask=valid_actions(mask))
+
+
+def _scores(network: nn.Module, out_keys: list[str], specs: Specs) -> TensorDictModule:
+    """``network``, whose last output scores each action, on the observation and any mask."""
     masked = network if specs.mask_key is None else _Masked(network)
-    return TensorDictModule(masked, [*in_keys, *specs.mask_keys], [out_key])
+    return TensorDictModule(masked, ["observation", *specs.mask_keys], out_keys)
 
 
 def _epsilon_greedy(specs: Specs, frames: int) -> EGreedyModule:
@@ -289,21 +300,18 @@ def _actor(
 ) -> ProbabilisticActor:
     names = ["loc", "scale"] if specs.is_continuous else ["logits"]
     mlp = MLP(features.size, len(names) * specs.width, num_cells=list(hidden), activation_class=activation)
+    layers, is_one_hot = _Chain(features, mlp), isinstance(specs.action, OneHot)
     if specs.is_continuous:
-        network = TensorDictModule(_Chain(features, mlp, NormalParamExtractor()), in_keys, names)
+        layers.append(NormalParamExtractor())
         distribution = TanhNormal if squash else IndependentNormal
+    elif specs.mask_key is None:
+        distribution = OneHotCategorical if is_one_hot else torch.distributions.Categorical
     else:
-        network = _scores(_Chain(features, mlp), in_keys, "logits", specs)
-        distribution = (
-            OneHotCategorical if isinstance(specs.action, OneHot) else torch.distributions.Categorical
-        )
-    actor = (ProbabilisticActor if specs.mask_key is None else _MaskedActor)(
-        network,
-        names,
+        distribution = _MaskedOneHot if is_one_hot else _MaskedIndex
+    return ProbabilisticActor(
+        TensorDictModule(layers, in_keys, names),
+        names if specs.mask_key is None else {"logits": "logits", "mask": specs.mask_key},
         distribution_class=distribution,
         distribution_kwargs=specs.bounds() if distribution is TanhNormal else {},
         return_log_prob=not squash,
     )
-    if specs.mask_key is not None:
-        actor.mask_key = specs.mask_key
-    return actor

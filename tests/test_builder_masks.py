@@ -11,6 +11,7 @@ from torchrl.envs import ActionMask, ExplorationType, GymWrapper, SerialEnv, set
 
 from rl_plugins import builders, objectives
 from rl_plugins.envs import TaskCycle
+from rl_plugins.learner import Learner
 from tests import test_torchrl_pipelines as pipelines
 from tests.support import Toy
 from tests.test_torchrl_pipelines import collector_for, make_trainer, weights
@@ -46,7 +47,12 @@ def with_an_entry(**kwargs):
     return GymWrapper(TaskCycle(Strict(), [0, 1]), categorical_action_encoding=True, **kwargs)
 
 
+OPTIONS = {
+    "option_critic": pipelines.option_critic,
+    "proximal": partial(pipelines.option_critic, loss=objectives.ProximalOptionCriticLoss),
+}
 ALGORITHMS = {
+    **OPTIONS,
     "dqn": pipelines.dqn,
     "noisy_dqn": partial(pipelines.dqn, noisy=True, dueling=True),
     "ensemble": pipelines.ensemble,
@@ -73,6 +79,32 @@ def train_and_evaluate(env, parts, folder):
 def test_no_illegal_action_is_taken(name, make_env, tmp_path):
     env = make_env()
     train_and_evaluate(env, ALGORITHMS[name](env), tmp_path)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize(("sizes", "indices"), [((3, 4), False), ((3, 4), True), ((3, 3), True)])
+def test_options_take_actions_of_several_parts(name, sizes, indices, tmp_path):
+    env = GymWrapper(Strict(sizes=sizes), categorical_action_encoding=indices)
+    train_and_evaluate(env, OPTIONS[name](env), tmp_path)
+
+
+def test_an_option_loss_needs_no_key_to_count_the_legal_actions_alone():
+    env = with_action_mask()
+    actor, loss, _ = OPTIONS["proximal"](env)
+    output = loss(loss.add_advantages(next(iter(collector_for(env, actor)))))
+    assert output["kl_approx"] < 1e-9 and output["entropy"].item() == pytest.approx(np.log(2), abs=1e-3)
+
+
+@pytest.mark.filterwarnings("error:Running updates eagerly")
+@pytest.mark.parametrize("name", ["option_critic", "dqn", "a2c", "sac"])
+def test_masked_updates_trace(name):
+    env = with_action_mask()
+    policy, loss, _ = ALGORITHMS[name](env)
+    learner = Learner(loss, torch.optim.Adam(loss.parameters()), compile="trace")
+    batch = next(iter(collector_for(env, policy)))
+    for _ in range(3):
+        learner.update(batch.clone())
+    assert learner.n_graphs == 1
 
 
 def test_the_mask_is_found_inside_a_batch_and_exploring_reaches_every_legal_action():
@@ -110,3 +142,5 @@ def test_a_mask_of_another_shape_and_several_parts_are_named():
         builders.build_dqn(GymWrapper(Toy(space)))
     with pytest.raises(ValueError, match=r"several parts, of sizes \(3, 3\)"):
         builders.build_actor_critic(GymWrapper(Strict(sizes=(3, 3))))
+    with pytest.raises(ValueError, match="categorical_action_encoding=True"):
+        builders.build_option_critic(GymWrapper(Strict(sizes=(3, 3))))
