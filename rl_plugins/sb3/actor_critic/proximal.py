@@ -92,5 +92,5 @@ class Proximal(OnPolicy):
         if self.target_kl is None:
             return None
         with frozen(self.policy):
-            outputs = self._learner.loss(as_tensordict(batch))
+            outputs = self._training.learner.loss(as_tensordict(batch))
         return outputs if outputs["kl_approx"] > _KL_TOLERANCE * self.target_kl else None

@@ -3,9 +3,9 @@
 import os
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from operator import attrgetter, is_
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from torchrl.objectives import LossModule
 
 from rl_plugins._stock import is_untouched
-from rl_plugins.learner import Learner, TargetUpdate, UpdateResult
+from rl_plugins.learner import Learner, UpdateResult
 from rl_plugins.learner.batch import Batch, as_tensordict
 from rl_plugins.learner.graph.cache import Mode, checked_mode
 from rl_plugins.modules import Agent
@@ -28,15 +28,15 @@ from rl_plugins.sb3.common import drop_in, files, masks
 from rl_plugins.sb3.common import spaces as tidy
 from rl_plugins.sb3.common.acting import Actor, Choice
 from rl_plugins.sb3.common.arguments import plain
-from rl_plugins.sb3.common.checks import VecCheckFinite, check_action_space, check_action_width
+from rl_plugins.sb3.common.checks import VecCheckFinite, check_action_space, check_before_learning
 from rl_plugins.sb3.common.export import ExportedPolicy, exported
 from rl_plugins.sb3.common.interruption import Interruption
 from rl_plugins.sb3.common.normalization import original_observation, with_finals
 from rl_plugins.sb3.common.policy import AgentPolicy, Observation, State, predict
 from rl_plugins.sb3.common.settings import POSITIVE, UNIT, WEIGHT, WHOLE_FROM_0, check_settings, setting
+from rl_plugins.sb3.common.training import Training
 
 Self = TypeVar("Self", bound="Algorithm")
-_LOSS_SMOOTHING = 0.01
 
 
 class Algorithm(BaseAlgorithm):
@@ -52,8 +52,12 @@ class Algorithm(BaseAlgorithm):
     _rescales_actions: ClassVar[bool] = False
     _added_policy_kwargs: ClassVar[tuple[str, ...]] = ()  # what SB3's constructor writes into policy_kwargs
     _unsaved: ClassVar[tuple[str, ...]] = (
-        *("_learner", "_built_from", "_written", "_last_update", "_last_input", "_waits"),
-        *("_actor", "_checked_env", "_interruption", "_is_mid_step", "_mask_source"),
+        "_training",
+        "_actor",
+        "_checked_env",
+        "_interruption",
+        "_is_mid_step",
+        "_mask_source",
     )
 
     learning_rate = setting(WEIGHT)
@@ -66,11 +70,6 @@ class Algorithm(BaseAlgorithm):
 
     _last_state: State | None = None
     _original_spaces: tuple[spaces.Space, spaces.Space] | None = None
-    _learner: Any = None
-    _built_from: Sequence[Any] = ()
-    _last_update: UpdateResult | None = None
-    _last_input: Batch | None = None
-    _waits = True
     _actor: Actor | None = None
     _checked_env: VecCheckFinite | None = None
     _interruption = Interruption()
@@ -192,12 +191,7 @@ class Algorithm(BaseAlgorithm):
     ) -> Any:
         resets, normalizer = reset_num_timesteps or self._last_obs is None, self._vec_normalize_env
         self._normalizes_observations = bool(normalizer and normalizer.norm_obs)
-        if normalizer and normalizer.norm_obs and self._mask_key in (normalizer.norm_obs_keys or ()):
-            raise ValueError(
-                f"VecNormalize would rescale the mask: leave {self._mask_key!r} out of norm_obs_keys."
-            )
-        if self.policy.squash_output and isinstance(self.action_space, spaces.Box):
-            check_action_width(self.action_space)
+        check_before_learning(self.policy, normalizer, self._mask_key)
         result = super()._setup_learn(plain(total_timesteps), callback, reset_num_timesteps, *args, **kwargs)
         checked = self._checked_env = self._checked(self.env)
         self._masks_from_env = checked.has_masks
@@ -342,35 +336,14 @@ class Algorithm(BaseAlgorithm):
 
     # Training
 
+    @cached_property
+    def _training(self) -> Training:
+        return Training()
+
     @property
     def learner(self) -> Learner:
         """The learner, on the model's present networks, optimizer and settings."""
-        parts, timetable = self._loss_parts(), self._target_timetable()
-        built_from = [self._optimizer(), *parts.values()]
-        if self._learner is None or not all(map(is_, built_from, self._built_from)):
-            self._build_learner(self._build_loss(**parts), timetable is not None)
-            self._built_from = built_from
-        learner = self._learner
-        for path, value in self._loss_coefficients().items():
-            if self._written.get(path) != value:
-                attrgetter(path)(learner.loss).detach().fill_(value)
-                self._written[path] = value
-        if timetable is not None:
-            learner.target_updater.tau, learner.target_updater.interval = timetable
-        learner.compile = self.compile
-        learner.set_clipping(self.max_grad_norm, self.max_grad_value)
-        return learner
-
-    def _build_learner(self, loss: LossModule, moves_targets: bool) -> None:
-        learner = Learner(
-            loss, self._optimizer(), target_updater=TargetUpdate(loss) if moves_targets else None
-        )
-        if self._learner is not None:
-            learner.n_updates = self._learner.n_updates
-        if learner.target_updater is not None:  # the interval counts updates from before a load too
-            learner.target_updater.counter = self._n_updates % self._target_timetable()[1]  # type: ignore[index]
-        self._learner = learner
-        self._written: dict[str, float] = {}
+        return self._training.current_learner(self)
 
     @contextmanager
     def _timed(self, activity: str) -> Iterator[None]:
@@ -380,45 +353,23 @@ class Algorithm(BaseAlgorithm):
         finally:
             self._seconds[activity] += time.perf_counter() - start
 
-    @contextmanager
-    def _updating(self) -> Iterator[None]:
-        """Around the updates of one ``train``. On a GPU, their losses are read together at the end."""
-        start = time.perf_counter()
-        try:
-            self.policy.set_training_mode(True)
-            learner = self.learner
-            self._update_learning_rate(learner.optimizer)
-            self._waits = not self._can_run_ahead()
-            yield
-            for loss in () if self._waits else learner.wait():
-                self._note_loss(loss)
-        finally:
-            self._waits = True
-            self._seconds["optimizing"] += time.perf_counter() - start
+    def _updating(self) -> AbstractContextManager[None]:
+        """Around the updates of one ``train``."""
+        return self._training.updating(self)
 
     def _can_run_ahead(self) -> bool:
         return self.device.type == "cuda"
 
     def _update(self, batch: Batch) -> UpdateResult:
-        learner = self._learner
-        is_wrapped = "update" in vars(learner)  # a user's wrapper takes a TensorDict, and nothing else
-        if is_wrapped:
-            result = learner.update(batch := as_tensordict(batch))
-        else:
-            result = learner.update(batch, wait=self._waits)
-        self._last_update, self._last_input = result, batch
-        if self._waits or is_wrapped:
-            self._note_loss(result.loss)
-        self._n_updates += 1
-        return result
+        return self._training.update(self, batch)
 
-    def _note_loss(self, loss: float) -> None:
-        previous = loss if self._running_loss is None else self._running_loss
-        self._running_loss = previous + _LOSS_SMOOTHING * (loss - previous)
+    @property
+    def _last_update(self) -> UpdateResult | None:
+        return self._training.last_update
 
     @property
     def _last_batch(self) -> TensorDictBase | None:
-        return None if self._last_input is None else as_tensordict(self._last_input)
+        return None if (batch := self._training.last_input) is None else as_tensordict(batch)
 
     # Logs
 

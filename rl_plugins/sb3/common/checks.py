@@ -10,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from rl_plugins._stock import is_library_code
 from rl_plugins.sb3.common.normalization import FINAL
@@ -39,7 +39,14 @@ def check_action_space(name: str, space: spaces.Space, kinds: tuple[type, ...], 
         )
 
 
-def check_action_width(space: Any) -> None:
+def check_before_learning(policy: BasePolicy, normalizer: VecNormalize | None, mask_key: str | None) -> None:
+    if normalizer and normalizer.norm_obs and mask_key in (normalizer.norm_obs_keys or ()):
+        raise ValueError(f"VecNormalize would rescale the mask: leave {mask_key!r} out of norm_obs_keys.")
+    if policy.squash_output and isinstance(policy.action_space, spaces.Box):
+        _check_action_width(policy.action_space)
+
+
+def _check_action_width(space: spaces.Box) -> None:
     """For a policy that stretches [-1, 1] over the bounds."""
     width = float(np.max(space.high.astype(float) / 2 - space.low.astype(float) / 2)) * 2
     problem = (

@@ -91,7 +91,7 @@ class ProximalOptionCritic(Proximal, OptionCollection):
         """``n_epochs`` passes over the rollout, or fewer if ``target_kl`` stops them."""
         with self._updating():
             buffer = self.rollout_buffer
-            rollout = self._learner.loss.add_advantages(as_tensordict(buffer.as_batch()))
+            rollout = self._training.learner.loss.add_advantages(as_tensordict(buffer.as_batch()))
             buffer.keep_estimates(rollout)
             rollout = rollout.exclude("next", *self.policy.head_keys)
             if (memory := self.policy.memory) is None:
