@@ -24,13 +24,20 @@ class Specs(NamedTuple):
     Attributes:
         sizes: the number of choices in each part of a discrete action, or the length of a continuous one.
         mask_key: the entry that says which choices are allowed, if there is one.
+        names: the parts of a Gymnasium Dict observation that are still entries after the transforms.
     """
 
     observation: TensorSpec
     action: TensorSpec
     sizes: tuple[int, ...]
     mask_key: NestedKey | None
+    names: list[str]
     device: torch.device | None
+
+    def checked(self, policy: Any) -> Any:
+        """``policy``, once it is known to overwrite no part of the observation."""
+        require_free_names(self.names, [key if isinstance(key, str) else key[-1] for key in policy.out_keys])
+        return policy
 
     @property
     def is_continuous(self) -> bool:
@@ -63,8 +70,9 @@ def read_specs(env: EnvBase, *, continuous: bool = True, several_parts: bool = F
             f"The builders take a TorchRL environment, got {type(env).__name__}. "
             "Wrap a Gymnasium one in torchrl.envs.GymWrapper."
         )
-    mask_keys = [*_prepare(env), "action_mask"]
+    mask_keys, names = _prepare(env)
     entries = env.full_observation_spec_unbatched
+    names = [name for name in names if name in entries]
     observation = entries.get("observation", None)
     if (
         observation is None
@@ -87,7 +95,7 @@ def read_specs(env: EnvBase, *, continuous: bool = True, several_parts: bool = F
             raise ValueError(
                 "The DQN family needs discrete actions. Add TorchRL's ActionDiscretizer, or use SAC."
             )
-        return Specs(observation, action, sizes, None, env.device)
+        return Specs(observation, action, sizes, None, names, env.device)
     if not _is_one_choice(action):
         if not several_parts:
             raise ValueError(
@@ -99,7 +107,8 @@ def read_specs(env: EnvBase, *, continuous: bool = True, several_parts: bool = F
             )
         if type(action) is Categorical:
             action = MultiCategorical(list(sizes), dtype=action.dtype, device=action.device)
-    return Specs(observation, action.clone(), sizes, _mask_key(env, mask_keys, sum(sizes)), env.device)
+    mask_key = _mask_key(env, [*mask_keys, "action_mask"], sum(sizes))
+    return Specs(observation, action.clone(), sizes, mask_key, names, env.device)
 
 
 def _mask_key(env: EnvBase, candidates: list[NestedKey], width: int) -> NestedKey | None:
@@ -132,11 +141,12 @@ def _sizes(spec: TensorSpec | None) -> tuple[int, ...] | None:
     return tuple(spec.shape) if _is_continuous(spec) and spec.ndim == 1 else None
 
 
-def _prepare(env: EnvBase) -> list[NestedKey]:
-    """Looks through transforms and batches for Gymnasium's environments. Returns ``ActionMask``'s keys."""
+def _prepare(env: EnvBase) -> tuple[list[NestedKey], list[str]]:
+    """Checks the Gymnasium environment inside. Returns each ``ActionMask``'s key, and a Dict's names."""
     if isinstance(env, TransformedEnv):
         own = [each.in_keys[1] for each in env.transform.modules() if isinstance(each, ActionMask)]
-        return own + _prepare(env.base_env)
+        mask_keys, names = _prepare(env.base_env)
+        return own + mask_keys, names
     if isinstance(env, SerialEnv | ParallelEnv):
         # Its own environments may not exist yet, so look at a new one, as TorchRL does for the specs.
         with torch.random.fork_rng(devices=[]):
@@ -145,17 +155,20 @@ def _prepare(env: EnvBase) -> list[NestedKey]:
             return _prepare(inner)
         finally:
             inner.close(raise_if_closed=False)
-    if isinstance(env, GymWrapper):
-        _check_spaces(env)
-        _copy_outputs(env)
-    return []
+    if not isinstance(env, GymWrapper):
+        return [], []
+    names = list(env.observation_space) if isinstance(env.observation_space, spaces.Dict) else []
+    require_free_names(names)
+    _require_zero_starts(env)
+    _copy_outputs(env)
+    return [], names
 
 
-def _check_spaces(env: GymWrapper) -> None:
-    observations = env.observation_space
-    if isinstance(observations, spaces.Dict):
-        require_free_names(observations)
-    for kind, space, shift in (("Action", env.action_space, "+"), ("Observation", observations, "-")):
+def _require_zero_starts(env: GymWrapper) -> None:
+    for kind, space, shift in (
+        ("Action", env.action_space, "+"),
+        ("Observation", env.observation_space, "-"),
+    ):
         for part in _parts(space):
             if np.any(getattr(part, "start", 0)):
                 raise ValueError(

@@ -78,7 +78,7 @@ def build_option_critic(
     actor = modules.OptionCriticActor(
         network, specs.action, annealing_num_steps=annealing_num_steps, action_mask_key=specs.mask_key
     )
-    return actor, network
+    return specs.checked(actor), network
 
 
 @plain_arguments
@@ -98,7 +98,7 @@ def build_dqn(
     features = _Features(specs.observation)
     head = modules.q_network(features.size, specs.width, noisy=noisy, **network_kwargs)
     network = _scores(nn.Sequential(features, head), ["action_value"], specs)
-    actor = QValueActor(network, spec=specs.action).to(env.device)
+    actor = specs.checked(QValueActor(network, spec=specs.action)).to(env.device)
     check = [TensorDictModule(valid_actions, [key], ["_"]) for key in specs.mask_keys]
     if noisy:
         return modules.FreshNoise(TensorDictSequential(*check, actor) if check else actor), actor
@@ -124,7 +124,7 @@ def build_ensemble(
         ensemble = nn.Sequential(features, ensemble)
     network = _scores(ensemble, ["action_value"], specs).to(env.device)
     rule = modules.MemberPerEpisode(specs.action, action_mask_key=specs.mask_key)
-    return TensorDictSequential(network, rule), network
+    return specs.checked(TensorDictSequential(network, rule)), network
 
 
 @plain_arguments
@@ -151,7 +151,7 @@ def build_gp_bounded(
     exploration = _epsilon_greedy(specs, annealing_num_steps)
     policy = TensorDictSequential(network, modules.SelectBound(bound), rule, exploration)
     model = modules.RewardModel(features.size, specs.width, features=features, **gp_kwargs)
-    return policy.to(env.device), network, model
+    return specs.checked(policy).to(env.device), network, model
 
 
 @plain_arguments
@@ -198,7 +198,8 @@ def build_pearl(
     row_size = 2 * features.size + specs.width + 1
     encoder = modules.GaussianContextEncoder(row_size, latent_dim, hidden, features=rows).to(env.device)
     actor, critics = _soft_networks(specs, hidden, latent_dim)
-    return TensorDictSequential(modules.TaskLatent(encoder, **acting_kwargs), actor), actor, critics, encoder
+    policy = TensorDictSequential(modules.TaskLatent(encoder, **acting_kwargs), actor)
+    return specs.checked(policy), actor, critics, encoder
 
 
 class _Features(nn.Module):
@@ -308,10 +309,11 @@ def _actor(
         distribution = OneHotCategorical if is_one_hot else torch.distributions.Categorical
     else:
         distribution = _MaskedOneHot if is_one_hot else _MaskedIndex
-    return ProbabilisticActor(
+    actor = ProbabilisticActor(
         TensorDictModule(layers, in_keys, names),
         names if specs.mask_key is None else {"logits": "logits", "mask": specs.mask_key},
         distribution_class=distribution,
         distribution_kwargs=specs.bounds() if distribution is TanhNormal else {},
         return_log_prob=not squash,
     )
+    return specs.checked(actor)

@@ -55,6 +55,9 @@ class Recorder:
             raise ValueError(f"{len(self)} transitions and {len(data)} more exceed capacity={self.capacity}.")
         if not len(data):
             return
+        if others := [key for key, _ in data.non_tensor_items(include_nested=True)]:
+            # TensorDict would write their files anew, in place, each time.
+            raise TypeError(f"A recording holds tensors only. Leave {others} out, as by batch.exclude().")
         data.names = None
         if not len(self):
             self._rows = data[0].clone().expand(self.capacity).memmap_like(self.folder / _STORAGE)

@@ -47,6 +47,36 @@ def test_a_start_that_torchrl_drops_is_refused(form, observations, actions, mess
         builders.build_option_critic(FORMS[form](toy))
 
 
+def with_a_part(name):
+    return GymWrapper(Toy(spaces.Dict({"observation": BOX, name: spaces.Box(5, 6)})))
+
+
+@pytest.mark.parametrize(
+    ("build", "name"),
+    [
+        (builders.build_option_critic, "previous_option"),
+        (builders.build_dqn, "action_value"),
+        (builders.build_dqn, "reward"),
+        (builders.build_ensemble, "member"),
+        (builders.build_gp_bounded, "action_value"),
+        (builders.build_actor_critic, "logits"),
+        (builders.build_sac, "priority_weight"),
+        (builders.build_pearl, "task_latent"),
+    ],
+)
+def test_a_part_that_would_be_overwritten_or_misread_is_named(build, name):
+    with pytest.raises(ValueError, match=f"already has entries named .'{name}'"):
+        build(with_a_part(name))
+
+
+@pytest.mark.parametrize("name", ["items", "steps", "logits"])
+def test_any_other_name_is_kept(name):
+    env = with_a_part(name)
+    policy, _, buffer = pipelines.gp_bounded(env)
+    buffer.extend(env.rollout(5, policy))
+    assert buffer.sample()[name].min() >= 5
+
+
 class Reusing(Toy):
     """Counts steps in one array, inside one observation and one info."""
 

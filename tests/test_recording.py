@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from stable_baselines3.common.env_util import make_vec_env
-from tensordict import TensorDict
+from tensordict import NonTensorStack, TensorDict
 from torchrl.collectors import Collector
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
 from torchrl.envs import GymEnv, GymWrapper, SerialEnv
@@ -176,6 +176,9 @@ def test_a_failed_write_changes_nothing_and_can_be_repeated(tmp_path, before):
     recorder.extend(numbered(before, 6))
     with pytest.raises(ValueError, match=r"differ in .*'other'"):
         recorder.extend(numbered(6, 8).set("other", torch.zeros(2)))
+    for text in ("a", NonTensorStack("a", "b")):
+        with pytest.raises(TypeError, match=r"tensors only.*'mission'"):
+            recorder.extend(numbered(6, 8).update({"next": {"mission": text}}))
     assert counts(tmp_path) == list(range(6))
 
 

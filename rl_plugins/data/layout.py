@@ -7,11 +7,14 @@ import torch
 from tensordict import TensorDictBase
 
 OUTCOMES = ("reward", "done", "terminated", "truncated")
+DISCOUNT_KEY = "n_step_discount"
+LENGTH_KEY = "steps_to_next_obs"
+_RESERVED = (*OUTCOMES, "action", "is_init", "collector", "next", "priority_weight", DISCOUNT_KEY, LENGTH_KEY)
 
 
 def require_free_names(names: Iterable[str], taken: Iterable[str] = ()) -> None:
     """Raise if a part of an observation or an info would overwrite another entry of a transition."""
-    if clashes := sorted({*OUTCOMES, "action", "is_init", "collector", "next", *taken}.intersection(names)):
+    if clashes := sorted({*_RESERVED, *taken}.intersection(names)):
         raise ValueError(
             f"A transition already has entries named {clashes}. Rename that part of the observation or info."
         )

@@ -8,7 +8,8 @@ from torch import Tensor
 from torchrl.envs import Transform
 
 from rl_plugins._plain import plain_arguments
-from rl_plugins.data.transforms import DISCOUNT_KEY, GP_INPUT_KEY, GP_OBSERVED_KEY, LENGTH_KEY, STEPS_KEY
+from rl_plugins.data.layout import DISCOUNT_KEY, LENGTH_KEY
+from rl_plugins.data.transforms import GP_INPUT_KEY, GP_OBSERVED_KEY, STEPS_KEY
 from rl_plugins.functional import bounded_rewards
 from rl_plugins.functional.bounds import BOUNDS, head_rewards, require_beta
 

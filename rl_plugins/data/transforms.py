@@ -9,11 +9,10 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torchrl.envs import Transform
 
 from rl_plugins._plain import plain_arguments
+from rl_plugins.data.layout import DISCOUNT_KEY, LENGTH_KEY
 from rl_plugins.functional import bootstrap_mask, n_step_window
 from rl_plugins.functional.returns import discounted_sum, n_step_discount, trajectory_ends
 
-DISCOUNT_KEY = "n_step_discount"
-LENGTH_KEY = "steps_to_next_obs"
 STEPS_KEY = "steps"
 GP_INPUT_KEY = "gp_input"
 GP_OBSERVED_KEY = "gp_observed"
