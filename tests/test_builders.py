@@ -56,7 +56,7 @@ def with_a_part(name):
     [
         (builders.build_option_critic, "previous_option"),
         (builders.build_dqn, "action_value"),
-        (builders.build_dqn, "reward"),
+        (builders.build_dqn, "is_init"),
         (builders.build_ensemble, "member"),
         (builders.build_gp_bounded, "action_value"),
         (builders.build_actor_critic, "logits"),
