@@ -93,8 +93,7 @@ def ppo(env: Homing) -> tuple[TensorDictModuleBase, LossModule]:
 def options(env: Homing) -> tuple[TensorDictModuleBase, LossModule]:
     """Each agent follows its own option."""
     network = OptionCriticNetwork(1, 2, n_options=2, hidden=[32], in_key=POSITION)
-    spec, agents = env.full_action_spec[ACTION], [len(DISTANCES)]
-    actor = OptionCriticActor(network, spec, eps_init=0.3, action_key=ACTION, agent_shape=agents)
+    actor = OptionCriticActor(network, env.full_action_spec[ACTION], eps_init=0.3, action_key=ACTION)
     return actor, ProximalOptionCriticLoss(network, normalize_advantage=True)
 
 
@@ -103,8 +102,7 @@ def ensemble(env: Homing) -> tuple[TensorDictModuleBase, LossModule]:
     values = ("agents", "action_value")
     members = EnsembleQNetwork(1, 2, n_members=8, hidden=[32], prior_scale=0.1)
     network = TensorDictModule(members, [POSITION], [values])
-    spec, agents = env.full_action_spec[ACTION], [len(DISTANCES)]
-    rule = MemberPerEpisode(spec, action_value_key=values, action_key=ACTION, agent_shape=agents)
+    rule = MemberPerEpisode(env.full_action_spec[ACTION], action_value_key=values, action_key=ACTION)
     return TensorDictSequential(network, rule), EnsembleDQNLoss(network, bootstrap=False)
 
 

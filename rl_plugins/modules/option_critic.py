@@ -11,7 +11,7 @@ from torchrl.data import TensorSpec
 from torchrl.modules import MLP
 
 from rl_plugins.functional import anneal
-from rl_plugins.modules.agents.adapter import StatefulAdapter, keys_named, sibling
+from rl_plugins.modules.agents.adapter import StatefulAdapter, keys_named, set_next, sibling
 from rl_plugins.modules.agents.options import OptionAgent
 from rl_plugins.modules.agents.protocol import Agent, as_given
 
@@ -178,7 +178,8 @@ class OptionCriticActor(StatefulAdapter):
         action_key: where to write the action. The option's keys go into the same group.
         action_mask_key: the boolean mask of valid actions, laid out as one option's logits. By default,
             ``action_mask`` if it is there.
-        agent_shape: dimensions beyond the environment's batch size, when agents share the policy.
+        agent_shape: dimensions beyond the environment's batch size, when agents share the policy. By
+            default, those of the action's group.
         head_keys: where the network writes any head that it names otherwise: ``{"option_value": "q"}``.
 
     Examples:
@@ -232,7 +233,7 @@ class OptionCriticActor(StatefulAdapter):
     def _observation(self, data: TensorDictBase) -> list[Tensor]:
         output = self.network(data.select(*self.network.in_keys, strict=False).clone(False))
         for key in self._carried_keys():
-            data.set(key, output[key])
+            set_next(data, key[1:], output[key])
         heads = [output[key] for key in (self.head_keys or self._find_heads({})).values()]
         self._require_actions(heads[2].shape[-1])
         return heads

@@ -15,7 +15,7 @@ OUT_OF_ORDER = (
     "The batch is out of time order: a step's next observation is not that of the step after it, and no end "
     "is marked there. Multi-step returns and recurrent networks need whole rollouts or a SliceSampler's "
     "slices, along the dimension named 'time' or else the last. To train on unrelated steps, pass "
-    "batch.unsqueeze(-1). If a random transform changes the observations, set loss.check_time_order = False."
+    "batch.reshape(-1, 1). If a random transform changes the observations, set loss.check_time_order = False."
 )
 
 

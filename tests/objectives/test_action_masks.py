@@ -101,7 +101,7 @@ def test_no_action_is_illegal_and_final_or_padded_states_need_no_valid_one(name,
     traces = categorical and mode is ExplorationType.RANDOM
     learner = Learner(loss, torch.optim.SGD(loss.parameters(), 1e-4), compile=traces and "trace")
     for _ in range(2):
-        learner.update(batch)
+        learner.update(batch.clone())
     assert learner.n_graphs == traces
     if hasattr(loss, "diagnostics"):
         assert 0 <= round(loss.diagnostics(loss.add_advantages(batch))["kl"], 5) < 1

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 from torchrl.collectors import Collector
+from torchrl.envs import check_env_specs
 
 from examples.multi_agent_torchrl import ACTION, DISTANCES, Homing, ensemble, main, options
 from rl_plugins.data import BootstrapMask
@@ -56,10 +57,11 @@ def test_each_agents_option_terms_are_those_of_its_own_trajectory():
         together(batch[:, torch.randperm(45)])
 
 
-def test_a_missing_agent_shape_is_named():
-    actor = options(env := Homing(4))[0]
-    with pytest.raises(ValueError, match=r"agent_shape=\(3,\)"):
-        collected(OptionCriticActor(actor.network, env.full_action_spec[ACTION], action_key=ACTION))
+def test_agent_shape_may_be_given_and_the_specs_stay_true():
+    network, spec = options(env := Homing(4))[0].network, env.full_action_spec[ACTION]
+    actor = OptionCriticActor(network, spec, action_key=ACTION, agent_shape=[3])
+    assert collected(actor)["next", "agents"].shape == (4, 45, 3)
+    check_env_specs(env.append_transform(actor.make_tensordict_primer()))
 
 
 @pytest.mark.parametrize("algorithm", ["options", "ensemble"])

@@ -31,7 +31,7 @@ def test_shuffled_transposed_and_joined_rollouts_are_refused(case):
             loss(wrong)
     joined = batch.reshape(-1).set(("collector", "traj_ids"), torch.arange(16) // 8)
     assert_close(terms(loss(joined)), terms(loss(batch)))
-    unrelated = terms(loss(batch.flip(-1).unsqueeze(-1)))
+    unrelated = terms(loss(batch.flip(-1).reshape(-1, 1)))
     assert_close(unrelated, terms(loss.make_value_estimator(ValueEstimators.TD0)(batch.flip(-1))))
 
 
@@ -52,6 +52,6 @@ def test_a_graph_bootstraps_where_it_cannot_refuse():
     for _ in range(2):
         learner.update(batch.clone())
     learner.update(reversed_batch := batch.flip(0))
-    loss(single := batch.flip(0).unsqueeze(-1))
+    loss(single := batch.flip(0).reshape(-1, 1))
     assert learner.n_graphs == 1
     assert_close(reversed_batch["td_error"], single["td_error"][:, 0])

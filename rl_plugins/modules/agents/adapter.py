@@ -8,7 +8,16 @@ from tensordict import NestedKey, TensorDictBase, unravel_key
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
-from torchrl.data import Bounded, Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec, Unbounded
+from torchrl.data import (
+    Bounded,
+    Categorical,
+    Composite,
+    MultiCategorical,
+    MultiOneHot,
+    OneHot,
+    TensorSpec,
+    Unbounded,
+)
 from torchrl.envs import ExplorationType, TensorDictPrimer, exploration_type
 
 from rl_plugins.functional.acting import valid_actions
@@ -42,6 +51,13 @@ def find_mask_key(data: TensorDictBase, action_key: NestedKey, chosen: NestedKey
         return chosen
     key = sibling(action_key, "action_mask")
     return None if data.get(key, None) is None else key
+
+
+def set_next(data: TensorDictBase, key: NestedKey, value: Tensor) -> None:
+    """Write ``key`` under ``next``. A new group there takes the batch size of its present one."""
+    if (group := _path(key)[:-1]) and data.get(("next", group), None) is None:
+        data.set(("next", group), data.get(group, data).empty())
+    data.set(("next", key), value)
 
 
 class Adapter(TensorDictModuleBase):
@@ -105,7 +121,7 @@ class Adapter(TensorDictModuleBase):
         mask = self._read_mask(tensordict)
         action, state, columns = agent.act(observation, state, is_first, not is_exploring(), mask)
         for key, part in zip(keys, state, strict=True):
-            tensordict.set(("next", key), part.clone())
+            set_next(tensordict, key, part.clone())
         for name, column in columns.items():
             tensordict.set(sibling(self.action_key, name), column)
         return self._write_action(tensordict, action)
@@ -158,7 +174,8 @@ class AgentModule(StatefulAdapter):
         spec: the environment's action spec.
         action_key: where to write the action. The agent's state and columns go into the same group.
         action_mask_key: the boolean mask of valid actions. By default, ``action_mask`` if it is there.
-        agent_shape: dimensions beyond the environment's batch size, when agents share the policy.
+        agent_shape: dimensions beyond the environment's batch size, when agents share the policy. By
+            default, those of the action's group.
     """
 
     def __init__(
@@ -188,15 +205,28 @@ class AgentModule(StatefulAdapter):
 class StatePrimer(TensorDictPrimer):
     """Carries an agent's state under ``keys``. It is zeroed on reset, unless the agent observes."""
 
+    layout: Sequence[tuple[tuple[int, ...], torch.dtype]] = ()
+
     def __init__(self, agent: Agent, keys: Sequence[NestedKey], agent_shape: Sequence[int] = ()) -> None:
         layout = agent.state_layout().values()
         specs = [Unbounded((*agent_shape, *shape), dtype=dtype) for shape, dtype in layout]
         super().__init__(dict(zip(keys, specs, strict=True)), expand_specs=True)
         # Not a submodule, or the environment would set the networks' device and mode.
         self.__dict__["observer"] = agent if agent.observes else None
-        self.state_keys = list(keys)
+        self.state_keys, self.layout, self.agent_shape = list(keys), list(layout), tuple(agent_shape)
         # TorchRL hides the last step from a reset, so this environment's transform hands the state across.
         self._latest: dict[NestedKey, Tensor] = {}
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        """In a group of agents, the state takes the batch size that the environment gives the group."""
+        if self.layout and (group := _path(self.state_keys[0])[:-1]):
+            batch, shape = observation_spec.shape, self.parent.full_action_spec[group].shape
+            leading = (*batch, *self.agent_shape) if self.agent_shape else shape
+            self.primers = Composite({group: Composite(shape=shape)}, shape=batch)
+            for key, (own, dtype) in zip(self.state_keys, self.layout, strict=True):
+                self.primers[key] = Unbounded((*leading, *own), dtype=dtype)
+            self.primers = self.primers.to(observation_spec.device)
+        return super().transform_observation_spec(observation_spec)
 
     @property
     def reset_key(self) -> NestedKey:
