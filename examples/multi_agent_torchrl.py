@@ -99,9 +99,12 @@ def options(env: Homing) -> tuple[TensorDictModuleBase, LossModule]:
 
 def ensemble(env: Homing) -> tuple[TensorDictModuleBase, LossModule]:
     """Each agent follows its own member."""
-    values = ("agents", "action_value")
-    members = EnsembleQNetwork(1, 2, n_members=8, hidden=[32], prior_scale=0.1)
-    network = TensorDictModule(members, [POSITION], [values])
+    cell, values, reach = ("agents", "cell"), ("agents", "action_value"), max(DISTANCES) + TIME_LIMIT
+    members = EnsembleQNetwork(2 * reach + 1, 2, n_members=8, hidden=[32], prior_scale=0.1, index_input=True)
+    network = TensorDictSequential(
+        TensorDictModule(lambda position: position[..., 0].long() + reach, [POSITION], [cell]),
+        TensorDictModule(members, [cell], [values]),
+    )
     rule = MemberPerEpisode(env.full_action_spec[ACTION], action_value_key=values, action_key=ACTION)
     return TensorDictSequential(network, rule), EnsembleDQNLoss(network, bootstrap=False)
 

@@ -260,12 +260,14 @@ class TemporalDifferenceLoss(LossModule):
             return ends
         read, skipped = self.in_keys, ["is_init", *self._memory()]
         observed = [key for key in read if key not in skipped and unravel_key(("next", key)) in read]
-        unmarked = jumps(data, observed, ends, time_dim) & ~ends
-        valid = self._read_valid(data, ends.shape)
-        require_all(
-            ~(unmarked if valid is None else unmarked & valid & valid.roll(-1, time_dim)), OUT_OF_ORDER
-        )
-        return ends | unmarked
+        jumped, valid = jumps(data, observed, ends, time_dim), self._read_valid(data, ends.shape)
+        excused = ends if valid is None else ends | ~valid | ~valid.roll(-1, time_dim)
+        require_all(excused | ~jumped, OUT_OF_ORDER)
+        if done.ndim > data.ndim:  # a collector's trajectory ends with any agent's, though the others go on
+            agents = tuple(range(data.ndim, done.ndim))
+            goes_on = done.any(agents, keepdim=True) & ~jumped.any(agents, keepdim=True)
+            ends = torch.where(goes_on, trajectory_ends(done, None, is_init, time_dim), ends)
+        return ends | jumped
 
     def _read_discount(self, data: TensorDictBase, shape: Sequence[int]) -> Tensor | None:
         """Each transition's own discount, if the batch holds n-step transitions."""
