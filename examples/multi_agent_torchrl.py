@@ -93,18 +93,19 @@ def ppo(env: Homing) -> tuple[TensorDictModuleBase, LossModule]:
 def options(env: Homing) -> tuple[TensorDictModuleBase, LossModule]:
     """Each agent follows its own option."""
     network = OptionCriticNetwork(1, 2, n_options=2, hidden=[32], in_key=POSITION)
-    spec, agents = env.full_action_spec[ACTION], [len(DISTANCES)]
-    actor = OptionCriticActor(network, spec, eps_init=0.3, action_key=ACTION, agent_shape=agents)
+    actor = OptionCriticActor(network, env.full_action_spec[ACTION], eps_init=0.3, action_key=ACTION)
     return actor, ProximalOptionCriticLoss(network, normalize_advantage=True)
 
 
 def ensemble(env: Homing) -> tuple[TensorDictModuleBase, LossModule]:
     """Each agent follows its own member."""
-    values = ("agents", "action_value")
-    members = EnsembleQNetwork(1, 2, n_members=8, hidden=[32], prior_scale=0.1)
-    network = TensorDictModule(members, [POSITION], [values])
-    spec, agents = env.full_action_spec[ACTION], [len(DISTANCES)]
-    rule = MemberPerEpisode(spec, action_value_key=values, action_key=ACTION, agent_shape=agents)
+    cell, values, reach = ("agents", "cell"), ("agents", "action_value"), max(DISTANCES) + TIME_LIMIT
+    members = EnsembleQNetwork(2 * reach + 1, 2, n_members=8, hidden=[32], prior_scale=0.1, index_input=True)
+    network = TensorDictSequential(
+        TensorDictModule(lambda position: position[..., 0].long() + reach, [POSITION], [cell]),
+        TensorDictModule(members, [cell], [values]),
+    )
+    rule = MemberPerEpisode(env.full_action_spec[ACTION], action_value_key=values, action_key=ACTION)
     return TensorDictSequential(network, rule), EnsembleDQNLoss(network, bootstrap=False)
 
 
