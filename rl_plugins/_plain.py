@@ -6,7 +6,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-_Parameters, _Result = ParamSpec("_Parameters"), TypeVar("_Result")
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 def plain(value: Any) -> Any:

@@ -30,9 +30,12 @@ class Walk(gym.Env):
     observation_space = gym.spaces.Box(0, 3, (1,))
     action_space = gym.spaces.Discrete(2)
 
+    def __init__(self):
+        self.count = np.zeros(1, np.float32)
+
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.count = np.zeros(1, np.float32)
+        self.count[:] = 0
         return self.count, {}
 
     def step(self, action):

@@ -1,6 +1,7 @@
 """Reading the transitions that TorchRL's ``MultiStepTransform`` stores."""
 
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ _ADVICE = (
 )
 
 
-def multi_step_discount(steps: Tensor, ended: Tensor, gamma: Tensor) -> Tensor:
+def multi_step_discount(steps: Tensor, ended: Tensor, gamma: Any) -> Tensor:
     """γⁿ for windows of ``steps``, which ``ended`` says reach the end of an episode.
 
     Only an episode's end makes a window shorter than the others, so a short one that has not ended has lost

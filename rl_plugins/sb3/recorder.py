@@ -12,6 +12,7 @@ from tensordict import TensorDict
 
 from rl_plugins.data.layout import OUTCOMES, require_free_names
 from rl_plugins.recording import Recorder
+from rl_plugins.sb3.common.stepping import VecTrueSteps
 
 _STEPS_PER_WRITE = 1000
 
@@ -41,11 +42,12 @@ class VecRecorder(VecEnvWrapper):
         require_free_names(self._spaces)
         require_free_names(self.info_keys, taken=self._spaces)
         self.recorder = Recorder(folder, capacity)
+        self._true_steps = VecTrueSteps(venv)  # or a reset could overwrite a final observation
         self._steps: list[dict[Any, np.ndarray]] = []
         self._trajectories = np.full(self.num_envs, -1)
 
     def reset(self) -> Any:
-        observation = self.venv.reset()
+        observation = self._true_steps.reset()
         self._arrive(observation, np.ones(self.num_envs, bool))
         return observation
 
@@ -60,7 +62,7 @@ class VecRecorder(VecEnvWrapper):
         self.venv.step_async(actions)
 
     def step_wait(self) -> Any:
-        observation, rewards, dones, infos = self.venv.step_wait()
+        observation, rewards, dones, infos = self._true_steps.step_wait()
         following = self._entries(observation)
         for index in np.flatnonzero(dones):
             for key, final in self._entries(infos[index]["terminal_observation"]).items():
