@@ -11,7 +11,7 @@ from rl_plugins import sb3
 from rl_plugins.modules import StackedCritics
 from tests.support import transitions
 
-ALGORITHMS = sorted(set(sb3.__all__) - {"AdaptationCallback", "VecRecorder", "evaluate_adaptation"})
+ALGORITHMS = sorted(name for name in sb3.__all__ if hasattr(getattr(sb3, name), "learn"))
 
 
 def continuous_transitions(shape=(6,)):

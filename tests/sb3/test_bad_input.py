@@ -130,9 +130,9 @@ def test_nan_is_allowed_in_padding_and_where_the_users_extractor_removes_it():
 
 def test_huge_finite_numbers_are_not_mistaken_for_infinite_ones():
     checked, dones = VecCheckFinite(counters(sb3.A2C), tiny(sb3.A2C).policy), np.zeros(2, bool)
-    checked._checked(np.full((2, 3), 1e308), np.full(2, 1e308), dones, [{}, {}])
+    checked._settled(np.full((2, 3), 1e308), np.full(2, 1e308), dones, [{}, {}])
     with pytest.raises(ValueError, match="inf"):
-        checked._checked(np.array([[math.inf, -math.inf, 0]]), np.zeros(1), dones, [{}])
+        checked._settled(np.array([[math.inf, -math.inf, 0]]), np.zeros(1), dones, [{}])
 
 
 OUT_OF_RANGE = {

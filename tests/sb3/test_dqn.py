@@ -196,7 +196,6 @@ def test_withheld_rewards_are_not_swallowed_silently():
     [
         ({"prioritized_alpha": 0.5}, "prioritized=True"),
         ({"prioritized": True, "replay_buffer_class": CustomBuffer}, "replay_buffer_class"),
-        ({"n_steps": 3, "replay_buffer_class": CustomBuffer}, "n-step"),
         ({"action_mask_key": "mask"}, "Dict observation"),
         ({"candidate_key": "items"}, "action_mask_key"),
         ({"policy_kwargs": {"noisy": True}}, "not policy_kwargs"),

@@ -247,7 +247,9 @@ def test_what_cannot_be_taken_is_refused_with_what_can(algorithm):
         (spaces.Box(-np.inf, np.inf, (1,)), "finite bounds" if algorithm in CONTINUOUS else "SAC or PPO"),
     ]
     if algorithm not in (sb3.PPO, sb3.A2C):
-        refused.append((spaces.MultiDiscrete([2, 2]), "PPO and A2C take it"))
+        refused.append((spaces.MultiBinary(2), r"PPO and A2C take it\."))
+    if not hasattr(algorithm, "gae_lambda"):
+        refused.append((spaces.MultiDiscrete([2, 2]), "as do both Option-Critics"))
     for space, message in refused:
         with pytest.raises(ValueError, match=message):
             tiny(algorithm, Counter(algorithm, action_space=space))

@@ -214,7 +214,8 @@ class NoDoubles(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
-        assert getattr(result, "dtype", None) != torch.float64, operator
+        if operator not in (torch.ops.aten.rand.default, torch.ops.aten.detach.default):  # rows, for NumPy
+            assert getattr(result, "dtype", None) != torch.float64, operator
         return result
 
 

@@ -144,8 +144,10 @@ def registered(monkeypatch):
 
 def test_a_small_grid_gets_a_cnn(registered):
     train("dqn", env=registered(lambda: Toy(gym.spaces.Box(0, 1, (10, 10, 4), bool))))
-    model = sb3.DQN.load("logs/dqn/Own-v0_1/Own-v0")
+    model = sb3.DQN.load("logs/dqn/Own-v0_1/Own-v0.zip")
     assert isinstance(model.q_net.features_extractor, sb3.SmallCNN)
+    with pytest.raises(SystemExit, match="pass --no-render"):
+        main(["enjoy", "--algo", "dqn", "--env", "Own-v0"])
 
 
 def test_training_searching_and_enjoying_obey_masks(registered, monkeypatch, capsys):
@@ -191,8 +193,6 @@ def test_words_on_the_command_line_need_no_quotes():
 def test_an_environment_without_settings_gets_the_fallback_and_a_policy_that_fits(capsys):
     train("option_critic", env="rl_plugins/Recommender-v0")
     assert "'policy': 'MultiInputPolicy'" in capsys.readouterr().out
-    with pytest.raises(SystemExit, match="pass --no-render"):
-        main(["enjoy", "--algo", "option_critic", "--env", "rl_plugins/Recommender-v0"])
 
 
 @pytest.mark.parametrize(
