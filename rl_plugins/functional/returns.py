@@ -47,7 +47,7 @@ def n_step_window(ended: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
     return inside * gamma ** torch.arange(ended.shape[-1], device=ended.device), inside.sum(-1)
 
 
-def n_step_discount(length: Tensor, gamma: float) -> Tensor:
+def n_step_discount(length: Tensor, gamma: float | Tensor) -> Tensor:
     """γⁿ, which multiplies the value at the end of a window of ``length`` steps."""
     return gamma**length
 

@@ -11,9 +11,9 @@ from torch.nn.functional import one_hot
 from torchrl.data import Categorical, OneHot, TensorSpec
 from torchrl.modules import EGreedyModule
 
+from rl_plugins._plain import plain_arguments
 from rl_plugins.functional import anneal, epsilon_greedy
 from rl_plugins.functional.acting import valid_actions
-from rl_plugins.modules._scalars import with_python_scalars
 from rl_plugins.modules.agents.adapter import Adapter, StatefulAdapter, find_mask_key, is_exploring
 from rl_plugins.modules.agents.protocol import Agent, as_given
 from rl_plugins.modules.agents.values import EnsembleAgent
@@ -106,7 +106,7 @@ class ExponentialEGreedy(EGreedyModule):
     With one discrete action, it keeps to ``action_mask`` even if it is given no ``action_mask_key``.
     """
 
-    @with_python_scalars
+    @plain_arguments
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.register_buffer("frames", torch.tensor(0, device=self.eps.device))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
 from torch import Tensor, nn
@@ -13,7 +14,6 @@ from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEs
 from rl_plugins.functional.acting import require_all, valid_actions
 from rl_plugins.functional.returns import trajectory_ends
 from rl_plugins.functional.tensors import masked_reduce, require_shape
-from rl_plugins.modules._scalars import python_scalar
 from rl_plugins.objectives._estimators import TRACEABLE, estimate_returns, is_stock_td0
 from rl_plugins.objectives._multi_step import multi_step_discount
 from rl_plugins.objectives._networks import LiveNetwork, Role, frozen, live_networks, run
@@ -83,7 +83,8 @@ class TemporalDifferenceLoss(LossModule):
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, python_scalar(value))
+        """TorchRL refuses most NumPy scalars as a coefficient's new value."""
+        super().__setattr__(name, value.item() if isinstance(value, np.generic) else value)
 
     def convert_to_functional(self, module: Any, module_name: str, *args: Any, **kwargs: Any) -> None:
         """As in TorchRL, unless the module is to run as it is."""

@@ -42,7 +42,11 @@ class TraceableGAE(_Traceable, GAE):
     """TorchRL's ``GAE``."""
 
 
-TRACEABLE = {TD1Estimator: TraceableTD1, TDLambdaEstimator: TraceableTDLambda, GAE: TraceableGAE}
+TRACEABLE: dict[type, Any] = {
+    TD1Estimator: TraceableTD1,
+    TDLambdaEstimator: TraceableTDLambda,
+    GAE: TraceableGAE,
+}
 
 
 def is_stock_td0(estimator: ValueEstimatorBase) -> bool:

@@ -9,10 +9,10 @@ from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictModuleBas
 from torch import Tensor
 from torchrl import objectives
 
+from rl_plugins._plain import plain_arguments
 from rl_plugins.functional.acting import mask_scores
 from rl_plugins.functional.policy_gradient import categorical_entropy
 from rl_plugins.functional.tensors import pick
-from rl_plugins.modules._scalars import with_python_scalars
 from rl_plugins.objectives._contract import Distance, Reduction, checked_reduction
 from rl_plugins.objectives._networks import Role
 from rl_plugins.objectives._soft import PolicyValue, SoftActorCritic, checked_alpha
@@ -54,7 +54,7 @@ class DiscreteSACLoss(SoftActorCritic, objectives.DiscreteSACLoss):
     default_keys = _AcceptedKeys
     _has_automatic_target = False
 
-    @with_python_scalars
+    @plain_arguments
     def __init__(
         self,
         actor_network: ProbabilisticTensorDictSequential,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase, unravel_key
 from tensordict.nn import TensorDictModuleBase, dispatch
@@ -13,7 +14,6 @@ from torchrl.objectives.value import TD0Estimator
 
 from rl_plugins.functional.task_inference import kl_to_standard_normal
 from rl_plugins.functional.tensors import require_shape
-from rl_plugins.modules._scalars import python_scalar
 from rl_plugins.modules.context_encoders import ContextEncoder
 from rl_plugins.objectives._contract import TemporalDifferenceLoss
 from rl_plugins.objectives._time import memory_keys
@@ -89,7 +89,7 @@ class PEARLLoss(LossModule):
         self._is_recurrent = bool(memory_keys(*networks))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, python_scalar(value))
+        super().__setattr__(name, value.item() if isinstance(value, np.generic) else value)
 
     @property
     def in_keys(self) -> list[NestedKey]:

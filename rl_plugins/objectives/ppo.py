@@ -8,8 +8,8 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl import objectives
 
+from rl_plugins._plain import plain_arguments
 from rl_plugins.functional.policy_gradient import joint
-from rl_plugins.modules._scalars import with_python_scalars
 from rl_plugins.objectives._actor_critic import ActorCriticLoss
 from rl_plugins.objectives._advantage import CLIPPED_OUTPUTS, ClippedLoss
 from rl_plugins.objectives._contract import Distance, Reduction
@@ -61,7 +61,7 @@ class ClipPPOLoss(ActorCriticLoss, ClippedLoss, objectives.ClipPPOLoss):
     default_keys = _AcceptedKeys
     out_keys = list(CLIPPED_OUTPUTS)  # noqa: RUF012
 
-    @with_python_scalars
+    @plain_arguments
     def __init__(
         self,
         actor_network: TensorDictModuleBase,

@@ -11,8 +11,8 @@ from torchrl import objectives
 from torchrl.data import TensorSpec
 from torchrl.modules import TanhNormal
 
+from rl_plugins._plain import plain_arguments
 from rl_plugins.functional.soft_actor_critic import tanh_gaussian
-from rl_plugins.modules._scalars import with_python_scalars
 from rl_plugins.objectives._contract import Distance, Reduction, checked_reduction
 from rl_plugins.objectives._networks import Role
 from rl_plugins.objectives._soft import PolicyValue, SoftActorCritic, checked_alpha
@@ -68,7 +68,7 @@ class SACLoss(SoftActorCritic, objectives.SACLoss):
     default_keys = _AcceptedKeys
     _schedulable_buffers = frozenset({"mean_penalty", "log_std_penalty", "pre_tanh_penalty"})
 
-    @with_python_scalars
+    @plain_arguments
     def __init__(
         self,
         actor_network: ProbabilisticTensorDictSequential,

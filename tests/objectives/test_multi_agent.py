@@ -64,6 +64,6 @@ def test_agent_shape_may_be_given_and_the_specs_stay_true():
     check_env_specs(env.append_transform(actor.make_tensordict_primer()))
 
 
-@pytest.mark.parametrize("algorithm", ["options", "ensemble"])
-def test_the_agents_learn_the_way_home(algorithm):
-    assert main(compile=False, algorithm=algorithm) == list(DISTANCES)
+@pytest.mark.parametrize(("algorithm", "steps"), [("options", 6144), ("ensemble", 15_360)])
+def test_the_agents_learn_the_way_home(algorithm, steps):
+    assert main(steps, compile=False, algorithm=algorithm) == list(DISTANCES)

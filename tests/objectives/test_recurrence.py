@@ -23,6 +23,7 @@ from torchrl.modules import (
 
 from rl_plugins import modules, objectives
 from rl_plugins.data import NStep
+from rl_plugins.learner import Learner
 from tests.meta_support import discrete_sac_networks, sac_networks
 from tests.support import Toy
 
@@ -159,6 +160,19 @@ def test_acting_terms_and_gradients_equal_a_step_by_step_recomputation(name, kin
 def errors(loss, batch):
     loss(batch)
     return batch["td_error"]
+
+
+@pytest.mark.parametrize("kind", [GRUModule, LSTMModule])
+def test_the_looping_backend_traces_as_one_graph(kind):
+    memory, make_loss, batch = collected(
+        "OptionCriticLoss", kind, recurrent_backend="scan", recurrent_recompute="full"
+    )
+    loss = make_loss(memory)
+    learner = Learner(loss, torch.optim.SGD(loss.parameters(), 0.0), compile="trace")
+    for rows in ([0, 0], [0, 0], [1, 0]):  # the last has its episode ends elsewhere
+        found = learner.update(batch[rows]).priority
+    assert learner.n_graphs == 1
+    assert_close(found, errors(make_loss(None), recomputed(memory, batch)[0][rows]))
 
 
 def test_the_target_remembers_with_its_own_weights():

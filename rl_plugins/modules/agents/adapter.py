@@ -206,6 +206,7 @@ class StatePrimer(TensorDictPrimer):
     """Carries an agent's state under ``keys``. It is zeroed on reset, unless the agent observes."""
 
     layout: Sequence[tuple[tuple[int, ...], torch.dtype]] = ()
+    _reset_key: NestedKey | None
 
     def __init__(self, agent: Agent, keys: Sequence[NestedKey], agent_shape: Sequence[int] = ()) -> None:
         layout = agent.state_layout().values()
