@@ -175,6 +175,13 @@ def test_the_looping_backend_traces_as_one_graph(kind):
     assert_close(found, errors(make_loss(None), recomputed(memory, batch)[0][rows]))
 
 
+def test_a_value_head_shares_the_actors_memory():
+    memory, make_loss, batch = collected("A2CLoss", LSTMModule)
+    both = make_loss(memory)
+    head = objectives.A2CLoss(both.actor_network, both.critic_network[-1])
+    assert_close(errors(head, batch), errors(make_loss(None), recomputed(memory, batch)[0]))
+
+
 def test_the_target_remembers_with_its_own_weights():
     memory, make_loss, batch = collected("EnsembleDQNLoss", LSTMModule)
     loss, old = make_loss(memory), deepcopy(memory)
