@@ -214,6 +214,8 @@ class TemporalDifferenceLoss(LossModule):
 
     def _read_per_item(self, data: TensorDictBase, key: NestedKey, shape: Sequence[int]) -> Tensor:
         """Flags, masks and weights may be given once for all the agents of a transition."""
+        if len(shape) == data.ndim:  # no agents
+            return self._read_scalar(data, key, shape)
         value = self._read(data, key, shape, (*shape, 1), data.shape, (*data.shape, 1))
         own: Sequence[int] = shape if value.shape in (tuple(shape), (*shape, 1)) else data.shape
         return value.reshape((*own, *[1] * (len(shape) - len(own)))).expand(shape)
