@@ -21,7 +21,7 @@ PROXIMAL = {
     "rate": 3e-3,
     "steps": 150_000,
 }
-ONE_UPDATE = {"n_steps": 8, "gae_lambda": 0.9, "rate": 3e-3, "steps": 400_000}
+ONE_UPDATE = {"n_steps": 8, "gamma": 0.99, "gae_lambda": 0.95, "rate": 5e-3, "steps": 1_000_000}
 ALGORITHMS = {
     "ppo": (PPO, PROXIMAL),
     "proximal-options": (ProximalOptionCritic, PROXIMAL),

@@ -51,7 +51,7 @@ OPTION_CRITIC = [
             "(data, keys.previous_option, shape)", "(data, keys.option, shape)"),
     Mistake("termination uses another state than that of arrival", "objectives/_options.py",
             "beta = pick(heads.termination, previous)",
-            "beta = pick(self._heads(self.network_params, data['next']).termination, previous)"),
+            "beta = pick(self._heads(data['next']).termination, previous)"),
     Mistake("only the first rollout trains", "objectives/option_critic.py",
             "returns = self._value_targets(tensordict)",
             "returns = vars(self).setdefault('first', self._value_targets(tensordict))"),
@@ -60,7 +60,7 @@ DQN = [
     Mistake("terminal transitions bootstrap", "objectives/_contract.py",
             "cut = (terminated if valid is None", "cut = (terminated & False if valid is None"),
     Mistake("the target is not discounted", "objectives/_contract.py",
-            "td0_return_estimate(gamma, next_value", "td0_return_estimate(1.0, next_value"),
+            "reward + gamma * next_value", "reward + next_value"),
     Mistake("terminal transitions are left out of the loss", "objectives/dqn.py",
             "self._reduce(loss, valid, weight)",
             "self._reduce(loss * ~tensordict['next', 'terminated'].reshape(loss.shape), valid, weight)"),
@@ -69,9 +69,9 @@ DQN = [
     Mistake("the weighted loss is divided by Σw", "objectives/_contract.py",
             "loss * weight.to(loss.dtype)", "loss * weight / weight.mean()"),
     Mistake("weights scale δ inside Huber's loss", "objectives/dqn.py",
-            "losses = objectives.distance_loss(chosen, target, self.loss_function)",
+            "losses, estimate = objectives.distance_loss(chosen, target, self.loss_function)",
             "w, weight = 1 if weight is None else weight[..., None], None; "
-            "losses = objectives.distance_loss(w * chosen, w * target, self.loss_function)"),
+            "losses, estimate = objectives.distance_loss(w * chosen, w * target, self.loss_function)"),
     Mistake("noise scales get no gradient", "objectives/dqn.py",
             "= ExplorationType.RANDOM", "= ExplorationType.DETERMINISTIC"),
 ]
@@ -115,7 +115,7 @@ GP = [
 ]
 SAC = [
     Mistake("the actor loss moves the critics", "objectives/_soft.py",
-            "self.qvalue_network_params.detach())", "self.qvalue_network_params)"),
+            '.detach(), "fixed")', '.detach(), "online")'),
     Mistake("the actor loss moves α", "objectives/_soft.py",
             "loss_actor = alpha * policy.log_prob", "loss_actor = self.log_alpha.exp() * policy.log_prob"),
     Mistake("a fixed α is learned", "objectives/sac.py",
@@ -125,8 +125,8 @@ SAC = [
             "name == 'optimizer' or part.load_state_dict(state_dict[name])"),
 ]
 SAVED_SAC = [
-    Mistake(f"a reloaded model has {name}", "sb3/_saving.py",
-            "**kwargs\n                )", "**kwargs).spoilt()\n\n    def spoilt(model):\n"
+    Mistake(f"a reloaded model has {name}", "sb3/common/algorithm.py",
+            "force_reset, **settings)", "force_reset, **settings).spoilt()\n\n    def spoilt(model):\n"
             f"        {spoil}\n        return model")
     for name, spoil in {
         "targets that copy the critics": "model.critic_target.load_state_dict(model.critic.state_dict())",
@@ -148,8 +148,8 @@ PEARL = [
     Mistake("TorchRL's actor loss trains the encoder", "objectives/pearl.py",
             "self._with_latent(tensordict, latent.detach())", "self._with_latent(tensordict, latent)"),
     Mistake("the target's action is drawn at s", "objectives/_soft.py",
-            "with frozen(self.actor_network), frozen(self.qvalue_network):",
-            "with frozen(self.actor_network), frozen(self.qvalue_network), "
+            "with frozen(self.actor_network):",
+            "with frozen(self.actor_network), "
             "__import__('unittest.mock').mock.patch.object(self, '_distribution_parameters', "
             "lambda _: type(self)._distribution_parameters(self, self._states(tensordict))):"),
     Mistake("the context's order matters", "functional/task_inference.py",
@@ -166,9 +166,8 @@ ADAPTATION = [
             "self._context: list[list[TensorDictBase]] = [[] for _ in tasks]",
             "self._context = [vars(policy).setdefault(f'context{i}', []) for i in range(len(tasks))]"),
     Mistake("a new task starts with the last one's z", "sb3/pearl/trial.py",
-            "self.latent = self._draw(policy.encoder.prior_belief(len(tasks)))",
-            "self.latent = vars(policy).setdefault("
-            "f'z{len(tasks)}', self._draw(policy.encoder.prior_belief(len(tasks))))"),
+            "self.state = (belief, self._draw(belief))",
+            "self.state = (belief, vars(policy).setdefault(f'z{len(tasks)}', self._draw(belief)))"),
 ]
 POLICY_GRADIENT = [
     Mistake("the ratio is that of one dimension, not of the whole action", "functional/policy_gradient.py",
@@ -180,7 +179,8 @@ POLICY_GRADIENT = [
     Mistake("advantages are scaled but not centred", "functional/policy_gradient.py",
             "(values - values.mean()) /", "values /"),
     Mistake("the gradient reaches V'", "objectives/_actor_critic.py",
-            'self._frozen_value(data.get("next"))', 'self._value(self._inputs(data.get("next")))'),
+            "self._frozen_value(data, following=True)",
+            "self._value(self.critic_network(self._inputs(data['next'])))"),
     Mistake("the actor loss trains V", "objectives/_advantage.py",
             "return target - value.detach(), target", "return target - value, target"),
     Mistake("a categorical's entropy is the mean of -log p", "objectives/_actor_critic.py",

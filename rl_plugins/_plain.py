@@ -10,13 +10,20 @@ _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 
-def plain(value: Any) -> Any:
-    """``value`` with Python's scalars and lists for NumPy's, also inside lists, tuples and dicts."""
+def plain(value: Any, keeps_arrays: bool = False) -> Any:
+    """A copy with Python's scalars and lists for NumPy's, also inside lists, tuples and dicts."""
     if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
+        return value if keeps_arrays and value.ndim else value.tolist()
     if type(value) in (list, tuple):
-        return type(value)(map(plain, value))
-    return {plain(key): plain(item) for key, item in value.items()} if type(value) is dict else value
+        return type(value)(plain(item, keeps_arrays) for item in value)
+    if type(value) is dict:
+        return {plain(key): plain(item, keeps_arrays) for key, item in value.items()}
+    return value
+
+
+def plain_scalars(value: Any) -> Any:
+    """For settings that may reach a user's own classes, which expect the arrays that they were given."""
+    return plain(value, keeps_arrays=True)
 
 
 def plain_arguments(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:

@@ -24,7 +24,8 @@ def are_library_code(*classes_or_functions: Any) -> bool:
 
 def is_untouched(value: Any, kind: Any) -> bool:
     """Whether ``value`` is a ``kind`` itself, with none of its methods replaced."""
-    return type(value) is kind and vars(value).keys().isdisjoint(_methods(kind))
+    methods = _methods(kind)
+    return type(value) is kind and vars(value).keys().isdisjoint(methods)
 
 
 @cache

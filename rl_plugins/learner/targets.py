@@ -31,7 +31,7 @@ class TargetPairs:
 
     @torch.no_grad()
     def blend(self, weight: float | Tensor) -> None:
-        """Move target weights ``weight`` of the way. Unless that is 0, copy buffers."""
+        """Move target weights ``weight`` of the way, and copy buffers. A tensor of 0 changes nothing."""
         moved = set()  # a layer that is registered twice must move once
         for source, target in self:
             if (address := target.data_ptr()) == source.data_ptr() or address in moved:
@@ -41,7 +41,7 @@ class TargetPairs:
                 target.lerp_(source, weight.to(target.dtype) if isinstance(weight, Tensor) else weight)
             elif isinstance(weight, Tensor):
                 target.copy_(torch.where(weight > 0, source, target))
-            elif weight > 0:
+            else:
                 target.copy_(source)
 
 

@@ -179,7 +179,8 @@ class RewardGP(nn.Module):
         points, kernel = self._standardized(torch.cat([x, self.inducing[:n]])), self.kernel
         if _is_scaled_rbf(kernel):  # every update asks, and GPyTorch's general path is slower
             variance, points = kernel.outputscale, points / kernel.base_kernel.lengthscale
-            return variance, sparse_gp.rbf_covariance(*points.split([x.shape[0], n]), variance)
+            x, inducing = points.split([x.shape[0], n])
+            return variance, sparse_gp.rbf_covariance(x, inducing, variance)
         x, inducing = points.split([m := x.shape[0], n])
         return kernel(x, diag=True), self._covariance(x, inducing) if n and m else x.new_zeros(m, n)
 

@@ -201,6 +201,8 @@ class SAC(OffPolicy, stable_baselines3.SAC):
         """Take ``gradient_steps`` updates, each on a new sample."""
         alpha = {} if self.ent_coef_optimizer is None else {"ent_coef_loss": "loss_alpha"}
         self._record_means(self._train_on_replay(gradient_steps, batch_size), _SB3_LOG_NAMES | alpha)
+        if self.tau == 0:  # SB3 still copies running statistics
+            self.learner.update_targets(0.0)
 
     def _record_diagnostics(self) -> None:
         super()._record_diagnostics()

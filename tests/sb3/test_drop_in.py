@@ -9,8 +9,9 @@ import pytest
 import stable_baselines3
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.torch_layers import FlattenExtractor
 
 from rl_plugins import sb3
 from tests.sb3.runs import each
@@ -110,7 +111,26 @@ def test_sb3s_warnings():
         sb3.DQN("MlpPolicy", make_vec_env("CartPole-v1", 3), buffer_size=9, target_update_interval=2)
     with pytest.warns(UserWarning, match="`n_steps=2` is ignored"):
         small(sb3.DQN, replay_buffer_class=Own)
+    with pytest.warns(UserWarning, match="`n_steps=2` is used"):
+        assert isinstance(small(sb3.DQN, replay_buffer_class=ReplayBuffer).replay_buffer, NStepReplayBuffer)
     model = small(sb3.PPO)
     model.device = torch.device("cuda")  # only its name is read
     with pytest.warns(UserWarning, match="on the GPU"):
         model._maybe_recommend_cpu()
+
+
+@each([sb3.DQN, sb3.SAC])
+def test_at_tau_0_running_statistics_are_still_copied(algorithm):
+    class Normalizing(FlattenExtractor):
+        def __init__(self, space):
+            super().__init__(space)
+            self.flatten = torch.nn.BatchNorm1d(self.features_dim)
+
+    extractor = {"features_extractor_class": Normalizing}
+    model = small(algorithm, tau=0, target_update_interval=1, train_freq=2, policy_kwargs=extractor).learn(20)
+    if algorithm is sb3.DQN:
+        model._on_step()
+    pair = (model.q_net, model.q_net_target) if algorithm is sb3.DQN else (model.critic, model.critic_target)
+    online, target = (x.features_extractor.flatten for x in pair)
+    assert online.running_mean.any() and torch.equal(target.running_mean, online.running_mean)
+    assert online.bias.any() and not target.bias.any()

@@ -75,7 +75,7 @@ class A2C(ActorCritic, stable_baselines3.A2C):
         return {"policy": self.policy, "distance": self.loss_function, "normalize": self.normalize_advantage}
 
     @staticmethod
-    def _build_loss(policy: ActorCriticPolicy, distance: str, normalize: bool) -> A2CLoss:  # type: ignore[override]
+    def _build_loss(policy: ActorCriticPolicy, distance: Any, normalize: bool) -> A2CLoss:  # type: ignore[override]
         view = PolicyView(policy)
         return A2CLoss(view, view, loss_critic_type=distance, normalize_advantage=normalize)
 

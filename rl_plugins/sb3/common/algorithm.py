@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchrl.objectives import LossModule
 
+from rl_plugins._plain import plain_scalars
 from rl_plugins._stock import is_untouched
 from rl_plugins.learner import Learner, UpdateResult
 from rl_plugins.learner.batch import Batch, as_tensordict
@@ -27,7 +28,6 @@ from rl_plugins.modules import Agent
 from rl_plugins.sb3.common import drop_in, files, masks
 from rl_plugins.sb3.common import spaces as tidy
 from rl_plugins.sb3.common.acting import Actor, Choice
-from rl_plugins.sb3.common.arguments import plain
 from rl_plugins.sb3.common.checks import VecCheckFinite, check_action_space, check_before_learning
 from rl_plugins.sb3.common.export import ExportedPolicy, exported
 from rl_plugins.sb3.common.interruption import Interruption
@@ -192,7 +192,9 @@ class Algorithm(BaseAlgorithm):
         resets, normalizer = reset_num_timesteps or self._last_obs is None, self._vec_normalize_env
         self._normalizes_observations = bool(normalizer and normalizer.norm_obs)
         check_before_learning(self.policy, normalizer, self._mask_key)
-        result = super()._setup_learn(plain(total_timesteps), callback, reset_num_timesteps, *args, **kwargs)
+        result = super()._setup_learn(
+            plain_scalars(total_timesteps), callback, reset_num_timesteps, *args, **kwargs
+        )
         checked = self._checked_env = self._checked(self.env)
         self._masks_from_env = checked.has_masks
         if resets:

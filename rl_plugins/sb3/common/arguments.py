@@ -3,17 +3,9 @@
 import inspect
 from typing import Any
 
-import numpy as np
 from stable_baselines3.common.policies import BasePolicy
 
-
-def plain(value: Any) -> Any:
-    """A copy with Python's scalars for NumPy's, which a saved optimizer could not be loaded with."""
-    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not value.ndim):
-        return value.item()
-    if type(value) is dict:
-        return {key: plain(part) for key, part in value.items()}
-    return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
+from rl_plugins._plain import plain_scalars
 
 
 def split_arguments(owner: type, variables: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -26,7 +18,7 @@ def split_arguments(owner: type, variables: dict[str, Any]) -> tuple[dict[str, A
 
 def pass_on(owner: type, variables: dict[str, Any]) -> dict[str, Any]:
     """Make attributes of the constructor's own public arguments, and return those for its bases."""
-    own, inherited = map(plain, split_arguments(owner, variables))
+    own, inherited = map(plain_scalars, split_arguments(owner, variables))
     for name, value in own.items():
         if not name.startswith("_"):
             setattr(variables["self"], name, value)

@@ -8,10 +8,14 @@ from typing import Any
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 
+from rl_plugins._plain import plain_scalars
 from rl_plugins.sb3.common import files
 from rl_plugins.sb3.common import spaces as tidy
-from rl_plugins.sb3.common.arguments import plain
-from rl_plugins.sb3.common.replay_buffers import IndexedDictReplayBuffer, IndexedReplayBuffer
+from rl_plugins.sb3.common.replay_buffers import (
+    IndexedDictReplayBuffer,
+    IndexedNStepReplayBuffer,
+    IndexedReplayBuffer,
+)
 
 _ALIAS = "_policy_alias"
 
@@ -22,7 +26,11 @@ def loading(
 ) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
     """Around SB3's ``load``: gives the checked file, and the ``custom_objects`` and settings to pass on."""
     with files.reading(path, "zip", files.MODEL) as file:
-        settings, given, objects = files.saved_settings(file, kind._name), plain(given), plain(objects)
+        settings, given, objects = (
+            files.saved_settings(file, kind._name),
+            plain_scalars(given),
+            plain_scalars(objects),
+        )
         files.check_names(kind, given, settings)
         if "policy_kwargs" in given:  # SB3 compares with its own additions, which it makes to a copy here
             used = files.opened(settings, objects, "policy_kwargs")["policy_kwargs"]
@@ -57,7 +65,8 @@ def restore_policy_class(model: Any) -> None:
 
 
 def _stock_policies(model: Any) -> dict[Any, Any]:
-    return next(x for x in type(model).__mro__ if _is_from("stable_baselines3", x)).policy_aliases
+    stock: Any = next(x for x in type(model).__mro__ if _is_from("stable_baselines3", x))
+    return stock.policy_aliases
 
 
 def _uses_additions(model: Any, stock: type) -> bool:
@@ -76,14 +85,16 @@ def _is_from(package: str, kind: type) -> bool:
 
 def buffer_for_saving(buffer: Any) -> Any:
     """``buffer`` or, if one of SB3's would sample the same, one of those on the same arrays."""
-    kinds: dict[Any, Any] = {
-        (IndexedReplayBuffer, False): ReplayBuffer,
-        (IndexedReplayBuffer, True): NStepReplayBuffer,
-        (IndexedDictReplayBuffer, False): DictReplayBuffer,
-    }
-    kind = kinds.get((type(buffer), getattr(buffer, "n_steps", 1) > 1))
-    if kind is None or buffer.priorities is not None or set(buffer.columns) != {"reward_observed"}:
+    if type(buffer) not in (IndexedReplayBuffer, IndexedNStepReplayBuffer, IndexedDictReplayBuffer):
         return buffer
+    is_dict, has_window = isinstance(buffer, DictReplayBuffer), buffer.n_steps > 1
+    if (
+        (is_dict and has_window)
+        or buffer.priorities is not None
+        or set(buffer.columns) != {"reward_observed"}
+    ):
+        return buffer
+    kind: Any = DictReplayBuffer if is_dict else NStepReplayBuffer if has_window else ReplayBuffer
     stock = kind.__new__(kind)
     vars(stock).update(buffer.__getstate__())
     return stock

@@ -109,7 +109,7 @@ def _kind(file: Any, is_archive: bool, start: int) -> str:
     if head.startswith(_PICKLE_START):
         return BUFFER
     if not _ZIP_START.startswith(head):
-        return "an unknown kind of file"
+        return "an unknown kind of file (it wasn't a zip-file or a pickle)"
     try:
         with zipfile.ZipFile(file) as archive:
             if (member := archive.testzip()) is not None:

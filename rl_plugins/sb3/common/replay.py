@@ -36,7 +36,12 @@ def adopted(
     if isinstance(buffer, NStepReplayBuffer) and model.n_steps == 1 and model.replay_buffer_class:
         window = (buffer.n_steps, buffer.gamma)
     if type(buffer) in (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer):
-        buffer = as_indexed(buffer)
+        if model.replay_buffer_class and window[0] != getattr(buffer, "n_steps", 1):
+            warnings.warn(
+                f"`n_steps={model.n_steps}` is used, though SB3 ignores it given a replay_buffer_class.",
+                stacklevel=2,
+            )
+        buffer = as_indexed(buffer, window[0])
     if isinstance(buffer, IndexedReplayBuffer):
         buffer.configure(*window, priorities and priorities[:2])
     elif priorities or needs_columns:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
@@ -220,9 +220,14 @@ class IndexedDictReplayBuffer(IndexedReplayBuffer, DictReplayBuffer):
     """For Dict observations."""
 
 
-def as_indexed(buffer: ReplayBuffer) -> IndexedReplayBuffer:
+class IndexedNStepReplayBuffer(IndexedReplayBuffer, NStepReplayBuffer):
+    """Where SB3 would have its own n-step buffer, for code that asks. It samples as the others do."""
+
+
+def as_indexed(buffer: ReplayBuffer, n_steps: int = 1) -> IndexedReplayBuffer:
     """One of SB3's own buffers as an indexed one, on the same arrays."""
-    kind = IndexedDictReplayBuffer if isinstance(buffer, DictReplayBuffer) else IndexedReplayBuffer
+    kind: type[IndexedReplayBuffer] = IndexedNStepReplayBuffer if n_steps > 1 else IndexedReplayBuffer
+    kind = IndexedDictReplayBuffer if isinstance(buffer, DictReplayBuffer) else kind
     indexed = kind.__new__(kind)
     indexed.__setstate__(vars(buffer))
     return indexed

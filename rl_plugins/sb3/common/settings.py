@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rl_plugins.sb3.common.arguments import plain
+from rl_plugins._plain import plain_scalars
 
 
 class Range(NamedTuple):
@@ -61,7 +61,7 @@ class _Setting:
 
     def checked(self, value: Any) -> Any:
         """Schedules, and settings left at None, are not judged."""
-        value = plain(value)
+        value = plain_scalars(value)
         try:
             if self.allowed is None or value is None or callable(value) or self.allowed.holds(value):
                 return value

@@ -91,7 +91,7 @@ class OptionCritic(OptionCollection):
 
     @staticmethod
     def _build_loss(  # type: ignore[override]
-        network: Any, target: Any, inputs: Any, outputs: Any, state_value: str
+        network: Any, target: Any, inputs: Any, outputs: Any, state_value: Any
     ) -> OptionCriticLoss:
         loss = OptionCriticLoss(LiveNetwork(network, inputs, outputs, target), state_value=state_value)
         loss.make_value_estimator(ValueEstimators.TDLambda)

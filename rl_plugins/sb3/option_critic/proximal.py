@@ -112,7 +112,7 @@ class ProximalOptionCritic(Proximal, OptionCollection):
         memory = [stored["memory"]] if "memory" in stored else []
         _, _, policies, *scale = self.policy.network(observations, *memory)
         policies, sizes = mask_logits(policies, stored.get("action_masks")), self.policy.action_sizes
-        return [option_policy(policies, stored["options"], *scale or [None], sizes=sizes)]
+        return [option_policy(policies, stored["options"], scale[0] if scale else None, sizes)]
 
     def _record_diagnostics(self) -> None:
         super()._record_diagnostics()
