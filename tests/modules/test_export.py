@@ -46,6 +46,12 @@ def options(spec, n_actions, *first, **settings):
     return modules.OptionCriticActor(TensorDictSequential(*first, network), spec, action_mask_key=mask)
 
 
+def rewards():
+    model = modules.RewardModel(3, 5, capacity=16, fit_interval=None)
+    model.gp.observe(torch.randn(9, 8), torch.randn(9))
+    return model
+
+
 MASKED = {"action_mask_key": "action_mask"}
 ACTORS = {
     "options": lambda: options(specs.MultiOneHot([2, 3]), [2, 3]),
@@ -64,6 +70,9 @@ ACTORS = {
             QValueActor(modules.q_network(3, 5, noisy=True), action_space="one_hot", **MASKED)
         ),
         modules.ExponentialEGreedy(specs.OneHot(5), **MASKED),
+    ),
+    "safe": lambda: after(
+        ensemble(copies=3), modules.SafeAction(specs.Categorical(5), rewards(), 0.0, **MASKED)
     ),
     "latent": lambda: modules.TaskLatent(modules.GaussianContextEncoder(5, 2, [4]), sample=False),
 }

@@ -175,6 +175,15 @@ def test_the_looping_backend_traces_as_one_graph(kind):
     assert_close(found, errors(make_loss(None), recomputed(memory, batch)[0][rows]))
 
 
+def test_a_module_that_compiles_itself_still_runs_after_a_failed_trace():
+    memory, make_loss, batch = collected("OptionCriticLoss", GRUModule, recurrent_backend="scan")
+    loss = make_loss(memory)
+    learner = Learner(loss, torch.optim.SGD(loss.parameters(), 0.0), compile="trace")
+    with pytest.warns(UserWarning, match="Running updates eagerly"):
+        first, *others = (learner.update(batch.clone()).loss for _ in range(3))
+    assert others == [first] * 2
+
+
 def test_a_value_head_shares_the_actors_memory():
     memory, make_loss, batch = collected("A2CLoss", LSTMModule)
     both = make_loss(memory)

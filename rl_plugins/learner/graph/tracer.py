@@ -28,7 +28,13 @@ def trace(
     Any other tensor that it reads is appended to ``known``, so that no tensor is frozen into the graph.
     """
     tracer = _Tracer(known, rewrites)
-    with internals.torchrl_as_under_dynamo(), _TraceableCalls(), tracer:
+    # Dynamo would give up for good on any function that it met under the tracer.
+    with (
+        torch.compiler.set_stance("force_eager"),
+        internals.torchrl_as_under_dynamo(),
+        _TraceableCalls(),
+        tracer,
+    ):
         outputs = function()
     graph = tracer.graph
     graph.output([tracer.node_of(tensor) for tensor in outputs])
