@@ -1,7 +1,7 @@
 """What both forms of Option-Critic share: the heads, the returns and the termination gradient."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple
 
 import torch
@@ -48,7 +48,7 @@ class OptionLoss(TemporalDifferenceLoss):
         loc: NestedKey = "loc"
         scale: NestedKey = "scale"
         action: NestedKey = "action"
-        action_mask: NestedKey | None = None
+        action_mask: NestedKey | None = field(default=None, kw_only=True)
         option: NestedKey = "option"
         previous_option: NestedKey = "previous_option"
         switched: NestedKey = "option_switched"

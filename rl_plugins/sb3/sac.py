@@ -84,6 +84,8 @@ class SAC(OffPolicy, stable_baselines3.SAC):
     mean_penalty: float = setting(WEIGHT)
     log_std_penalty: float = setting(WEIGHT)
     pre_tanh_penalty: float = setting(WEIGHT)
+    # For code that reads these of any off-policy model. SAC samples uniformly.
+    prioritized, prioritized_beta = property(lambda _: False), property(lambda _: 1.0)
 
     def __init__(
         self,

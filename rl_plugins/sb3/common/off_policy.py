@@ -220,13 +220,18 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
         self,
         env: VecEnv,
         callback: BaseCallback,
-        train_freq: TrainFreq,
-        replay_buffer: ReplayBuffer,
+        train_freq: TrainFreq | None = None,
+        replay_buffer: ReplayBuffer | None = None,
         action_noise: Any = None,
         learning_starts: int = 0,
         log_interval: int | None = None,
     ) -> RolloutReturn:
-        """As in SB3, with its local names, but the step on which a callback stops training is kept."""
+        """As in SB3, with its local names, but the step on which a callback stops training is kept.
+
+        ``train_freq`` and ``replay_buffer`` are the model's by default.
+        """
+        train_freq = train_freq or self.train_freq
+        replay_buffer = self._own_buffer() if replay_buffer is None else replay_buffer
         self.policy.set_training_mode(False)
         num_collected_steps = num_collected_episodes = 0
         if self.use_sde:

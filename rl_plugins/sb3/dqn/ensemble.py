@@ -49,9 +49,10 @@ class EnsembleDQN(DQN):
         self._pass_on_rule()
         return self.policy.agent
 
-    def _predict(self, *arguments: Any) -> tuple[np.ndarray, Any]:
+    def predict(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, Any]:
+        """As ``DQN.predict``, by the rule that ``act`` names. The ``state`` is the episode's member."""
         self._pass_on_rule()
-        return super()._predict(*arguments)
+        return super().predict(*args, **kwargs)
 
     def _pass_on_rule(self) -> None:
         """Not as each is assigned, since ``act`` and ``kappa`` are only valid together."""
