@@ -35,4 +35,5 @@ def require_end_flags(steps: Tensor, ended: Tensor, lost: Tensor) -> None:
     elif lost.any():
         raise ValueError(f"An n-step transition stops early, but is not terminated or truncated. {_ADVICE}")
     elif steps.amax() == 2 and not (ended & (steps == 2)).any():  # the only short windows are single steps
-        warnings.warn(f"Two-step transitions do not show whose end flags they hold. {_ADVICE}", stacklevel=2)
+        problem = "Two-step transitions do not show whose end flags they hold"
+        warnings.warn(f"{problem}. {_ADVICE} If you already do, ignore this.", stacklevel=2)

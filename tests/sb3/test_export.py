@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import onnxruntime
 import pytest
+import stable_baselines3
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
@@ -140,3 +141,14 @@ def test_the_module_is_a_copy_and_needs_the_normalization_that_the_model_trained
         module(torch.randn(5, 6), *inputs[1:])
     with pytest.raises(ValueError, match="VecNormalize outside"):
         tiny(sb3.PPO, VecFrameStack(VecNormalize(counters(sb3.PPO)), 2)).export()
+
+
+def test_statistics_are_found_under_another_normalizer_and_missed_in_a_file_of_sb3s(tmp_path):
+    inner = VecNormalize(counters(sb3.SAC), norm_reward=False)
+    model = stable_baselines3.A2C("MlpPolicy", VecNormalize(inner, norm_obs=False)).learn(10)
+    model.save(tmp_path / "model")
+    raw, inputs = np.float32([[1, 2, 3]]), ((), torch.ones(1, dtype=torch.bool))
+    found = sb3.A2C.load(tmp_path / "model", model.env).export()(torch.tensor(raw), *inputs)[0]
+    np.testing.assert_allclose(found, model.predict(inner.normalize_obs(raw), deterministic=True)[0], 1e-4)
+    with pytest.warns(UserWarning, match="does not say"):
+        sb3.A2C.load(tmp_path / "model").export()

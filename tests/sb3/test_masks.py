@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import configure
@@ -129,6 +130,51 @@ def test_in_subprocesses_masks_are_obeyed_and_a_lost_final_one_is_named():
     env.close()
 
 
+def test_a_reused_final_mask_from_a_subprocess_is_named():
+    class Telling(Strict):
+        def step(self, action):
+            return *super().step(action)[:4], {"action_mask": self.mask}
+
+    options = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
+    env = make_vec_env(partial(Telling, spaces.Discrete(20)), 1, **options)
+    with pytest.warns(UserWarning, match="reuses its mask array"):
+        tiny(sb3.DQN, env).learn(36)
+    env.close()
+
+
+def test_a_resumed_pearl_stores_true_masks_and_names_a_change_of_masking():
+    model = masked(sb3.PEARL).learn(4)
+    for _ in range(6):
+        model.learn(8, reset_num_timesteps=False)
+    steps = model.replay_buffer.state_dict()["transitions"]["transitions"]
+    following, going_on = steps["next"], ~steps["next"]["terminated"].flatten()
+    assert (
+        torch.equal(steps["action_mask"], steps["observation"].bool()) and following["done"][going_on].any()
+    )
+    assert torch.equal(following["action_mask"][going_on], following["observation"].bool()[going_on])
+    model.use_masking = False
+    with pytest.raises(ValueError, match="use_masking"):
+        model.learn(8, reset_num_timesteps=False)
+
+
+def test_a_key_must_forbid_what_the_method_does():
+    env = Strict(as_key=True)
+    env.action_masks = lambda: env.mask
+    model = tiny(sb3.A2C, env, "MultiInputPolicy", action_mask_key="legal").learn(16)
+    env.action_masks = lambda: np.arange(4) == env.mask.argmax()
+    with pytest.raises(ValueError, match="'legal' allows an action"):
+        model.learn(40)
+
+
+def test_masks_of_several_parts_as_gymnasium_writes_them_and_in_shapes_that_only_add_up():
+    model = masked(sb3.A2C, space=spaces.MultiDiscrete([3, 2]))
+    assert model.predict(np.ones(5), action_masks=([0, 0, 1], [1, 0]))[0].tolist() == [2, 0]
+    model = masked(sb3.A2C, space=spaces.MultiBinary(2))
+    for shape in ((2, 2), (4, 2)):
+        with pytest.raises(ValueError, match="needs 4 entries"):
+            model.predict(np.ones((2, 4)), action_masks=np.ones(shape))
+
+
 def test_the_callback_evaluates_under_masks_and_a_forgotten_mask_is_named():
     callback = sb3.MaskedEvalCallback(make_vec_env(Strict, 3), eval_freq=4, verbose=0)
     with warnings.catch_warnings():
@@ -154,7 +200,12 @@ def test_masking_can_be_turned_off_and_predict_still_takes_masks(algorithm):
 
 def test_masks_reach_a_users_subclasses_or_say_why_not():
     class OwnPolicy(ActorCriticPolicy):
-        pass
+        def _predict(self, observation, deterministic=False):
+            return (self.get_distribution(observation).distribution.probs > 0).sum(-1)
+
+    class OwnBuffer(RolloutBuffer):
+        def get(self, batch_size=None):
+            return super().get(batch_size)
 
     class OwnPredict(sb3.DQN):
         def predict(self, observation, state=None, episode_start=None, deterministic=False):
@@ -164,7 +215,11 @@ def test_masks_reach_a_users_subclasses_or_say_why_not():
         def train(self):
             pass
 
-    masked(sb3.PPO, policy=OwnPolicy).learn(32)
+    model, mask = masked(sb3.PPO, policy=OwnPolicy).learn(32), torch.tensor([[True, False, True, False]])
+    assert model.predict(np.ones(4), action_masks=mask)[0] == 2
+    assert model.export()(torch.ones(1, 4), (), mask[:, 0], mask)[0] == 2
+    with pytest.warns(UserWarning, match=r"OwnBuffer.get\(\) is not called"):
+        masked(sb3.A2C, rollout_buffer_class=OwnBuffer).learn(8)
     OwnPredict("MlpPolicy", Strict(), learning_starts=4, buffer_size=50).learn(32)
     with pytest.warns(UserWarning, match="without the action_masks"):
         OwnTrain("MlpPolicy", Strict()).learn(10)

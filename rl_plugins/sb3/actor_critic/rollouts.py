@@ -69,6 +69,10 @@ class ActorCritic(OnPolicy):
         return policy.agent if isinstance(policy, MlpLstmPolicy) else PolicyAgent(policy, COLUMNS, policy)
 
     def _start_rollout(self, buffer: Any, n_steps: int) -> None:
+        if type(self.policy).__module__.startswith("sb3_contrib."):
+            raise TypeError(
+                "sb3-contrib's policies need its own classes. Here, use 'MlpLstmPolicy' and its kin."
+            )
         if self._columns_unread and not is_library_code(type(self).train):
             warnings.warn(
                 f"{type(self).__name__}.train() scores actions without the {' and '.join(self._columns)} "
@@ -77,6 +81,11 @@ class ActorCritic(OnPolicy):
             )
         kept = {"action_masks": self._masks_from_env, "memory": isinstance(self.policy, MlpLstmPolicy)}
         self._columns, self._columns_unread = {name: [] for name, is_kept in kept.items() if is_kept}, False
+        if self._columns and not is_library_code(buffer.get):
+            warnings.warn(
+                f"{type(buffer).__name__}.get() is not called: it would leave out {list(self._columns)}.",
+                stacklevel=2,
+            )
         buffer.reset()
 
     def _loss_coefficients(self) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """One step of an agent during ``learn``: from arrays to arrays, as Python or as a graph."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,10 +10,11 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rl_plugins._stock import is_library_code
 from rl_plugins.learner.graph.cache import Mode, Pack, TracedPass, checked_mode
 from rl_plugins.modules import Agent, Decision
 from rl_plugins.sb3.common.masks import masking
-from rl_plugins.sb3.common.policy import State
+from rl_plugins.sb3.common.policy import AgentPolicy, State
 from rl_plugins.sb3.common.tensors import as_tensor
 
 
@@ -43,6 +45,18 @@ class PolicyAgent(Agent):
         found = self.forward(observation, deterministic=True) if deterministic else self.forward(observation)
         action, *columns = found if self.column_keys else [found]
         return Decision(action, state, dict(zip(self.column_keys, columns, strict=True)))
+
+
+def predicting_agent(policy: Any, usual: Agent, has_mask: bool) -> Agent:
+    """``usual``, unless a user has overridden the ``_predict`` of one of SB3's policies."""
+    if isinstance(policy, AgentPolicy) or is_library_code(policy._predict):
+        return usual
+    if has_mask and not hasattr(policy, "action_net"):
+        warnings.warn(
+            f"{type(policy).__name__}._predict takes no action mask, and is not used.", stacklevel=2
+        )
+        return usual
+    return PolicyAgent(policy._predict, masked=policy)
 
 
 class Actor:

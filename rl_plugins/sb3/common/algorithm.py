@@ -27,11 +27,11 @@ from rl_plugins.learner.graph.cache import Mode, checked_mode
 from rl_plugins.modules import Agent
 from rl_plugins.sb3.common import drop_in, files, masks
 from rl_plugins.sb3.common import spaces as tidy
-from rl_plugins.sb3.common.acting import Actor, Choice
+from rl_plugins.sb3.common.acting import Actor, Choice, predicting_agent
 from rl_plugins.sb3.common.checks import VecCheckFinite, check_action_space, check_before_learning
 from rl_plugins.sb3.common.export import ExportedPolicy, exported
 from rl_plugins.sb3.common.interruption import Interruption
-from rl_plugins.sb3.common.normalization import original_observation, with_finals
+from rl_plugins.sb3.common.normalization import observation_normalizers, original_observation, with_finals
 from rl_plugins.sb3.common.policy import AgentPolicy, Observation, State, predict
 from rl_plugins.sb3.common.settings import POSITIVE, UNIT, WEIGHT, WHOLE_FROM_0, check_settings, setting
 from rl_plugins.sb3.common.training import Training
@@ -107,7 +107,7 @@ class Algorithm(BaseAlgorithm):
 
     def _exported_agent(self, raw_observation: Any) -> Agent:
         """What acts in ``export``, for an agent that also reads what ``VecNormalize`` was given."""
-        return self._agent()
+        return predicting_agent(self.policy, self._agent(), self._expects_masks)
 
     def _policy_arguments(self) -> dict[str, Any]:
         """What the policy takes beside ``policy_kwargs``."""
@@ -135,7 +135,7 @@ class Algorithm(BaseAlgorithm):
 
     def _check_options(self) -> dict[str, Any]:
         """Arguments of ``VecCheckFinite``."""
-        return {"reads_masks": self._asks_env_for_masks}
+        return {"reads_masks": self.use_masking, "mask_key": self._mask_key}
 
     # Setting up
 
@@ -153,8 +153,8 @@ class Algorithm(BaseAlgorithm):
             raise ValueError(f"Pass action_mask_key to {type(self).__name__} itself, not in policy_kwargs.")
 
     @property
-    def _asks_env_for_masks(self) -> bool:
-        return self.use_masking and self.action_mask_key is None
+    def _expects_masks(self) -> bool:
+        return self._masks_from_env and self.use_masking
 
     @property
     def _mask_key(self) -> str | None:
@@ -190,7 +190,7 @@ class Algorithm(BaseAlgorithm):
         **kwargs: Any,
     ) -> Any:
         resets, normalizer = reset_num_timesteps or self._last_obs is None, self._vec_normalize_env
-        self._normalizes_observations = bool(normalizer and normalizer.norm_obs)
+        self._normalizes_observations = bool(observation_normalizers(self.env))
         check_before_learning(self.policy, normalizer, self._mask_key)
         result = super()._setup_learn(
             plain_scalars(total_timesteps), callback, reset_num_timesteps, *args, **kwargs
@@ -228,7 +228,7 @@ class Algorithm(BaseAlgorithm):
         """
         if action_masks is None and self._mask_source is not None:
             action_masks = masks.read_masks(self._mask_source)
-        if action_masks is None and self._masks_from_env:
+        if action_masks is None and self._expects_masks:
             warnings.warn(masks.FORGOTTEN, stacklevel=2)
         seen = self._tidy(observation)
         actions, state = self._predict(seen, state, episode_start, deterministic, action_masks)
@@ -240,7 +240,7 @@ class Algorithm(BaseAlgorithm):
     def masks_from(self, env: Any) -> Iterator[None]:
         """Within this, ``predict`` asks ``env`` for its ``action_masks()``, if it has that."""
         previous = self._mask_source
-        self._mask_source = env if self._asks_env_for_masks and masks.offers_masks(env) else None
+        self._mask_source = env if self.use_masking and masks.offers_masks(env) else None
         try:
             yield
         finally:
@@ -271,9 +271,8 @@ class Algorithm(BaseAlgorithm):
     ) -> tuple[np.ndarray, State | None]:
         if action_masks is None:
             return self.policy.predict(observation, state, episode_start, deterministic)
-        return predict(
-            self.policy, self._agent(), observation, state, episode_start, deterministic, action_masks
-        )
+        agent = predicting_agent(self.policy, self._agent(), has_mask=True)
+        return predict(self.policy, agent, observation, state, episode_start, deterministic, action_masks)
 
     def _action_mask(self, observation: Any) -> Tensor | None:
         """The valid actions, if the observation says."""

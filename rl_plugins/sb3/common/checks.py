@@ -76,7 +76,7 @@ class VecCheckFinite(VecTrueSteps):
         padding: tuple[str | None, str | None] = (None, None),
         reads_terminal: bool = False,
         fills_rewards: bool = False,
-        **options: bool,
+        **options: Any,
     ) -> None:
         super().__init__(venv, **options)
         self.policy = policy

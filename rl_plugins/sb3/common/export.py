@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from rl_plugins.sb3.common.acting import forget_last_pass
 from rl_plugins.sb3.common.masks import mask_size
+from rl_plugins.sb3.common.normalization import observation_normalizers
 from rl_plugins.sb3.common.spaces import module_name, parts_of
 
 _EXAMPLE_BATCH = 2  # torch.export takes a size of 1 to be fixed
@@ -39,7 +41,7 @@ class ExportedPolicy(nn.Module):
             x for x in vars(model).values() if isinstance(x, nn.Module) and x not in owned
         )
         self.env_spaces = model._original_spaces or (model.observation_space, model.action_space)
-        self.takes_masks, self._make_agent = model._masks_from_env, model._exported_agent
+        self.takes_masks, self._make_agent = model._expects_masks, model._exported_agent
         self.state_names = tuple(self._make_agent(None).state_layout())
         self._statistics = _statistics(normalizer, model.observation_space)
         self.requires_grad_(False).eval()
@@ -116,13 +118,8 @@ class ExportedPolicy(nn.Module):
         return (seen, state, *flags), sizes
 
 
-def exported(model: Any, normalizer: Any) -> ExportedPolicy:
-    if isinstance(normalizer, str | os.PathLike):
-        normalizer = pickle.loads(Path(normalizer).read_bytes())
-    if (normalizer := normalizer or model.get_vec_normalize_env()) is None and model._normalizes_observations:
-        raise ValueError("This model trained on normalized observations: pass its VecNormalize to export().")
-    if not isinstance(normalizer, VecNormalize | None):
-        raise TypeError(f"vec_normalize must be a VecNormalize, not a {type(normalizer).__name__}.")
+def exported(model: Any, given: Any) -> ExportedPolicy:
+    normalizer = _normalizer(model, given)
     unused = {"env", "replay_buffer", "rollout_buffer", "_vec_normalize_env", "_logger"}
     own = object.__new__(type(model))
     kept = {name: value for name, value in model.__getstate__().items() if name not in unused}
@@ -132,6 +129,31 @@ def exported(model: Any, normalizer: Any) -> ExportedPolicy:
         module.cpu()
     own.device = torch.device("cpu")
     return ExportedPolicy(own, normalizer)
+
+
+def _normalizer(model: Any, given: Any) -> VecNormalize | None:
+    if isinstance(given, str | os.PathLike):
+        given = pickle.loads(Path(given).read_bytes())
+    if not isinstance(given, VecNormalize | None):
+        raise TypeError(f"vec_normalize must be a VecNormalize, not a {type(given).__name__}.")
+    found = observation_normalizers(model.env) if given is None else observation_normalizers(given) or [given]
+    if len(found) > 1:
+        raise ValueError("Observations pass through more than one VecNormalize; an export holds only one.")
+    if found:
+        return found[0]
+    if model._normalizes_observations:
+        raise ValueError("This model trained on normalized observations: pass its VecNormalize to export().")
+    if (
+        model.env is None
+        and "_normalizes_observations" not in vars(model)
+        and model._last_original_obs is not None
+    ):
+        warnings.warn(
+            "This model's file does not say whether it trained on normalized observations. If it did, pass "
+            "its VecNormalize to export().",
+            stacklevel=4,
+        )
+    return None
 
 
 def _statistics(normalizer: VecNormalize | None, space: Any) -> dict[str | None, tuple[Any, Any, float]]:

@@ -49,12 +49,20 @@ def valid_mask(mask: Any, space: spaces.Space) -> Tensor:
 
 def as_mask(given: Any, space: spaces.Space, n: int) -> Tensor:
     """A user's masks for ``n`` observations, or one for all of them, as ``[n, size]``."""
-    array, size = np.asarray(given), mask_size(space)
-    if array.size not in (size, n * size):
+    array, size = np.asarray(_joined(given)), mask_size(space)
+    has_rows = n > 1 and array.ndim > 1 and len(array) > 1
+    if array.size not in (size, n * size) or (has_rows and (len(array), array.size) != (n, n * size)):
         raise ValueError(f"For {space}, each of {n} action masks needs {size} entries; got {array.shape}.")
     if array.dtype != bool and not ((array == 0) | (array == 1)).all():
         raise ValueError(f"An action mask holds 1 for a valid action and 0 for the others, got {array}.")
     return valid_mask(np.resize(array.astype(bool), (n, size)), space)
+
+
+def _joined(given: Any) -> Any:
+    """Gymnasium gives the mask of a MultiDiscrete as a tuple of its parts' masks."""
+    if isinstance(given, tuple):
+        return np.concatenate([np.ravel(part) for part in given])
+    return list(map(_joined, given)) if isinstance(given, list) else given
 
 
 def check_mask_key(observations: spaces.Space, actions: spaces.Space, key: str | None) -> None:
@@ -101,7 +109,12 @@ def offers_masks(env: Any) -> bool:
 
 
 def read_masks(env: Any) -> Any:
-    return env.env_method(METHOD) if isinstance(env, VecEnv) else env.get_wrapper_attr(METHOD)()
+    try:
+        return env.env_method(METHOD) if isinstance(env, VecEnv) else env.get_wrapper_attr(METHOD)()
+    except EOFError as error:
+        raise RuntimeError(
+            "A worker died on being asked for action_masks(). If that is no method, pass use_masking=False."
+        ) from error
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecEnvWrapper, VecNormalize
 
 from rl_plugins.sb3.common.rollout_buffers import write_at
 
@@ -30,6 +30,13 @@ def store_as_floats(buffer: RolloutBuffer, normalizer: VecNormalize) -> None:
 
 def _as_floats(space: spaces.Space) -> spaces.Space:
     return space if np.dtype(space.dtype).kind == "f" else spaces.Box(-np.inf, np.inf, space.shape)
+
+
+def observation_normalizers(env: Any) -> list[VecNormalize]:
+    """Those of an environment's wrappers that normalize observations."""
+    if not isinstance(env, VecEnvWrapper):
+        return []
+    return [env] * (isinstance(env, VecNormalize) and env.norm_obs) + observation_normalizers(env.venv)  # type: ignore[list-item]
 
 
 def original_observation(normalizer: VecNormalize | None, latest: Any) -> Any:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, unwrap_vec_normalize
 from torch import Tensor
 
@@ -23,16 +24,24 @@ class VecTrueSteps(VecEnvWrapper):
 
     Args:
         reads_masks: whether to use the environments' ``action_masks()``, if they have it.
+        mask_key: the part of the observation that is used in its place.
         stores_originals: whether data is stored as ``VecNormalize`` got it, to be normalized when sampled.
     """
 
-    def __init__(self, venv: VecEnv, reads_masks: bool = False, stores_originals: bool = False) -> None:
+    def __init__(
+        self,
+        venv: VecEnv,
+        reads_masks: bool = False,
+        mask_key: str | None = None,
+        stores_originals: bool = False,
+    ) -> None:
         super().__init__(venv)
         layers = [venv]
         while isinstance(layers[-1], VecEnvWrapper):
             layers.append(layers[-1].venv)
         self.normalizer = unwrap_vec_normalize(venv)
-        self.has_masks = reads_masks and masks.offers_masks(venv)
+        is_offered = reads_masks and masks.offers_masks(venv)
+        self.has_masks, self._mask_key = is_offered and mask_key is None, mask_key if is_offered else None
         self._in_process = layers[-1] if isinstance(layers[-1], DummyVecEnv) else None
         self._copies = not all(map(is_library_code, layers))
         self._is_tidied = tidy_wrapper(venv) is not None  # which makes new arrays, and knows them by identity
@@ -40,7 +49,8 @@ class VecTrueSteps(VecEnvWrapper):
         self._final_masks: dict[int, Any] = {}
         self._summaries: dict[int, Any] = {}
         self._previous: Any = None
-        self._n_suspicious = 0
+        self._previous_masks: Any = None
+        self._n_suspicious: dict[str, int] = {}
 
     def reset(self) -> Any:
         return self.after_reset(self.venv.reset())
@@ -48,6 +58,8 @@ class VecTrueSteps(VecEnvWrapper):
     def after_reset(self, observation: Any) -> Any:
         if self._compares:
             require_outermost(self.normalizer, observation)
+        if self._mask_key is not None:
+            self._require_same_masks(observation)
         self._previous = deepcopy(observation) if self._copies and not self._is_tidied else observation
         return self._previous
 
@@ -90,26 +102,37 @@ class VecTrueSteps(VecEnvWrapper):
             rewards, dones, infos = np.array(rewards), np.array(dones), [dict(info) for info in infos]
         if self._compares:
             require_outermost(self.normalizer, observation, rewards)
+        if self._mask_key is not None:
+            self._require_same_masks(observation)
         for index, info in enumerate(infos):
             if FINAL in info and not dones[index]:  # left over from an earlier episode
                 del info[FINAL]
                 info.pop("episode", None)
-            elif FINAL in info and self._in_process is None and info.get("TimeLimit.truncated"):
-                self._note_end(index, info[FINAL], observation)
+            elif FINAL in info and info.get("TimeLimit.truncated"):
+                self._note_end("observation", info[FINAL], observation, self._previous, index)
         self._previous = observation
         return observation, rewards, dones, infos
 
-    def _note_end(self, index: int, final: Any, observation: Any) -> None:
-        """In another process, a reset that overwrites the final observation can only be noticed."""
-        if self._previous is None:
+    def _note_end(self, what: str, final: Any, latest: Any, previous: Any, index: int) -> None:
+        """In another process, a reset that overwrites an episode's last array can only be noticed."""
+        if self._in_process is not None or previous is None:
             return
-        is_suspicious = _is_row(final, observation, index) and not _is_row(final, self._previous, index)
-        self._n_suspicious = self._n_suspicious + 1 if is_suspicious else 0
-        if self._n_suspicious == _SUSPICIOUS_ENDS:
+        is_suspicious = _is_row(final, latest, index) and not _is_row(final, previous, index)
+        self._n_suspicious[what] = self._n_suspicious.get(what, 0) + 1 if is_suspicious else 0
+        if self._n_suspicious[what] == _SUSPICIOUS_ENDS:
             warnings.warn(
-                "Each episode's final observation equals the next one's first. If the environment reuses its "
-                "observation array, reset() has overwritten it: return a copy from step().",
+                f"Each episode's final {what} equals the next one's first. If the environment reuses its "
+                f"{what} array, reset() has overwritten it: return a copy from step().",
                 stacklevel=2,
+            )
+
+    def _require_same_masks(self, observation: Any) -> None:
+        """The mask in the observation is the one that is used."""
+        allowed = masks.as_mask(masks.read_masks(self.venv), self.action_space, self.num_envs).numpy()
+        if ((observation[self._mask_key] != 0) & ~allowed).any():
+            raise ValueError(
+                f"The observation's {self._mask_key!r} allows an action that action_masks() forbids. Have it "
+                "hold both masks, or pass use_masking=False to ignore action_masks()."
             )
 
     def action_masks(self) -> Tensor | None:
@@ -120,7 +143,8 @@ class VecTrueSteps(VecEnvWrapper):
 
     def next_masks(self, dones: np.ndarray, infos: Any) -> Tensor:
         """The actions that were allowed where the last step led, even if an episode ended there."""
-        found = np.array(masks.read_masks(self.venv)).reshape(self.num_envs, -1)
+        latest = masks.as_mask(masks.read_masks(self.venv), self.action_space, self.num_envs).numpy()
+        found, previous, self._previous_masks = latest.copy(), self._previous_masks, latest
         for index in np.flatnonzero(dones).tolist():
             final = self._final_masks.pop(index, infos[index].get("action_mask"))
             if not infos[index].get("TimeLimit.truncated", False):
@@ -128,11 +152,13 @@ class VecTrueSteps(VecEnvWrapper):
             elif final is None:
                 warnings.warn(
                     "At a time limit the environment was reset before action_masks() could be called, so "
-                    "that step's target allows every action. Put the mask in info['action_mask'] too.",
+                    "that step's target allows every action. Put a copy of the mask in info['action_mask'].",
                     stacklevel=2,
                 )
+            else:
+                self._note_end("mask", np.ravel(final) != 0, latest, previous, index)
             found[index] = np.ravel(final) if np.any(final) else 1
-        return masks.as_mask(found, self.action_space, self.num_envs)
+        return torch.from_numpy(found)
 
 
 def _is_row(single: Any, batch: Any, index: int) -> bool:

@@ -79,6 +79,26 @@ class TrialCollection(OffPolicy):
             self._last_obs = None
             self.env.set_options({"task": self.train_tasks[0]})  # for SB3's reset, in case one is required
 
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        result, checked = super()._setup_learn(*args, **kwargs), self._checked_env
+        if (trial := self._trial) is not None and checked is not None and trial.env.venv is self.env:
+            if trial.env.has_masks == checked.has_masks:
+                trial.env = checked
+            else:
+                self._end_trial()
+        if len(self.replay_buffer) and self._masks_from_env != self._buffer_has_masks():
+            raise ValueError(
+                f"The replay buffer was filled {'without' if self._masks_from_env else 'with'} the "
+                "environment's action_masks(), and PEARL cannot mix the two. Set use_masking as it was then, "
+                "or load the model without that buffer."
+            )
+        return result
+
+    def _buffer_has_masks(self) -> bool:
+        store = self.replay_buffer.transitions
+        first = np.flatnonzero(store.sizes)[:1]
+        return store.read(first, np.zeros((1, 1), int)).get("action_mask", None) is not None
+
     def _end_learn(self) -> None:
         self._flush()
         if not self._episode_num and self.num_timesteps > self.learning_starts:
