@@ -142,3 +142,18 @@ class Clock(Toy):
 
     def observe(self):
         return np.array([self.episode, self.t], np.float32)
+
+
+class Cue(gym.Env):
+    """Pays for repeating, at the third step, what it showed at the first."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (2,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.cue = 0, self.np_random.integers(2)
+        return np.float32([2 * self.cue - 1, 0]), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.float32([0, self.t == 2]), float(self.t == 3 and action == self.cue), self.t == 3, False, {}

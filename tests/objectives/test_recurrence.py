@@ -3,6 +3,7 @@
 from copy import deepcopy
 from functools import partial
 
+import gymnasium as gym
 import pytest
 import torch
 from gymnasium import spaces
@@ -25,7 +26,7 @@ from rl_plugins import modules, objectives
 from rl_plugins.data import NStep
 from rl_plugins.learner import Learner
 from tests.meta_support import discrete_sac_networks, sac_networks
-from tests.support import Toy
+from tests.support import Cue, Toy
 
 pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")
 
@@ -238,3 +239,26 @@ def test_sacs_copied_critics_may_have_a_memory_of_their_own_but_not_of_the_actio
     joined = TensorDictModule(lambda x, a: x + a[..., :1], ["observation", "action"], ["observation"])
     with pytest.raises(ValueError, match="reads the action"):
         sac(TensorDictSequential(joined, recurrent(GRUModule), critic))
+
+
+@pytest.mark.parametrize("kind", [GRUModule, LSTMModule])
+def test_options_learn_what_only_a_memory_can(kind):
+    def make_env():
+        return GymWrapper(gym.vector.SyncVectorEnv([Cue] * 16, autoreset_mode="SameStep"))
+
+    env = make_env()
+    network = TensorDictSequential(
+        kind(2, 8, in_key="observation", out_key="memory"),
+        modules.OptionCriticNetwork(8, 2, 2, hidden=[8], in_key="memory"),
+    )
+    actor, loss = (
+        modules.OptionCriticActor(network, env.action_spec),
+        objectives.OptionCriticLoss(network, delay_value=False),
+    )
+    learner = Learner(loss, torch.optim.Adam(loss.parameters(), 0.03))
+    collector = Collector(
+        env, actor, frames_per_batch=96, total_frames=96 * 40, auto_register_policy_transforms=True
+    )
+    for batch in collector:
+        learner.update(batch)
+    assert batch["next", "reward"][batch["next", "done"]].mean() > 0.9

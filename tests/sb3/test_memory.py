@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -19,7 +18,7 @@ from rl_plugins.learner.batch import FlatBatch
 from rl_plugins.modules.memory import Memory
 from rl_plugins.sb3.common.rollout_buffers import sequences
 from tests.sb3.runs import assert_same, counters, each, tiny, weights
-from tests.support import Toy
+from tests.support import Cue, Toy
 
 recurrent = each([sb3.PPO, sb3.A2C, sb3.OptionCritic, sb3.ProximalOptionCritic])
 
@@ -27,21 +26,6 @@ recurrent = each([sb3.PPO, sb3.A2C, sb3.OptionCritic, sb3.ProximalOptionCritic])
 def with_memory(algorithm, env=None, policy="MlpLstmPolicy", memory=None, **kwargs):
     policy_kwargs = {"net_arch": [8], "lstm_hidden_size": 8, **(memory or {})}
     return tiny(algorithm, env, policy, policy_kwargs=policy_kwargs, **kwargs)
-
-
-class Cue(gym.Env):
-    """Pays for repeating, at the third step, what it showed at the first."""
-
-    observation_space, action_space = spaces.Box(-1, 1, (2,)), spaces.Discrete(2)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.t, self.cue = 0, self.np_random.integers(2)
-        return np.float32([2 * self.cue - 1, 0]), {}
-
-    def step(self, action):
-        self.t += 1
-        return np.float32([0, self.t == 2]), float(self.t == 3 and action == self.cue), self.t == 3, False, {}
 
 
 @recurrent

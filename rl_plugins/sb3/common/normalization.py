@@ -36,7 +36,8 @@ def observation_normalizers(env: Any) -> list[VecNormalize]:
     """Those of an environment's wrappers that normalize observations."""
     if not isinstance(env, VecEnvWrapper):
         return []
-    return [env] * (isinstance(env, VecNormalize) and env.norm_obs) + observation_normalizers(env.venv)  # type: ignore[list-item]
+    inner = observation_normalizers(env.venv)
+    return [env, *inner] if isinstance(env, VecNormalize) and env.norm_obs else inner
 
 
 def original_observation(normalizer: VecNormalize | None, latest: Any) -> Any:
