@@ -1,5 +1,6 @@
 """A model's learner, kept in step with the model's live networks and settings."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter, is_
@@ -52,17 +53,18 @@ class Training:
     @contextmanager
     def updating(self, model: Any) -> Iterator[None]:
         """On a GPU, the losses of the updates within this are read together at its end."""
-        with model._timed("optimizing"):
+        start = time.perf_counter()
+        try:
             model.policy.set_training_mode(True)
             learner = model.learner
             model._update_learning_rate(learner.optimizer)
             self._waits = not model._can_run_ahead()
-            try:
-                yield
-                for loss in () if self._waits else learner.wait():
-                    _note_loss(model, loss)
-            finally:
-                self._waits = True
+            yield
+            for loss in () if self._waits else learner.wait():
+                _note_loss(model, loss)
+        finally:
+            self._waits = True
+            model._seconds["optimizing"] += time.perf_counter() - start
 
     def update(self, model: Any, batch: Batch) -> UpdateResult:
         learner = self.learner
