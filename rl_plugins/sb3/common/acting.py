@@ -78,15 +78,16 @@ class Actor:
         mask: Any,
     ) -> Choice:
         keys = self._keys
+        if not (mode or keys or state) and state is not None and mask is None:  # nothing to pack
+            no_flags: Any = None
+            with torch.no_grad():
+                action, _, columns = agent.act(_tensor(observation, device), (), no_flags, False, None)
+            return Choice(_array(action), (), columns)
         parts = [observation[key] for key in keys] if keys else [observation]
         if state is None:
             state, is_first = agent.initial_state(len(parts[0])), np.ones(len(parts[0]), bool)
         given = [*parts, *state, is_first] if state else parts
-        # Arrays are copied, since a features extractor may work in place on what is yet to be stored.
-        tensors = [
-            as_tensor(x.contiguous() if isinstance(x, Tensor) else np.array(x, order="C"), device)
-            for x in (given if mask is None else [*given, mask])
-        ]
+        tensors = [_tensor(x, device) for x in (given if mask is None else [*given, mask])]
         n_parts, n_state, has_mask = len(parts), len(state), mask is not None
 
         def act(inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Pack]:
@@ -114,6 +115,11 @@ class Actor:
         choice = self.traced(act, tensors, agent)
         forget_last_pass(module)
         return choice
+
+
+def _tensor(x: Any, device: torch.device) -> Tensor:
+    """Arrays are copied, since a features extractor may work in place on what is yet to be stored."""
+    return as_tensor(x.contiguous() if isinstance(x, Tensor) else np.array(x, order="C"), device)
 
 
 def _array(tensor: Tensor) -> np.ndarray:
