@@ -227,6 +227,7 @@ class TemporalDifferenceLoss(LossModule):
         keys, estimator = self.tensor_keys, self.value_estimator
         shape = next_value.shape[:-1]
         terminated = self._read_per_item(data, ("next", keys.terminated), shape).bool()
+        done = self._read_per_item(data, ("next", keys.done), shape)
         cut = (terminated if valid is None else terminated | ~valid).unsqueeze(-1).expand_as(reward)
         next_value = torch.where(cut, 0, next_value)  # a final state's value may be -inf or NaN
         discount = self._read_discount(data, shape)
@@ -235,7 +236,7 @@ class TemporalDifferenceLoss(LossModule):
             return reward + gamma * next_value
         if discount is not None:
             raise ValueError("The batch already holds n-step transitions; use TorchRL's TD0 value estimator.")
-        done, time_dim = self._read_per_item(data, ("next", keys.done), shape).bool() | terminated, None
+        done, time_dim = done.bool() | terminated, None
         if not isinstance(estimator, TD0Estimator):
             time_dim = self._time_dim(data)
             done = self._sequence_ends(data, done, time_dim)
