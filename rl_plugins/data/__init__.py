@@ -1,5 +1,6 @@
 """Samplers and transforms for TorchRL's replay buffers, and a buffer by task on its storage."""
 
+from rl_plugins.data.cost_margins import CostMargins
 from rl_plugins.data.finite import RequireFinite
 from rl_plugins.data.reward_bounds import GPRewardBounds
 from rl_plugins.data.samplers import PrioritizedSampler
@@ -8,6 +9,7 @@ from rl_plugins.data.transforms import BootstrapMask, NStep
 
 __all__ = [
     "BootstrapMask",
+    "CostMargins",
     "GPRewardBounds",
     "NStep",
     "PrioritizedSampler",

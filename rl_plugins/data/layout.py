@@ -12,6 +12,10 @@ LENGTH_KEY = "steps_to_next_obs"
 _RESERVED = (*OUTCOMES, "action", "is_init", "collector", "next", "priority_weight", DISCOUNT_KEY, LENGTH_KEY)
 
 
+def is_n_step(data: TensorDictBase) -> bool:
+    return any(data.get(key, None) is not None for key in (DISCOUNT_KEY, LENGTH_KEY))
+
+
 def require_free_names(names: Iterable[str], taken: Iterable[str] = ()) -> None:
     """Raise if a part of an observation or an info would overwrite another entry of a transition."""
     if clashes := sorted({*_RESERVED, *taken}.intersection(names)):

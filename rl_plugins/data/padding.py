@@ -1,5 +1,6 @@
 """Leaving out a collector's padding."""
 
+import torch
 from tensordict import TensorDictBase
 
 
@@ -8,3 +9,13 @@ def unpadded(batch: TensorDictBase) -> TensorDictBase:
     data = batch.reshape(-1)
     mask = data.get(("collector", "mask"), None)
     return data if mask is None else data[mask.reshape(-1)]
+
+
+def real_steps(batch: TensorDictBase) -> torch.Tensor:
+    """Which of ``batch``'s steps are not padding, in its shape."""
+    mask = batch.get(("collector", "mask"), None)
+    return (
+        torch.ones(batch.shape, dtype=torch.bool, device=batch.device)
+        if mask is None
+        else mask.reshape(batch.shape)
+    )

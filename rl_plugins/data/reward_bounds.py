@@ -7,8 +7,10 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.envs import Transform
 
+from rl_plugins._observations import ObservationKey, as_keys, read_observation
 from rl_plugins._plain import plain_arguments
-from rl_plugins.data.layout import DISCOUNT_KEY, LENGTH_KEY
+from rl_plugins.data.layout import is_n_step
+from rl_plugins.data.padding import real_steps
 from rl_plugins.data.transforms import GP_INPUT_KEY, GP_OBSERVED_KEY, STEPS_KEY
 from rl_plugins.functional import bounded_rewards
 from rl_plugins.functional.bounds import BOUNDS, head_rewards, require_beta
@@ -36,9 +38,14 @@ class GPRewardBounds(Transform):
         bound: ``"lower"``, ``"middle"`` or ``"upper"`` gives an ordinary ``[*, 1]`` reward, for any loss.
             ``"all"`` gives ``[*, 3 * n_members]``, for an ``EnsembleDQNLoss``.
         n_members: members per bound.
+        threshold: that of a ``SafeAction``. A sample then gains ``("next", "safe_actions")``, for the loss's
+            ``action_mask_key``. Without that, Q leads to shortcuts that the agent may not take.
+        observation_key: one entry, or a list of those that make up an observation.
 
     With ``NStep``, use ``Compose(NStep(...), GPRewardBounds(...))``: storing runs from right to left.
     """
+
+    threshold: float | None = None
 
     @plain_arguments
     def __init__(
@@ -48,10 +55,12 @@ class GPRewardBounds(Transform):
         *,
         bound: str = "all",
         n_members: int = 1,
-        observation_key: NestedKey = "observation",
+        threshold: float | None = None,
+        observation_key: ObservationKey = "observation",
         action_key: NestedKey = "action",
         reward_key: NestedKey = "reward",
         observed_key: NestedKey = "reward_observed",
+        action_mask_key: NestedKey = "action_mask",
     ) -> None:
         if bound not in ("all", *BOUNDS):
             raise ValueError(f"bound must be 'all' or one of {BOUNDS}, got {bound!r}.")
@@ -61,31 +70,45 @@ class GPRewardBounds(Transform):
         self.model = model
         self.beta = require_beta(beta)
         self.bound, self.n_members = bound, n_members
+        self.threshold, self.action_mask_key = threshold, action_mask_key
         self.observation_key, self.action_key = observation_key, action_key
         self.reward_key, self.observed_key = ("next", reward_key), ("next", observed_key)
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
-        if _is_n_step(tensordict):
+        if is_n_step(tensordict):
             raise ValueError("The GP must see single steps: use Compose(NStep(...), GPRewardBounds(...)).")
         reward, flag = self._reward(tensordict), tensordict.get(self.observed_key, None)
         observed = torch.ones_like(reward).bool() if flag is None else flag.reshape(reward.shape).bool()
-        following = tensordict.get(("next", self.observation_key), None)
+        real = real_steps(tensordict).to(reward.device)
+        observed = observed & real.reshape(*real.shape, *[1] * (reward.ndim - real.ndim))
+        key, following = self.observation_key, None
+        if all(tensordict.get(("next", part), None) is not None for part in as_keys(key)):
+            following = read_observation(tensordict["next"], key)
         with torch.no_grad():
             inputs = self.model.inputs(
-                tensordict[self.observation_key], tensordict[self.action_key], following, reward.shape
+                read_observation(tensordict, key), tensordict[self.action_key], following, reward.shape
             )
         self.model.gp.observe(inputs[observed], reward[observed])
         return tensordict.set(GP_INPUT_KEY, inputs).set(GP_OBSERVED_KEY, observed)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         steps = None  # single steps may have an observation of that name
-        if _is_n_step(tensordict) and (steps := tensordict.get(STEPS_KEY, None)) is None:
+        if is_n_step(tensordict) and (steps := tensordict.get(STEPS_KEY, None)) is None:
             raise ValueError("Bounds on an n-step reward need each step: use rl_plugins.data.NStep.")
         source = tensordict if steps is None else steps
         reward, observed = self._reward(source), source[GP_OBSERVED_KEY]
         mean, std = self.model.gp.predict(source[GP_INPUT_KEY])
         bounds = bounded_rewards(mean.to(reward), std.to(reward), self.beta, reward, observed)
         heads = head_rewards(bounds, None if steps is None else steps["weight"], self.n_members)
+        if self.threshold is not None:
+            following, mask = tensordict["next"], tensordict.get(("next", self.action_mask_key), None)
+            following["safe_actions"] = self.model.allowed_actions(  # type: ignore[attr-defined]
+                read_observation(following, self.observation_key),
+                self.beta,
+                self.threshold,
+                heads.shape[:-1],
+                None if mask is None else mask.bool(),
+            )
         return tensordict.set(
             self.reward_key, heads if self.bound == "all" else heads[..., BOUNDS.index(self.bound), None]
         )
@@ -95,7 +118,3 @@ class GPRewardBounds(Transform):
         if reward.shape[-1:] != (1,):
             raise ValueError(f"{self.reward_key!r} has shape {tuple(reward.shape)}; expected [*, 1].")
         return reward.squeeze(-1)
-
-
-def _is_n_step(data: TensorDictBase) -> bool:
-    return DISCOUNT_KEY in data or LENGTH_KEY in data

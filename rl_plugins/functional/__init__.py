@@ -34,6 +34,7 @@ from rl_plugins.functional.q_learning import (
     scaled_noise,
 )
 from rl_plugins.functional.returns import lambda_returns, n_step_window
+from rl_plugins.functional.safety import safety_target, safety_values
 from rl_plugins.functional.soft_actor_critic import tanh_gaussian
 from rl_plugins.functional.task_inference import (
     gated_recurrence,
@@ -71,6 +72,8 @@ __all__ = [
     "q_bounds",
     "random_choice",
     "safe_action",
+    "safety_target",
+    "safety_values",
     "scaled_noise",
     "standardize",
     "tanh_gaussian",

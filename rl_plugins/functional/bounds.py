@@ -5,6 +5,7 @@ from torch import Tensor
 
 from rl_plugins.functional.acting import mask_scores, masked_argmax, random_choice
 from rl_plugins.functional.returns import discounted_sum
+from rl_plugins.functional.safety import safe_set
 from rl_plugins.functional.tensors import require_shape
 
 BOUNDS = ("lower", "middle", "upper")
@@ -78,7 +79,7 @@ def safe_action(
     require_shape("reward_lower", reward_lower, values.shape)
     require_shape("reward_upper", reward_upper, values.shape)
     lower = mask_scores(reward_lower, mask)
-    safe = lower >= threshold if mask is None else mask & (lower >= threshold)
+    safe = safe_set(lower, threshold, mask)
     exploring = bool(epsilon > 0)
     if exploring:
         explore = torch.rand((*values.shape[:-1], 1), device=values.device) < epsilon

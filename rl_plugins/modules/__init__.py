@@ -17,12 +17,15 @@ from rl_plugins.modules.context_encoders import (
     GaussianContextEncoder,
     RecurrentContextEncoder,
 )
+from rl_plugins.modules.cost_model import CostModel
 from rl_plugins.modules.critics import StackedCritics
 from rl_plugins.modules.ensemble import EnsembleLinear, EnsembleQNetwork
 from rl_plugins.modules.option_critic import OptionCriticActor, OptionCriticNetwork
 from rl_plugins.modules.q_networks import CandidateScorer, noise_scale, q_network, resample_noise
 from rl_plugins.modules.reward_gp import RewardGP
 from rl_plugins.modules.reward_model import RewardModel
+from rl_plugins.modules.safety_critic import SafetyCritic
+from rl_plugins.modules.shield import Shield
 from rl_plugins.modules.task_latent import TaskLatent
 
 __all__ = [
@@ -31,6 +34,7 @@ __all__ = [
     "CandidateScorer",
     "ContextEncoder",
     "ContextFeatures",
+    "CostModel",
     "Decision",
     "DeterministicContextEncoder",
     "EnsembleLinear",
@@ -47,7 +51,9 @@ __all__ = [
     "RewardGP",
     "RewardModel",
     "SafeAction",
+    "SafetyCritic",
     "SelectBound",
+    "Shield",
     "StackedCritics",
     "TaskLatent",
     "noise_scale",

@@ -9,8 +9,10 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.data import TensorSpec
 
+from rl_plugins._observations import ObservationKey, as_keys, read_observation
 from rl_plugins.functional.bounds import BOUNDS, require_beta, select_bound
 from rl_plugins.modules.acting_rules import EnsembleRule
+from rl_plugins.modules.agents.adapter import sibling
 from rl_plugins.modules.agents.protocol import Agent
 from rl_plugins.modules.agents.values import EnsembleAgent, SafeAgent
 from rl_plugins.modules.reward_model import RewardModel
@@ -36,6 +38,7 @@ class SafeAction(EnsembleRule):
 
     Among the safe actions it explores the widest reward interval with probability ``epsilon``, a buffer.
     Otherwise, and in evaluation, it takes the best mean value. Put ``SelectBound`` before it.
+    It writes the number of safe actions as ``n_safe``.
     """
 
     def __init__(
@@ -46,7 +49,7 @@ class SafeAction(EnsembleRule):
         *,
         beta: float = 2.0,
         epsilon: float = 1.0,
-        observation_key: NestedKey = "observation",
+        observation_key: ObservationKey = "observation",
         **keys: Any,
     ) -> None:
         if not 0 <= epsilon <= 1:
@@ -58,14 +61,15 @@ class SafeAction(EnsembleRule):
         self.beta = require_beta(beta)
         self.observation_key = observation_key
         self.epsilon = nn.Buffer(torch.tensor(float(epsilon)))
-        self.in_keys = [*self.in_keys, observation_key]
+        self.in_keys = list(dict.fromkeys([*self.in_keys, *as_keys(observation_key)]))
+        self.out_keys = [*self.out_keys, sibling(self.action_key, "n_safe")]
 
     def _agent(self) -> Agent:
         values = EnsembleAgent(itemgetter(0), False, "mean")
         return SafeAgent(values, self._reward_bounds, self.threshold, self.epsilon)
 
     def _observation(self, data: TensorDictBase) -> Any:
-        return super()._observation(data), data[self.observation_key]
+        return super()._observation(data), read_observation(data, self.observation_key)
 
     def _reward_bounds(self, observed: Any, shape: torch.Size) -> tuple[Tensor, Tensor]:
         return self.model.action_bounds(observed[1], self.beta, shape)

@@ -9,9 +9,12 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rl_plugins.functional.bounds import reward_interval
+from rl_plugins.functional.safety import safe_or_best, safe_set
+from rl_plugins.functional.tensors import pick_row, require_shape
 from rl_plugins.modules.reward_gp import RewardGP
 
 _INPUTS = ("state", "state_action", "next_state")
+_MOST_ONE_HOT = 4096  # one state's inputs for all actions then take 128 MiB
 RAW_IMAGE_ERROR = (
     "A GP cannot model rewards from raw images. Pass a feature map that turns a batch of observations into "
     "a few numbers each: features= for a RewardModel, gp_features= for GPBoundedDQN."
@@ -27,8 +30,14 @@ class RewardModel(nn.Module):
         action_dim: instead, the size of a continuous action.
         inputs: ``"state"``, ``"state_action"`` or ``"next_state"``.
         features: maps a batch of observations to ``[batch, state_dim]``. It must not change over time.
+        candidate_dim: the size of a candidate's features, which then stand for the action that chooses it.
+            An observation is a group of entries, and the state is by default all its others, side by side.
+        candidate_key: the entry that holds the candidates, ``[*, n_actions, candidate_dim]``.
+        action_mask_key: the entry that marks the real ones.
         **gp_kwargs: for the ``RewardGP``.
     """
+
+    candidate_dim = 0
 
     def __init__(
         self,
@@ -38,18 +47,31 @@ class RewardModel(nn.Module):
         action_dim: int | None = None,
         inputs: str = "state_action",
         features: Callable[[Any], Tensor] | None = None,
+        candidate_dim: int = 0,
+        candidate_key: str = "candidates",
+        action_mask_key: str = "action_mask",
         **gp_kwargs: Any,
     ) -> None:
         if inputs not in _INPUTS:
             raise ValueError(f"The GP's inputs must be one of {_INPUTS}, got {inputs!r}.")
         if inputs == "state_action" and (n_actions is None) == (action_dim is None):
             raise ValueError("inputs='state_action' needs either n_actions or action_dim.")
+        if candidate_dim and (n_actions is None or (inputs != "state_action" and not state_dim)):
+            raise ValueError(
+                "Candidates need n_actions and, if nothing else is observed, 'state_action' inputs."
+            )
         super().__init__()
         self.state_dim, self.n_actions, self.kind = state_dim, n_actions, inputs
-        self.features = features
-        action_size = (n_actions or action_dim or 0) if inputs == "state_action" else 0
-        one_hot = {} if n_actions is None else {"n_unscaled": action_size}
-        self.gp = RewardGP(state_dim + action_size, **{**one_hot, **gp_kwargs})
+        self.features, self.candidate_dim = features, candidate_dim
+        self.candidate_key, self.action_mask_key = candidate_key, action_mask_key
+        action_size = (candidate_dim or n_actions or action_dim or 0) if inputs == "state_action" else 0
+        one_hot = 0 if n_actions is None or candidate_dim else action_size
+        if one_hot > _MOST_ONE_HOT:
+            raise MemoryError(
+                f"A GP takes at most {_MOST_ONE_HOT} one-hot actions, got {one_hot}. Describe each action by a "
+                "few features, as a candidate, or model the reward from the state alone."
+            )
+        self.gp = RewardGP(state_dim + action_size, **{"n_unscaled": one_hot, **gp_kwargs})
 
     def inputs(self, observation: Any, action: Tensor, next_observation: Any, shape: torch.Size) -> Tensor:
         """The GP's input for each of a batch of transitions of ``shape``."""
@@ -57,7 +79,11 @@ class RewardModel(nn.Module):
         if self.kind != "state_action":
             return state
         action = action.reshape(*shape, -1)
-        if self.n_actions is not None and action.shape[-1] != self.n_actions:
+        is_index = self.n_actions is not None and action.shape[-1] != self.n_actions
+        if self.candidate_dim:
+            index = action.squeeze(-1).long() if is_index else action.long().argmax(-1)
+            action = pick_row(self._candidates(observation, shape), index)
+        elif is_index and self.n_actions is not None:
             action = nn.functional.one_hot(action.squeeze(-1).long(), self.n_actions)
         return torch.cat([state, action.to(state)], -1)
 
@@ -69,22 +95,47 @@ class RewardModel(nn.Module):
             )
         return self.n_actions
 
-    def action_bounds(self, observation: Any, beta: float, shape: torch.Size) -> tuple[Tensor, Tensor]:
-        """μ ± βσ of every action's reward, each ``[*shape, actions]``."""
+    def action_inputs(self, observation: Any, shape: torch.Size) -> Tensor:
+        """The GP's input for every action, ``[*shape, actions, inputs]``."""
         n_actions = self.require_action_bounds()
         state = self._state(observation, shape).unsqueeze(-2).expand(*shape, n_actions, -1)
-        actions = torch.eye(n_actions).to(state).expand(*shape, -1, -1)
-        return reward_interval(*self.gp.predict(torch.cat([state, actions], -1)), beta)
+        if self.candidate_dim:
+            return torch.cat([state, self._candidates(observation, shape).to(state)], -1)
+        return torch.cat([state, torch.eye(n_actions).to(state).expand(*shape, -1, -1)], -1)
+
+    def action_bounds(self, observation: Any, beta: float, shape: torch.Size) -> tuple[Tensor, Tensor]:
+        """μ ± βσ of every action's reward, each ``[*shape, actions]``."""
+        return reward_interval(*self.gp.predict(self.action_inputs(observation, shape)), beta)
+
+    def allowed_actions(
+        self, observation: Any, beta: float, threshold: float, shape: torch.Size, mask: Tensor | None = None
+    ) -> Tensor:
+        """The valid actions whose lower bound reaches ``threshold`` or, with none, that with the highest."""
+        lower = self.action_bounds(observation, beta, shape)[0]
+        return safe_or_best(safe_set(lower, threshold, mask), lower, mask)
+
+    def _candidates(self, observation: Any, shape: torch.Size) -> Tensor:
+        """With zeros for padding, which may hold anything."""
+        candidates, mask = observation[self.candidate_key], observation[self.action_mask_key]
+        require_shape(self.candidate_key, candidates, (*shape, self.n_actions, self.candidate_dim))
+        return torch.where(mask.bool().unsqueeze(-1), candidates, 0)
 
     @torch.no_grad()
     def _state(self, observation: Any, shape: torch.Size) -> Tensor:
         def flatten(tensor: Tensor) -> Tensor:
             return tensor.reshape(math.prod(shape), *tensor.shape[len(shape) :])
 
-        if isinstance(observation, Mapping | TensorDictBase):
+        if self.candidate_dim and self.features is None:
+            own = (self.candidate_key, self.action_mask_key)
+            parts = [x.unsqueeze(-1).flatten(len(shape)) for key, x in observation.items() if key not in own]
+            state = torch.cat([observation[self.candidate_key].new_zeros(*shape, 0), *parts], -1)
+        elif isinstance(observation, Mapping | TensorDictBase):
             if self.features is None:
                 raise ValueError("A GP over a group of observations needs a feature map: pass features=.")
-            state = self.features({key: flatten(part) for key, part in observation.items()})
+            entries = dict(observation.items())
+            if self.candidate_dim:
+                entries[self.candidate_key] = self._candidates(observation, shape)
+            state = self.features({key: flatten(part) for key, part in entries.items()})
         elif self.features is not None:
             state = self.features(flatten(observation))
         elif looks_like_image(observation.ndim - len(shape), observation.dtype == torch.uint8):

@@ -9,6 +9,7 @@ from rl_plugins.objectives.pearl import PEARLLoss
 from rl_plugins.objectives.ppo import ClipPPOLoss
 from rl_plugins.objectives.proximal_option_critic import ProximalOptionCriticLoss
 from rl_plugins.objectives.sac import SACLoss
+from rl_plugins.objectives.safety import SafetyLoss
 
 __all__ = [
     "A2CLoss",
@@ -20,4 +21,5 @@ __all__ = [
     "PEARLLoss",
     "ProximalOptionCriticLoss",
     "SACLoss",
+    "SafetyLoss",
 ]

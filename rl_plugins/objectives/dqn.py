@@ -126,10 +126,14 @@ class DQNLoss(TemporalDifferenceLoss, objectives.DQNLoss):
         """Each transition's loss and priority, from those of its heads."""
         return losses.squeeze(-1), errors.squeeze(-1)
 
+    def _next_values(self, data: TensorDictBase, following: TensorDictBase, role: Role) -> Tensor:
+        """Q at the ``following`` states of ``data``."""
+        return self._values(following, role)
+
     def _next_value(self, data: TensorDictBase) -> Tensor:
         keys, following = self.tensor_keys, self._network_inputs(data, following=True)
-        values = self._values(following, "target")
-        selector = self._values(following, "frozen") if self.double_dqn else None
+        values = self._next_values(data, following, "target")
+        selector = self._next_values(data, following, "frozen") if self.double_dqn else None
         if (key := find_mask_key(following, keys.action, keys.action_mask)) is None:
             return greedy_value(values, selector)
         mask = self._read_mask(data, key, (*values.shape[:-2], values.shape[-1]), following=True)

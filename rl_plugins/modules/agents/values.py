@@ -13,12 +13,15 @@ from rl_plugins.functional import (
     masked_argmax,
     mean_plus_std,
     member_values,
+    random_choice,
     safe_action,
     vote_scores,
 )
 from rl_plugins.functional.bounds import select_bound
+from rl_plugins.functional.safety import best_actions, safe_set
 from rl_plugins.modules.agents.protocol import Agent, Decision, Layout, Mask, State
 from rl_plugins.modules.q_networks import resample_noise
+from rl_plugins.modules.safety_critic import Verdict
 
 
 @dataclass(unsafe_hash=True)
@@ -89,6 +92,7 @@ class SafeAgent(Agent):
     reward_bounds: Callable[[Any, torch.Size], tuple[Tensor, Tensor]]
     threshold: float
     epsilon: float | Tensor
+    column_keys = ("n_safe",)
     traceable = False  # the GP's size changes as it learns
 
     def state_layout(self) -> Layout:
@@ -102,7 +106,42 @@ class SafeAgent(Agent):
             bound.to(scores.device) for bound in self.reward_bounds(observation, scores.shape[:-1])
         )
         epsilon = 0.0 if deterministic else self.epsilon
-        return Decision(safe_action(scores, lower, upper, self.threshold, epsilon, mask), state, {})
+        action = safe_action(scores, lower, upper, self.threshold, epsilon, mask)
+        return Decision(action, state, {"n_safe": safe_set(lower, self.threshold, mask).sum(-1)})
+
+
+@dataclass(unsafe_hash=True)
+class ShieldedAgent(Agent):
+    """Lets ``agent`` choose among the actions that a ``SafetyCritic`` allows, or explores among them.
+
+    Args:
+        judge: from an observation, its mask and whether the agent is exploring, to the critic's verdict.
+        epsilon: the chance of exploring.
+        seeks_doubt: explore the action that the critic knows least, instead of any.
+    """
+
+    agent: Agent
+    judge: Callable[[Any, Mask, bool], Verdict]
+    epsilon: float
+    seeks_doubt: bool
+    column_keys = ("n_safe",)
+    traceable = False
+
+    def state_layout(self) -> Layout:
+        return self.agent.state_layout()
+
+    def act(
+        self, observation: Any, state: State, is_first: Tensor, deterministic: bool = False, mask: Mask = None
+    ) -> Decision:
+        _, safe, allowed, doubt = (
+            x.to(is_first.device) for x in self.judge(observation, mask, not deterministic)
+        )
+        action, state, columns = self.agent.act(observation, state, is_first, deterministic, allowed)
+        if self.epsilon and not deterministic:
+            other = random_choice(best_actions(doubt, allowed) if self.seeks_doubt else allowed)
+            action = torch.where(torch.rand(action.shape, device=action.device) < self.epsilon, other, action)
+        n_safe = safe.sum(-1)
+        return Decision(action, state, {"n_safe": torch.minimum(n_safe, columns.get("n_safe", n_safe))})
 
 
 @dataclass(unsafe_hash=True)

@@ -13,7 +13,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from rl_plugins._stock import is_library_code
-from rl_plugins.sb3.common.normalization import FINAL
+from rl_plugins.sb3.common.normalization import FINAL, ORIGINAL_FINAL
 from rl_plugins.sb3.common.stepping import VecTrueSteps
 
 _WIDEST = 2.0**24  # beyond this, float32 cannot tell actions that are 1 apart
@@ -125,6 +125,7 @@ class VecCheckFinite(VecTrueSteps):
             raise self._not_finite("an observation", where)
         # Simulators often end an episode because it diverged, and no target reads that state.
         warnings.warn(f"The terminal {where}. It is stored as 0, and not trained on.", stacklevel=2)
+        info.pop(ORIGINAL_FINAL, None)
         info[FINAL] = _map(lambda x: np.nan_to_num(x, posinf=0, neginf=0), info[FINAL])
 
     def _fault(self, observations: Any) -> tuple[str, tuple[int, ...], float] | None:

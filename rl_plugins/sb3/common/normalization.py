@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnvWrapper, VecNormalize
 from rl_plugins.sb3.common.rollout_buffers import write_at
 
 FINAL = "terminal_observation"
+ORIGINAL_FINAL = "original_terminal_observation"
 
 
 def store_as_floats(buffer: RolloutBuffer, normalizer: VecNormalize) -> None:
@@ -44,7 +45,10 @@ def original_observation(normalizer: VecNormalize | None, latest: Any) -> Any:
     """The ``latest`` observation, with the parts that were normalized as they were before."""
     if normalizer is None or not normalizer.norm_obs:
         return latest
-    original = normalizer.get_original_obs()
+    return _with_original_parts(normalizer, latest, normalizer.get_original_obs())
+
+
+def _with_original_parts(normalizer: VecNormalize, latest: Any, original: Any) -> Any:
     if isinstance(latest, dict):
         return latest | {key: original[key] for key in normalizer.norm_obs_keys or ()}
     return original
@@ -62,8 +66,15 @@ def with_finals(observation: Any, infos: Any, normalizer: VecNormalize | None = 
     following = deepcopy(observation)
     for env, info in enumerate(infos):
         if (final := info.get(FINAL)) is not None:
-            write_at(following, env, final if normalizer is None else normalizer.unnormalize_obs(final))
+            write_at(following, env, final if normalizer is None else _original_final(normalizer, info))
     return following
+
+
+def _original_final(normalizer: VecNormalize, info: dict[str, Any]) -> Any:
+    """Undoing the normalization, as SB3 does, cannot undo the clipping."""
+    if ORIGINAL_FINAL in info and normalizer.norm_obs:
+        return _with_original_parts(normalizer, info[FINAL], info[ORIGINAL_FINAL])
+    return normalizer.unnormalize_obs(info[FINAL])
 
 
 def require_outermost(normalizer: Any, observation: Any, rewards: np.ndarray | None = None) -> None:

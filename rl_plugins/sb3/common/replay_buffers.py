@@ -114,10 +114,11 @@ class IndexedReplayBuffer(ReplayBuffer):
         done: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        row = self.pos
+        # First, since a column may refuse the infos.
+        row, values = self.pos, {name: x.value(infos) if x.value else 0 for name, x in self.columns.items()}
         super().add(obs, next_obs, action, reward, done, infos)
-        for name, column in self.columns.items():
-            getattr(self, name)[row] = 0 if column.value is None else column.value(infos)
+        for name, value in values.items():
+            getattr(self, name)[row] = value
         self.n_unread += 1
         self._admit(row)
 
@@ -136,32 +137,33 @@ class IndexedReplayBuffer(ReplayBuffer):
         }
         return found if draw.importance is None else {"priority_weight": draw.importance, **found}
 
-    def read_new_rewards(self) -> tuple[np.ndarray, np.ndarray]:
-        """The rows and environments of the rewards observed since the last call."""
+    def read_new_steps(self) -> tuple[np.ndarray, np.ndarray]:
+        """The rows and environments of the steps added since the last call."""
         rows = np.arange(self.pos - min(self.n_unread, self.size()), self.pos) % self.buffer_size
         self.n_unread = 0
-        index, envs = np.nonzero(self.reward_observed[rows])
-        return rows[index], envs
+        return rows.repeat(self.n_envs), np.tile(np.arange(self.n_envs), len(rows))
 
     def reset(self) -> None:
         super().reset()
         if self.priorities is not None:
             self.priorities.remove(np.arange(self.priorities.capacity))
 
+    def uniform_slots(self, n: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rows and environments that SB3's buffer would choose."""
+        if self.optimize_memory_usage and self.full:
+            rows = (np.random.randint(1, self.buffer_size, n) + self.pos) % self.buffer_size
+        else:
+            rows = np.random.randint(0, self.size(), n)
+        return rows, np.random.randint(0, self.n_envs, n) if self.n_envs > 1 else _filled(0, n)
+
     def draw(self, batch_size: int, beta: float = 1.0) -> Draw:
-        """Choose transitions. Without priorities, these are the ones that SB3's buffer would choose."""
+        """Choose transitions, by priority or uniformly."""
         importance = None
         if self.priorities is not None:
             slots, importance = self.priorities.sample(np.random.rand(batch_size), beta)
             rows, envs = np.divmod(slots, self.n_envs)
         else:
-            if self.optimize_memory_usage and self.full:
-                rows = (np.random.randint(1, self.buffer_size, batch_size) + self.pos) % self.buffer_size
-            else:
-                rows = np.random.randint(0, self.size(), batch_size)
-            envs = (
-                np.random.randint(0, self.n_envs, batch_size) if self.n_envs > 1 else _filled(0, batch_size)
-            )
+            rows, envs = self.uniform_slots(batch_size)
         rows, envs = rows[:, None], envs[:, None]
         if self.n_steps == 1:
             return Draw(rows, envs, None, _filled(1, batch_size), importance)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rl_plugins._stock import is_library_code
 from rl_plugins.sb3.common import masks
-from rl_plugins.sb3.common.normalization import FINAL, require_outermost
+from rl_plugins.sb3.common.normalization import FINAL, ORIGINAL_FINAL, require_outermost
 from rl_plugins.sb3.common.spaces import tidy_wrapper
 
 _SUSPICIOUS_ENDS = 5
@@ -26,6 +26,7 @@ class VecTrueSteps(VecEnvWrapper):
         reads_masks: whether to use the environments' ``action_masks()``, if they have it.
         mask_key: the part of the observation that is used in its place.
         stores_originals: whether data is stored as ``VecNormalize`` got it, to be normalized when sampled.
+        keeps_finals: whether an info also gets its final observation as ``VecNormalize`` got it.
     """
 
     def __init__(
@@ -34,6 +35,7 @@ class VecTrueSteps(VecEnvWrapper):
         reads_masks: bool = False,
         mask_key: str | None = None,
         stores_originals: bool = False,
+        keeps_finals: bool = False,
     ) -> None:
         super().__init__(venv)
         layers = [venv]
@@ -46,6 +48,7 @@ class VecTrueSteps(VecEnvWrapper):
         self._copies = not all(map(is_library_code, layers))
         self._is_tidied = tidy_wrapper(venv) is not None  # which makes new arrays, and knows them by identity
         self._compares = stores_originals and self.normalizer not in (None, venv)
+        self._below_normalizer = self.normalizer.venv if keeps_finals and self.normalizer else None
         self._final_masks: dict[int, Any] = {}
         self._summaries: dict[int, Any] = {}
         self._previous: Any = None
@@ -70,20 +73,21 @@ class VecTrueSteps(VecEnvWrapper):
         return self._settled(*self._watching_members(self.venv.step_wait))
 
     def _watching_members(self, step: Callable[..., Any], *arguments: Any) -> Any:
-        """A ``DummyVecEnv`` resets an environment before anyone else has seen how its episode ended."""
-        if self._in_process is None:
-            return step(*arguments)
-        members, replaced = self._in_process.envs, []
-        for index, env in enumerate(members):
-            replaced.append(vars(env).get("step"))
-            vars(env)["step"] = partial(self._step_member, index, env, env.step)
+        """Episodes' ends are changed before anyone sees them: by a ``DummyVecEnv``, and by ``VecNormalize``."""
+        members = () if self._in_process is None else enumerate(self._in_process.envs)
+        stand_ins = [(env, "step", partial(self._step_member, i, env, env.step)) for i, env in members]
+        if (below := self._below_normalizer) is not None:
+            stand_ins.append((below, "step_wait", partial(_keeping_finals, below.step_wait)))
+        replaced = [vars(owner).get(name) for owner, name, _ in stand_ins]
+        for owner, name, stand_in in stand_ins:
+            vars(owner)[name] = stand_in
         try:
             return step(*arguments)
         finally:
-            for env, own in zip(members, replaced, strict=True):
-                del vars(env)["step"]
+            for (owner, name, _), own in zip(stand_ins, replaced, strict=True):
+                del vars(owner)[name]
                 if own is not None:
-                    vars(env)["step"] = own
+                    vars(owner)[name] = own
 
     def _step_member(self, index: int, env: Any, step: Callable[..., Any], action: Any) -> Any:
         observation, reward, terminated, truncated, info = step(action)
@@ -159,6 +163,14 @@ class VecTrueSteps(VecEnvWrapper):
                 self._note_end("mask", np.ravel(final) != 0, latest, previous, index)
             found[index] = np.ravel(final) if np.any(final) else 1
         return torch.from_numpy(found)
+
+
+def _keeping_finals(step_wait: Callable[[], Any]) -> Any:
+    outcome = step_wait()
+    for info in outcome[3]:
+        if FINAL in info:
+            info[ORIGINAL_FINAL] = deepcopy(info[FINAL])
+    return outcome
 
 
 def _is_row(single: Any, batch: Any, index: int) -> bool:

@@ -17,7 +17,10 @@ from rl_plugins.sb3.dqn import policies
 from rl_plugins.sb3.dqn.networks import QNetwork
 
 MEMBER_RULES = ("member", "vote", "mean")
-BOUND_RULES = {"mean": "middle", "optimistic": "upper", "pessimistic": "lower", "safe": "middle"}
+SAFE_RULES = ("safe", "shield")
+BOUND_RULES = {"mean": "middle", "optimistic": "upper", "pessimistic": "lower"} | dict.fromkeys(
+    SAFE_RULES, "middle"
+)
 
 
 class MlpPolicy(AgentPolicy, policies.MlpPolicy):
@@ -94,7 +97,7 @@ class MlpPolicy(AgentPolicy, policies.MlpPolicy):
             pool: Any = "mean" if rule == "mean" else "vote"
             return self._with_noise(EnsembleAgent(self.q_net, rule == "member", pool, self.kappa))
         agent = EnsembleAgent(self.q_net, True, "mean", bound=BOUND_RULES[rule])
-        if rule != "safe":
+        if rule not in SAFE_RULES:
             return self._with_noise(agent)
         if make_safe is None:
             raise RuntimeError("Safe acting needs the GP: load the whole GPBoundedDQN, not its policy alone.")

@@ -1,13 +1,12 @@
 """DQN with bounds on Q, from a Gaussian process over rewards."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
-from gymnasium.vector.utils import create_empty_array
-from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import LinearSchedule
 from torch import Tensor
@@ -15,18 +14,26 @@ from torch import Tensor
 from rl_plugins import functional
 from rl_plugins.functional.acting import mask_scores
 from rl_plugins.functional.bounds import BOUNDS, head_rewards, require_beta
-from rl_plugins.modules import Agent, RewardModel
-from rl_plugins.modules.agents.values import EnsembleAgent, SafeAgent
-from rl_plugins.modules.reward_model import RAW_IMAGE_ERROR, looks_like_image
+from rl_plugins.modules import Agent, CostModel, RewardModel, SafetyCritic
+from rl_plugins.modules.agents.values import EnsembleAgent, SafeAgent, ShieldedAgent
+from rl_plugins.modules.safety_critic import Verdict
 from rl_plugins.sb3.common.arguments import pass_on
-from rl_plugins.sb3.common.extractors import build_extractor
-from rl_plugins.sb3.common.policy import Features, Observation
+from rl_plugins.sb3.common.columns import Column
+from rl_plugins.sb3.common.policy import Observation
 from rl_plugins.sb3.common.replay_buffers import Draw, IndexedReplayBuffer
-from rl_plugins.sb3.common.settings import NUMBER, setting
+from rl_plugins.sb3.common.settings import FINITE, NUMBER, setting
 from rl_plugins.sb3.common.tensors import count_observations, observation_tensors
+from rl_plugins.sb3.dqn.costs import SafetyLog, read_costs
 from rl_plugins.sb3.dqn.ensemble import EnsembleDQN
+from rl_plugins.sb3.dqn.ensemble_policies import SAFE_RULES
+from rl_plugins.sb3.dqn.gp_arguments import gp_arguments
+from rl_plugins.sb3.dqn.head_training import HeadTraining
+from rl_plugins.sb3.dqn.known_steps import store_steps
+from rl_plugins.sb3.dqn.raw_observations import Extremes, unnormalized, widen
 
 _FALLING_RATE = LinearSchedule(2e-3, 1e-5, 1.0)
+# A violation earns the safety head extra updates, fewer after the first few, which are spread over the next steps.
+_UPDATES_PER_VIOLATION, _FULLY_PAID, _MOST_PER_STEP = 300, 20, 16
 
 
 class GPBoundedDQN(EnsembleDQN):
@@ -40,7 +47,13 @@ class GPBoundedDQN(EnsembleDQN):
         act: the head to act on: ``"mean"`` (middle), ``"optimistic"`` (upper) or ``"pessimistic"`` (lower).
             ``"safe"`` keeps to actions whose lower reward bound reaches ``safety_threshold``: it takes the
             middle head's best, or with probability ε the one with the widest reward interval.
+            With a ``cost_key``, ``"safe"`` keeps to actions whose upper cost bound is within ``cost_limit``,
+            and ``"shield"`` to those after which every later cost can be.
         safety_threshold: in the environment's reward units.
+        cost_key: where ``info`` holds each step's cost, which gets a GP of its own. ``"shield"`` reads
+            ``"cost"`` by default.
+        cost_limit: a step is a violation if its cost exceeds this.
+        safety_kwargs: for the shield's ``rl_plugins.modules.SafetyCritic``: ``reserve``, ``n_members``, ``hidden``.
         n_members: bootstrapped members for each of the three heads.
         prior_scale: by default 0 for one member, and 5 for several.
         mask_probability: by default 1 for one member, and 0.5 for several.
@@ -54,6 +67,9 @@ class GPBoundedDQN(EnsembleDQN):
     heads_per_member = len(BOUNDS)
     beta: float = setting()
     safety_threshold: float | None = setting(NUMBER)
+    cost_key: str | None = setting(fixed=True)
+    cost_limit: float = setting(FINITE)
+    safety_kwargs: dict[str, Any] = setting(fixed=True)
     gp_inputs: str = setting(fixed=True)
     gp_features: Callable[[Any], Tensor] | None = setting(fixed=True)
     gp_kwargs: dict[str, Any] = setting(fixed=True)
@@ -67,6 +83,9 @@ class GPBoundedDQN(EnsembleDQN):
         beta: float = 2.0,
         act: str = "mean",
         safety_threshold: float | None = None,
+        cost_key: str | None = None,
+        cost_limit: float = 0.0,
+        safety_kwargs: dict[str, Any] | None = None,
         n_members: int = 1,
         prior_scale: float | None = None,
         mask_probability: float | None = None,
@@ -83,128 +102,257 @@ class GPBoundedDQN(EnsembleDQN):
     ) -> None:
         if safety_threshold is not None and act != "safe":
             raise ValueError("safety_threshold is only used by act='safe'.")
+        if safety_kwargs and act != "shield":
+            raise ValueError("safety_kwargs are only used by act='shield'.")
+        if cost_key is None and act == "shield":
+            cost_key = "cost"
+        if cost_key is None and cost_limit:
+            raise ValueError("cost_limit needs cost_key, which says where info holds the cost.")
         if prior_scale is None:
             prior_scale = 5.0 if n_members > 1 else 0.0
         if mask_probability is None:
             mask_probability = 0.5 if n_members > 1 else 1.0
-        gp_kwargs = gp_kwargs or {}
+        gp_kwargs, safety_kwargs = gp_kwargs or {}, safety_kwargs or {}
+        self._has_head, self._owed_updates, self._safety_log = act == "shield", 0, SafetyLog()
+        self._extremes: Extremes = {}
         self.kappa, self._normalized_observations = 0.0, False
         super().__init__(**pass_on(GPBoundedDQN, locals()), **kwargs)
 
     def _setup_model(self) -> None:
         self._check_setup()
         require_beta(self.beta)
-        features = self.gp_features or self._flattener()
-        with torch.no_grad():
-            example = features(self._raw_tensors(create_empty_array(self.observation_space), (1,)))
-        if not isinstance(example, Tensor) or example.ndim != 2:
-            raise ValueError("gp_features must map a batch of observations to a tensor [batch, features].")
-        self.reward_model = RewardModel(
-            example.shape[1],
-            int(self.action_space.n),  # type: ignore[attr-defined]
-            inputs=self.gp_inputs,
-            features=features,
-            # A safe agent repeats a mistake until the GP has heard of it.
-            **{"update_interval": 8 if self.act == "safe" else 32, **self.gp_kwargs},
-        )
-        if self.act == "safe":
-            self._require_threshold()
-            self.reward_model.require_action_bounds()
+        # A file that does not say has a GP over the whole list of candidates and an index into it.
+        vars(self).setdefault("_reads_candidates", "lr_schedule" not in vars(self))
+        state_dim, options = gp_arguments(self)
+        n_actions = int(self.action_space.n)  # type: ignore[attr-defined]
+        self.reward_model = RewardModel(state_dim, n_actions, inputs=self.gp_inputs, **options)
+        self.safety_critic: Any = None
+        if self.cost_key is not None:
+            costs = CostModel(state_dim, n_actions, limit=self.cost_limit, **options)
+            self.safety_critic = SafetyCritic(costs, look_ahead=self._has_head, **self.safety_kwargs)
+        if self.act in SAFE_RULES:
+            self._check_safe_rule()
         super()._setup_model()
+        self._head_training: Any = HeadTraining(self.safety_critic) if self._has_head else None
         self._pass_on_rule()
+
+    def _check_safe_rule(self) -> None:
+        if self.act == "shield" and not self._has_head:
+            raise ValueError(
+                "act='shield' needs a safety head, which only a model built with it has trained."
+            )
+        if self.safety_threshold is not None:
+            self.reward_model.require_action_bounds()
+        elif self.cost_key is None:
+            raise ValueError(
+                "act='safe' needs safety_threshold, the lowest reward that counts as safe, or a cost_key."
+            )
 
     def _pass_on_rule(self) -> None:
         super()._pass_on_rule()
         vars(self.policy)["make_safe"] = self._make_safe  # a copied policy has lost it
 
     def _check_options(self) -> dict[str, Any]:
-        own = {"reads_terminal": self.gp_inputs == "next_state", "fills_rewards": True}
+        own = {"reads_terminal": self.gp_inputs == "next_state", "fills_rewards": True, "keeps_finals": True}
         return super()._check_options() | own
 
-    def _flattener(self) -> Features:
-        space = self.observation_space
-        parts = list(space.values()) if isinstance(space, spaces.Dict) else [space]
-        if any(looks_like_image(len(part.shape or ()), part.dtype == np.uint8) for part in parts):
-            raise ValueError(RAW_IMAGE_ERROR)
-        kind = CombinedExtractor if isinstance(space, spaces.Dict) else FlattenExtractor
-        return Features(space, build_extractor(kind, space, {}), False)
+    @property
+    def _critic(self) -> SafetyCritic:
+        """``safety_critic``, on the model's present settings."""
+        if (critic := self.safety_critic) is None:
+            raise ValueError("This model has no cost_key, and so knows no costs.")
+        vars(critic.costs).update(limit=self.cost_limit, beta=self.beta)
+        return critic
+
+    # Learning from steps
 
     def _raw_tensors(self, observation: Any, shape: tuple[int, ...]) -> Any:
         return observation_tensors(observation, self.observation_space, shape, "cpu")
 
-    def _gp_inputs_at(self, buffer: IndexedReplayBuffer, rows: np.ndarray, envs: np.ndarray) -> Tensor:
-        """The GP sees what the environment gave, whatever ``VecNormalize`` makes of it."""
+    def _inputs_at(self, model: RewardModel, buffer: Any, rows: np.ndarray, envs: np.ndarray) -> Tensor:
+        """A GP sees what the environment gave, whatever ``VecNormalize`` makes of it."""
         actions = torch.from_numpy(buffer.actions[rows, envs])
         shape = actions.shape[:-1]
-        state = self._raw_tensors(buffer.observations_at(rows, envs, self.gp_inputs == "next_state"), shape)
-        return self.reward_model.inputs(state, actions, state, shape)
+        state = self._raw_tensors(buffer.observations_at(rows, envs, model.kind == "next_state"), shape)
+        return model.inputs(state, actions, state, shape)
 
-    def _teach_gp(self, buffer: Any) -> None:
-        rows, envs = buffer.read_new_rewards()
-        if len(rows):
-            rewards = torch.from_numpy(buffer.rewards[rows, envs])
-            self.reward_model.gp.observe(self._gp_inputs_at(buffer, rows, envs), rewards)
+    def _teach_gps(self, buffer: Any) -> None:
+        if not getattr(buffer, "n_unread", 0):
+            return
+        rows, envs = index = buffer.read_new_steps()
+        if len(rows) and self._vec_normalize_env is not None:
+            widen(self._extremes, buffer.observations_at(*index), self._vec_normalize_env)
+        if len(rows) and self.cost_key is not None:
+            inputs = self._inputs_at(self._critic.costs, buffer, *index)
+            self._critic.observe(inputs, torch.from_numpy(buffer.costs[index]))
+        if (observed := buffer.reward_observed[index]).any():
+            rows, envs = rows[observed], envs[observed]
+            inputs = self._inputs_at(self.reward_model, buffer, rows, envs)
+            self.reward_model.gp.observe(inputs, torch.from_numpy(buffer.rewards[rows, envs]))
+
+    def _teach_gps_if_due(self, buffer: IndexedReplayBuffer) -> None:
+        """Steps that the GP would only keep waiting stay unread, which is much cheaper."""
+        gp = self.reward_model.gp
+        n_pending = buffer.n_unread * buffer.n_envs + int(gp.n_waiting)
+        if self.cost_key is not None or n_pending >= min(gp.update_interval, buffer.buffer_size):
+            self._teach_gps(buffer)
 
     def _declare_columns(self, buffer: IndexedReplayBuffer) -> None:
+        if self.cost_key is not None:
+            buffer.declare(costs=Column(None, np.float32, value=partial(read_costs, self.cost_key)))
         super()._declare_columns(buffer)
         if self.reward_model.gp.n_observations == 0:  # a new model, given an old buffer
             buffer.n_unread = buffer.size()
-        self._teach_gp(buffer)
+        self._teach_gps(buffer)
 
     def _on_stored(self, infos: list[dict[str, Any]]) -> None:
-        with self._timed("optimizing"):
-            self._teach_gp(self._own_buffer())
         self._normalized_observations = bool(self._vec_normalize_env and self._vec_normalize_env.norm_obs)
+        start, buffer = time.perf_counter(), self._own_buffer()
+        self._teach_gps_if_due(buffer)
+        if self.cost_key is not None:
+            violated = buffer.costs[buffer.pos - 1] > np.float32(self.cost_limit)
+            self._safety_log.note_step(violated, buffer.dones[buffer.pos - 1])
+            if self._has_head:
+                share = _FULLY_PAID / max(self._safety_log.violations, _FULLY_PAID)
+                self._owed_updates += int(violated.sum() * share * _UPDATES_PER_VIOLATION)
+                self._owed_updates -= (due := min(self._owed_updates, _MOST_PER_STEP * self.n_envs))
+                self._head_training.run(self, due)
+        self._seconds["optimizing"] += time.perf_counter() - start
+
+    def _end_learn(self) -> None:
+        self._teach_gps(self.replay_buffer)
+
+    def start_from(
+        self,
+        observations: Observation,
+        actions: Any,
+        rewards: Any,
+        next_observations: Observation,
+        costs: Any = None,
+        terminated: Any = None,
+    ) -> "GPBoundedDQN":
+        """Learn from a log of steps, such as known-safe ones, before acting. Returns the model.
+
+        Each argument has a row for each step, in any order and in the environment's own units. The steps
+        go into the replay buffer, the GPs learn them, and any safety head trains on them.
+        """
+        if (costs is None) != (self.cost_key is None):
+            raise ValueError("A log needs costs if the model has a cost_key, and only then.")
+        terminated = np.zeros(np.shape(actions), bool) if terminated is None else terminated
+        log = {"observations": observations, "actions": actions, "rewards": rewards}
+        log |= {"next_observations": next_observations, "terminated": terminated}
+        n_steps = store_steps(self, log if costs is None else {**log, "costs": costs})
+        self._teach_gps(self.replay_buffer)
+        if self._has_head:
+            self._head_training.run(self, min(n_steps, _FULLY_PAID * _UPDATES_PER_VIOLATION))
+        return self
+
+    # Training
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        """Take ``gradient_steps`` updates, each on a new sample, and as many of any safety head."""
+        super().train(gradient_steps, batch_size)
+        if self._has_head:
+            with self._timed("optimizing"):
+                self._head_training.run(self, gradient_steps)
+
+    def _loss_parts(self) -> dict[str, Any]:
+        return {**super()._loss_parts(), "is_restricted": self.act in SAFE_RULES}
+
+    @staticmethod
+    def _build_loss(is_restricted: bool, **parts: Any) -> Any:  # type: ignore[override]
+        loss = EnsembleDQN._build_loss(**parts)
+        if is_restricted:  # or Q would lead the agent to a shortcut that it may not take, and leave it there
+            loss.set_keys(action_mask="safe_actions")
+        return loss
+
+    def _next_mask(self, following: Any, rows: np.ndarray, envs: np.ndarray) -> Tensor | None:
+        """The valid actions where some stored steps led. A terminal state may have none."""
+        if self._stores_masks:
+            return torch.from_numpy(self.replay_buffer.next_action_masks[rows, envs])
+        return None if self._mask_key is None else following[self._mask_key].bool()
+
+    def _allowed_after(self, buffer: IndexedReplayBuffer, rows: np.ndarray, envs: np.ndarray) -> Any:
+        shape = torch.Size(rows.shape)
+        following = self._raw_tensors(buffer.observations_at(rows, envs, True), shape)
+        mask = self._next_mask(following, rows, envs)
+        if self.cost_key is not None:
+            mask = self._verdict(following, shape, mask).allowed
+        if (threshold := self.safety_threshold) is None:
+            return mask
+        return self.reward_model.allowed_actions(following, self.beta, threshold, shape, mask)
 
     def _batch_entries(self, buffer: IndexedReplayBuffer, draw: Draw) -> dict[Any, Any]:
-        if buffer.n_unread:  # added by the user, not by collection
-            self._teach_gp(buffer)
+        self._teach_gps_if_due(buffer)  # the user may have added steps
         index = (draw.rows, draw.envs)
-        mean, std = self.reward_model.gp.predict(self._gp_inputs_at(buffer, *index))
+        mean, std = self.reward_model.gp.predict(self._inputs_at(self.reward_model, buffer, *index))
         reward, observed = (torch.from_numpy(x[index]) for x in (buffer.rewards, buffer.reward_observed))
         bounds = functional.bounded_rewards(mean.float(), std.float(), self.beta, reward, observed)
         if self._vec_normalize_env is not None:
             bounds = torch.from_numpy(self._vec_normalize_env.normalize_reward(bounds.numpy())).float()
         entries = super()._batch_entries(buffer, draw)
         entries["bootstrap_mask"] = np.tile(entries["bootstrap_mask"], self.heads_per_member)
+        if self.act in SAFE_RULES:
+            entries["next", "safe_actions"] = self._allowed_after(buffer, *draw.last)
         steps = bounds[:, 0] if draw.step_weights is None else bounds
         return {**entries, ("next", "reward"): head_rewards(steps, draw.step_weights, self.n_members)}
 
-    def _require_threshold(self) -> float:
-        if self.safety_threshold is None:
-            raise ValueError("act='safe' needs safety_threshold, the lowest reward that counts as safe.")
-        return self.safety_threshold
+    # Acting
 
-    def _make_safe(self, ensemble: EnsembleAgent) -> Agent:
+    def _verdict(self, raw: Any, shape: Any, mask: Tensor | None, exploring: bool = False) -> Verdict:
+        return self._critic(raw, shape, mask, look_ahead=self.act != "safe", exploring=exploring)
+
+    def _make_safe(self, ensemble: EnsembleAgent, to_raw: Callable[[Any], Any] | None = None) -> Agent:
+        def bounds(observation: Any, shape: torch.Size) -> tuple[Tensor, Tensor]:
+            return self.reward_model.action_bounds(raw(observation), self.beta, shape)
+
+        def judge(observation: Any, mask: Tensor | None, exploring: bool) -> Verdict:
+            return self._verdict(raw(observation), [count_observations(observation)], mask, exploring)
+
+        self._check_safe_rule()
+        raw, agent = to_raw or self._as_raw, ensemble
         epsilon = 1.0 if self.num_timesteps < self.learning_starts else self.exploration_rate
-        return SafeAgent(ensemble, self._reward_bounds, self._require_threshold(), epsilon)
+        if self.safety_threshold is not None:
+            agent, epsilon = SafeAgent(ensemble, bounds, self.safety_threshold, epsilon), 0.0  # type: ignore[assignment]
+        return (
+            ShieldedAgent(agent, judge, epsilon, self.act == "safe") if self.cost_key is not None else agent
+        )
 
     def _exported_agent(self, raw_observation: Any) -> Agent:
-        def bounds(_normalized: Any, shape: torch.Size) -> tuple[Tensor, Tensor]:
-            return self.reward_model.action_bounds(raw_observation, self.beta, shape)
-
         self._pass_on_rule()
-        return self.policy._agent_with(lambda inner: SafeAgent(inner, bounds, self._require_threshold(), 0.0))
+        return self.policy._agent_with(partial(self._make_safe, to_raw=lambda _: raw_observation))
 
-    def _reward_bounds(self, observation: Any, shape: torch.Size) -> tuple[Tensor, Tensor]:
-        raw = self._raw_tensors(observation, shape)
-        if self._vec_normalize_env is not None:
-            arrays = {key: x.numpy() for key, x in raw.items()} if isinstance(raw, dict) else raw.numpy()
-            raw = self._raw_tensors(self._vec_normalize_env.unnormalize_obs(arrays), shape)
-        elif self._normalized_observations:
+    def _as_raw(self, observation: Any) -> Any:
+        """A batch of the policy's tensors, as the environment gave it."""
+        shape = (count_observations(observation),)
+        tensors = self._raw_tensors(observation, shape)
+        if (normalizer := self._vec_normalize_env) is not None:
+            arrays = (
+                {key: x.numpy() for key, x in tensors.items()}
+                if isinstance(tensors, dict)
+                else tensors.numpy()
+            )
+            return self._raw_tensors(unnormalized(arrays, normalizer, self._extremes), shape)
+        if self._normalized_observations:
             raise ValueError(
                 "This model trained on normalized observations: load it with its VecNormalize env."
             )
-        return self.reward_model.action_bounds(raw, self.beta, shape)
+        return tensors
 
-    def _warm_up_action(self) -> np.ndarray:
-        if self.act != "safe":
-            return super()._warm_up_action()
-        return self._predict_at_last(None)[0]
+    def _sample_action(self, learning_starts: int, *args: Any, **kwargs: Any) -> Any:
+        """Safe acting has no random warm-up."""
+        if self.act not in SAFE_RULES:
+            return super()._sample_action(learning_starts, *args, **kwargs)
+        actions = super()._sample_action(0, *args, **kwargs)
+        columns = self._last_columns or self._act(None, None).columns  # predict() drops them
+        self._safety_log.set_sizes.extend(columns["n_safe"].tolist())
+        return actions
 
-    def _explore(self, actions: np.ndarray, chosen: Sequence[int], mask: Tensor | None) -> np.ndarray:
+    def _draw_explorers(self, n: int) -> list[int]:
         """Safe acting does its own exploring: a uniformly random action could be anything."""
-        return actions if self.act == "safe" else super()._explore(actions, chosen, mask)
+        return [] if self.act in SAFE_RULES else super()._draw_explorers(n)
+
+    # Asking
 
     def _as_tensors(self, observation: Observation) -> Any:
         return self.policy.obs_to_tensor(self._tidy(observation))[0]
@@ -221,9 +369,24 @@ class GPBoundedDQN(EnsembleDQN):
 
     def reward_bounds(self, observation: Observation) -> tuple[np.ndarray, ...]:
         """``(lower, upper)`` of each action's immediate reward, each ``[n_obs, n_actions]``."""
-        tensors = self._as_tensors(observation)
-        shape = torch.Size([count_observations(tensors)])
-        return tuple(bound.numpy() for bound in self._reward_bounds(tensors, shape))
+        return self._bounds_of(self.reward_model, observation)
+
+    def cost_bounds(self, observation: Observation) -> tuple[np.ndarray, ...]:
+        """``(lower, upper)`` of each action's immediate cost, each ``[n_obs, n_actions]``."""
+        return self._bounds_of(self._critic.costs, observation)
+
+    def _bounds_of(self, model: RewardModel, observation: Observation) -> tuple[np.ndarray, ...]:
+        raw = self._as_raw(self._as_tensors(observation))
+        shape = torch.Size([count_observations(raw)])
+        return tuple(bound.numpy() for bound in model.action_bounds(raw, self.beta, shape))
+
+    def safety_values(self, observation: Observation) -> np.ndarray:
+        """Each action's margin or, with a shield, the worst margin to come: ``[n_obs, n_actions]``.
+
+        A margin is 1 for the safest cost so far, and negative for a violation.
+        """
+        raw = self._as_raw(self._as_tensors(observation))
+        return self._verdict(raw, [count_observations(raw)], None).values.numpy()
 
     def action_probability_bounds(self, observation: Observation) -> tuple[np.ndarray, ...]:
         """The least and greatest probability of each action, for a softmax agent with Q within the bounds."""
@@ -232,13 +395,42 @@ class GPBoundedDQN(EnsembleDQN):
             lower, upper = mask_scores(lower, mask.cpu()), mask_scores(upper, mask.cpu())
         return tuple(bound.numpy() for bound in functional.action_probability_bounds(lower, upper))
 
+    # Logs and files
+
     def _record_diagnostics(self) -> None:
         super()._record_diagnostics()
-        gp = self.reward_model.gp
-        self.logger.record("gp/observations", gp.n_observations)
-        self.logger.record("gp/inducing_points", int(gp.n_inducing))
-        self.logger.record("gp/noise_std", float(gp.likelihood.noise.detach().sqrt() * gp.reward_scale[1]))
+        self._teach_gps(self.replay_buffer)
+        self._record("gp", _figures(self.reward_model.gp))
+        self._record("safety", self._safety_log.set_figures())
+        if self.cost_key is not None:
+            self._record("cost_gp", _figures(self._critic.costs.gp))
+            self._record("safety", self._safety_log.episode_figures())
+        if self._has_head:
+            self._record(
+                "safety", {"reserve": float(self._critic.reserve), "error": float(self._critic.error)}
+            )
+
+    def get_parameters(self) -> dict[str, dict[str, Any]]:
+        self._teach_gps(vars(self).get("replay_buffer"))
+        return super().get_parameters()
+
+    def save_replay_buffer(self, path: Any) -> None:
+        self._teach_gps(self.replay_buffer)
+        super().save_replay_buffer(path)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "safety_critic", "_head_training"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         state_dicts, variables = super()._get_torch_save_params()
-        return [*state_dicts, "reward_model.gp"], variables
+        costs = ["safety_critic"] * (self.cost_key is not None)
+        head = ["_head_training.target", "_head_training.optimizer"] * self._has_head
+        return [*state_dicts, "reward_model.gp", *costs, *head], variables
+
+
+def _figures(gp: Any) -> dict[str, float]:
+    return {
+        "observations": gp.n_observations,
+        "inducing_points": int(gp.n_inducing),
+        "noise_std": float(gp.likelihood.noise.detach().sqrt() * gp.reward_scale[1]),
+    }

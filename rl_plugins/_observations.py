@@ -1,0 +1,16 @@
+"""An observation that is one entry of a TensorDict, or several."""
+
+from typing import Any
+
+from tensordict import NestedKey, TensorDictBase
+
+ObservationKey = NestedKey | list[NestedKey]
+
+
+def as_keys(key: ObservationKey) -> list[NestedKey]:
+    return key if isinstance(key, list) else [key]
+
+
+def read_observation(data: TensorDictBase, key: ObservationKey) -> Any:
+    """The entry or, for a list of keys, a dict of the entries."""
+    return {name: data[name] for name in key} if isinstance(key, list) else data[key]

@@ -1,0 +1,77 @@
+"""The replay-buffer transform that feeds a safety critic and reads margins from it."""
+
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+from torchrl.envs import Transform
+
+from rl_plugins._observations import ObservationKey, read_observation
+from rl_plugins._plain import plain_arguments
+from rl_plugins.data.layout import is_n_step
+from rl_plugins.data.padding import real_steps
+from rl_plugins.functional.tensors import require_shape
+
+
+class CostMargins(Transform):
+    """Teaches a ``SafetyCritic`` the costs of what is stored, and adds its margins to what is sampled.
+
+    A sample gains what ``SafetyLoss`` reads, and ``("next", "safe_actions")``: the actions that a ``Shield``
+    would allow there, for a value loss's ``action_mask_key``. The critic is saved with the buffer.
+
+    Args:
+        critic: a ``SafetyCritic``.
+        cost_key: the step's cost, under ``next``.
+        observation_key: one entry, or a list of those that make up an observation.
+        action_mask_key: the valid actions, if the data have that entry.
+    """
+
+    @plain_arguments
+    def __init__(
+        self,
+        critic: Any,
+        *,
+        cost_key: NestedKey = "cost",
+        observation_key: ObservationKey = "observation",
+        action_key: NestedKey = "action",
+        action_mask_key: NestedKey = "action_mask",
+    ) -> None:
+        super().__init__()
+        self.critic, self.cost_key = critic, ("next", cost_key)
+        self.observation_key, self.action_key = observation_key, action_key
+        self.action_mask_key = action_mask_key
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        cost, real = self._cost(tensordict), real_steps(tensordict)
+        observation = read_observation(tensordict, self.observation_key)
+        inputs = self.critic.costs.inputs(observation, tensordict[self.action_key], None, cost.shape)
+        self.critic.observe(inputs[real], cost[real])
+        return tensordict
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        cost, real = self._cost(tensordict), real_steps(tensordict)
+        observation, following = (
+            read_observation(data, self.observation_key) for data in (tensordict, tensordict["next"])
+        )
+        mask = tensordict.get(("next", self.action_mask_key), None)
+        verdict = self.critic(following, cost.shape, None if mask is None else mask.bool())
+        tensordict.set(("next", "safe_actions"), verdict.allowed)
+        if self.critic.head is not None:
+            cost = torch.where(real, cost, 0)
+            for key, value in self.critic.loss_inputs(
+                observation, tensordict[self.action_key], following, cost
+            ).items():
+                tensordict.set(key, value)
+        return tensordict
+
+    def _cost(self, data: TensorDictBase) -> Tensor:
+        if is_n_step(data):
+            raise ValueError("CostMargins needs single steps: give it a buffer without NStep.")
+        if (cost := data.get(self.cost_key, None)) is None:
+            raise KeyError(
+                f"{self.cost_key!r} is missing. To get a cost from a Gymnasium environment's info, give the "
+                "GymEnv an info reader."
+            )
+        require_shape(self.cost_key, cost, (*data.shape, 1), data.shape)
+        return cost.reshape(data.shape).float()

@@ -1,0 +1,161 @@
+"""Which actions are safe, by a GP over costs and a head that looks ahead."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import NestedKey
+from torch import Tensor, nn
+
+from rl_plugins._plain import plain_arguments
+from rl_plugins.functional import anneal
+from rl_plugins.functional.safety import safe_or_best, safe_set, safety_values
+from rl_plugins.modules.cost_model import CostModel
+from rl_plugins.modules.ensemble import EnsembleMLP
+
+_DISCOUNTS, _RISING_STEPS = (0.9, 0.99), 3000
+_WORST_MARGIN = -2.0  # how far a violation goes matters little, and would drown the margins that do
+# The agent presses against the head's error, which adds up over the steps that it looks ahead.
+_ERRORS_IN_RESERVE, _LARGEST_RESERVE = 30.0, 0.5
+
+
+class Verdict(NamedTuple):
+    """On each action of some states, ``[*, actions]``.
+
+    Attributes:
+        values: the worst margin to come, as far as the critic looks.
+        safe: the valid actions whose value reaches the reserve. A state may have none.
+        allowed: those or, with none, the least bad.
+        doubt: how far the value might be too low.
+    """
+
+    values: Tensor
+    safe: Tensor
+    allowed: Tensor
+    doubt: Tensor
+
+
+class SafetyHead(nn.Module):
+    """From a ``CostModel``'s ``action_inputs`` to each member's worst margin, ``[*, members, actions]``."""
+
+    def __init__(self, costs: CostModel, n_members: int, hidden: Sequence[int]) -> None:
+        super().__init__()
+        self.per_action = bool(costs.candidate_dim)
+        self.size = costs.gp.input_dim if self.per_action else costs.state_dim
+        n_outputs = 1 if self.per_action else costs.require_action_bounds()
+        self.members = EnsembleMLP(self.size, n_outputs, n_members, hidden)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if self.per_action:
+            return self.members(inputs).squeeze(-1).transpose(-1, -2)
+        return self.members(inputs[..., 0, : self.size])
+
+
+class SafetyCritic(nn.Module):
+    """Judges each action by its margin and, with a ``head``, by the worst margin that must follow it.
+
+    Args:
+        costs: the GP over costs. The head sees of an observation what that sees.
+        look_ahead: whether there is a head. Without one, an action is safe if its own margin is positive.
+        n_members: the head's members, of which the least counts.
+        reserve: the least value that is safe, as a share of the greatest margin. By default it follows the
+            head's error.
+    """
+
+    @plain_arguments
+    def __init__(
+        self,
+        costs: CostModel,
+        *,
+        look_ahead: bool = True,
+        n_members: int = 3,
+        hidden: Sequence[int] = (64, 64),
+        reserve: float | None = None,
+    ) -> None:
+        if reserve is not None and not 0 <= reserve < 1:
+            raise ValueError(f"reserve is a share of the greatest margin, in [0, 1); got {reserve}.")
+        super().__init__()
+        self.costs, self.fixed_reserve = costs, reserve
+        self.head = SafetyHead(costs, n_members, hidden) if look_ahead else None
+        self.input_mean, self.input_variance = (
+            nn.Buffer(torch.zeros(costs.gp.input_dim, dtype=torch.float64)) for _ in range(2)
+        )
+        self.n_observed = nn.Buffer(torch.tensor(0))
+        self.error = nn.Buffer(torch.tensor(0.0))
+
+    @property
+    def reserve(self) -> Tensor | float:
+        if self.fixed_reserve is not None:
+            return self.fixed_reserve
+        return (_ERRORS_IN_RESERVE * self.error).clamp(max=_LARGEST_RESERVE)
+
+    @property
+    def discount(self) -> float:
+        """g, which rises with the data so that the head learns the near future first."""
+        first, last = _DISCOUNTS
+        return 1 - anneal(1 - first, 1 - last, int(self.n_observed) / _RISING_STEPS, "exponential")
+
+    @torch.no_grad()
+    def observe(self, inputs: Tensor, costs: Tensor) -> None:
+        """Learn from the ``inputs`` of some transitions, ``[n, inputs]``, and their ``costs``."""
+        self.costs.observe(inputs, costs)
+        if not len(inputs):
+            return
+        inputs, n = inputs.to(self.input_mean), self.n_observed.add_(len(inputs))
+        before = inputs - self.input_mean
+        self.input_mean += before.sum(0) / n
+        self.input_variance += (before * (inputs - self.input_mean) - self.input_variance).sum(0) / n
+
+    @torch.no_grad()
+    def note_errors(self, errors: Tensor) -> None:
+        """Take in the head's TD errors on a batch."""
+        self.error.lerp_(errors.square().mean().sqrt().to(self.error), 0.01)
+
+    @torch.no_grad()
+    def forward(
+        self,
+        observation: Any,
+        shape: Sequence[int],
+        mask: Tensor | None = None,
+        *,
+        look_ahead: bool = True,
+        exploring: bool = False,
+    ) -> Verdict:
+        """The verdict on a batch of observations of ``shape``, whose valid actions ``mask`` marks."""
+        inputs = self.costs.action_inputs(observation, torch.Size(shape))
+        values, upper = self.costs.margin_bounds(inputs)
+        doubt, reserve = upper - values, self.fixed_reserve or 0.0
+        if look_ahead and self.head is not None:
+            members = self.head(self._head_inputs(inputs)).to(values)
+            values, reserve = safety_values(members, values), self.reserve
+            doubt = doubt + members.amax(-2) - members.amin(-2)
+        mask = None if mask is None else mask.to(values.device)
+        safe, scores = safe_set(values, reserve, mask), values
+        if exploring:
+            is_lost = ~safe_set(values, 0.0, mask).any(-1, keepdim=True)
+            scores = values + is_lost * doubt
+        return Verdict(values, safe, safe_or_best(safe, scores, mask), doubt)
+
+    @torch.no_grad()
+    def loss_inputs(
+        self, observation: Any, action: Tensor, next_observation: Any, cost: Tensor
+    ) -> dict[NestedKey, Tensor]:
+        """What ``SafetyLoss`` reads of some transitions, beside their actions, end flags and masks."""
+        shape = cost.shape
+        now, following = (self.costs.action_inputs(x, shape) for x in (observation, next_observation))
+        taken = self.costs.inputs(observation, action, None, shape).unsqueeze(-2)
+        margins = self.costs.margin_bounds(torch.cat([taken, following], -2))[0].clamp(min=_WORST_MARGIN)
+        # A violation that happened counts, even if the GP has smoothed it away.
+        margin = torch.minimum(margins[..., 0], self.costs.margin_of(cost).clamp(min=_WORST_MARGIN))
+        return {
+            "safety_input": self._head_inputs(now),
+            "safety_discount": torch.full_like(margin, self.discount),
+            ("next", "safety_input"): self._head_inputs(following),
+            ("next", "margin"): margin.unsqueeze(-1),
+            ("next", "action_margins"): margins[..., 1:],
+        }
+
+    def _head_inputs(self, inputs: Tensor) -> Tensor:
+        std = self.input_variance.sqrt()
+        std = torch.where(std > 1e-6 * self.input_mean.abs(), std, 1)
+        return ((inputs.to(std) - self.input_mean) / std).float().clamp(-10, 10)

@@ -1,0 +1,65 @@
+"""Training a safety critic's head from an SB3 replay buffer."""
+
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch
+
+from rl_plugins.learner import Learner, TargetUpdate
+from rl_plugins.learner.batch import FlatBatch
+from rl_plugins.modules import SafetyCritic
+from rl_plugins.objectives import SafetyLoss
+from rl_plugins.objectives._networks import LiveNetwork
+from rl_plugins.sb3.common.policy import prefer_fast_steps
+
+_BATCH_SIZE, _LEARNING_RATE, _TAU = 128, 1e-3, 0.1
+_MOST_INPUTS = 2**20  # numbers prepared at once
+
+
+class HeadTraining:
+    """The head has an optimizer and a fast target of its own: every update that it lags costs violations."""
+
+    _learner: Learner | None = None
+
+    def __init__(self, critic: SafetyCritic) -> None:
+        assert critic.head is not None
+        self.critic, self.head, self.target = critic, critic.head, deepcopy(critic.head).requires_grad_(False)
+        self.optimizer = torch.optim.Adam(self.head.parameters(), _LEARNING_RATE)
+        prefer_fast_steps(self.optimizer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_learner"}
+
+    def run(self, model: Any, n_updates: int) -> None:
+        if self._learner is None:
+            loss = SafetyLoss(LiveNetwork(self.head, ["safety_input"], ["safety_value"], self.target))
+            self._learner = Learner(loss, self.optimizer, target_updater=TargetUpdate(loss, tau=_TAU))
+        self._learner.compile, self.critic = model.compile, model._critic
+        costs = self.critic.costs
+        per_update = _BATCH_SIZE * costs.require_action_bounds() * costs.gp.input_dim
+        together = max(_MOST_INPUTS // per_update, 1)
+        for done in range(0, n_updates, together):
+            for batch in self._batches(model, min(together, n_updates - done)):
+                self.critic.note_errors(self._learner.update(batch).priority)  # type: ignore[arg-type]
+
+    def _batches(self, model: Any, n: int) -> list[FlatBatch]:
+        """Single steps, drawn uniformly. The GP is asked once about each, however often it is drawn."""
+        buffer = model.replay_buffer
+        rows, envs = buffer.uniform_slots(n * _BATCH_SIZE)
+        slots, places = np.unique(rows * buffer.n_envs + envs, return_inverse=True)
+        index = np.divmod(slots, buffer.n_envs)
+        observation, following = (
+            model._raw_tensors(buffer.observations_at(*index, is_next), slots.shape)
+            for is_next in (False, True)
+        )
+        action, cost = torch.from_numpy(buffer.actions[index]).long(), torch.from_numpy(buffer.costs[index])
+        terminated = torch.from_numpy(buffer.dones[index] > buffer.timeouts[index])
+        leaves = self.critic.loss_inputs(observation, action, following, cost)
+        leaves |= {"action": action, ("next", "done"): terminated, ("next", "terminated"): terminated}
+        if (mask := model._next_mask(following, *index)) is not None:
+            leaves["next", "action_mask"] = mask
+        return [
+            FlatBatch({key: leaf.index_select(0, drawn) for key, leaf in leaves.items()}, (_BATCH_SIZE,))
+            for drawn in torch.from_numpy(places).split(_BATCH_SIZE)
+        ]
