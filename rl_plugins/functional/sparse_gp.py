@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+_BAND = 64  # rows of a triangular factor that are multiplied at once
+
 
 class Evidence(NamedTuple):
     """The data as m readings z = R u + noise, in standardized rewards, and what no u can explain."""
@@ -51,10 +53,12 @@ def standardized_evidence(summary: Tensor) -> Evidence:
 
 
 def _whiten(evidence: Evidence, kernel: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """U with UUᵀ the readings' covariance, and U⁻¹z. U is upper triangular like R, and so is U⁻¹R."""
     design = evidence.design
-    covariance = design @ kernel @ design.T + noise * torch.eye(len(kernel)).to(kernel)
-    factor = torch.linalg.cholesky(covariance)
-    return factor, torch.linalg.solve_triangular(factor, evidence.readings.unsqueeze(-1), upper=False)
+    covariance = upper_product(design, upper_product(design, kernel).T)
+    covariance.diagonal().add_(noise)
+    factor = torch.linalg.cholesky(covariance.flip(0, 1)).flip(0, 1)
+    return factor, torch.linalg.solve_triangular(factor, evidence.readings.unsqueeze(-1), upper=True)
 
 
 def log_marginal_likelihood(evidence: Evidence, kernel: Tensor, noise: Tensor) -> Tensor:
@@ -66,13 +70,33 @@ def log_marginal_likelihood(evidence: Evidence, kernel: Tensor, noise: Tensor) -
 
 
 def posterior_factors(evidence: Evidence, kernel: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """(a, B) such that, with k = k(inducing, x), the mean is aᵀk and the variance k(x, x) - ‖Bk‖²."""
+    """a and a triangular B: with k = k(inducing, x), the mean is aᵀk and the variance k(x, x) - ‖Bk‖²."""
     factor, whitened = _whiten(evidence, kernel, noise)
-    reduction = torch.linalg.solve_triangular(factor, evidence.design, upper=False)
+    reduction = torch.linalg.solve_triangular(factor, evidence.design, upper=True)
     return (reduction.T @ whitened).squeeze(-1), reduction
 
 
-def rbf_covariance(x1: Tensor, x2: Tensor, variance: Tensor) -> Tensor:
-    """variance · exp(-‖x1 - x2‖² / 2) for every pair of rows, which are in units of the length scales."""
-    exponent = torch.addmm(variance.log() - 0.5 * x2.square().sum(-1), x1, x2.T)
-    return exponent.sub_(x1.square().sum(-1, keepdim=True), alpha=0.5).exp_()
+def posterior_step(
+    reduction: Tensor, cross: Tensor, weights: Tensor, covariance: Tensor, errors: Tensor
+) -> tuple[Tensor, Tensor]:
+    """What new rewards add to a, and the rows that they add to B: a Kalman update.
+
+    Args:
+        reduction: B.
+        cross: their covariance with the inducing points, ``[m, new]``.
+        weights: those that interpolate them from the inducing points, ``[m, new]``.
+        covariance: their prior covariance, with the noise.
+        errors: the rewards less the present mean.
+    """
+    explained = upper_product(reduction, cross)
+    factor = torch.linalg.cholesky(covariance - explained.T @ explained)
+    news = torch.cat([weights.T - explained.T @ reduction, errors.unsqueeze(-1)], -1)
+    whitened = torch.linalg.solve_triangular(factor, news, upper=False)
+    return whitened[:, -1] @ whitened[:, :-1], whitened[:, :-1]
+
+
+def upper_product(upper: Tensor, other: Tensor) -> Tensor:
+    """``upper @ other``, skipping most of the zeros below the diagonal where that pays."""
+    if torch.compiler.is_exporting() or len(upper) <= _BAND or other.shape[1] < 16:
+        return upper @ other
+    return torch.cat([upper[i : i + _BAND, i:] @ other[i:] for i in range(0, len(upper), _BAND)])

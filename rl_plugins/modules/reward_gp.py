@@ -1,47 +1,41 @@
 """A streaming Gaussian process whose cost does not grow with its data."""
 
 from copy import deepcopy
+from typing import Any
 
 import gpytorch
 import torch
-from gpytorch.constraints import GreaterThan, Interval
-from gpytorch.kernels import Kernel, RBFKernel, ScaleKernel
+from gpytorch.constraints import GreaterThan
+from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from rl_plugins._memory import require_memory
 from rl_plugins.functional import sparse_gp
 from rl_plugins.functional.minimize import minimize
 from rl_plugins.functional.tensors import require_shape
-from rl_plugins.modules.inducing_points import select_inducing
+from rl_plugins.modules.calibration import Calibration
+from rl_plugins.modules.inducing_points import select_inducing, with_rows
+from rl_plugins.modules.kernels import RBFBasis, covariance, default_kernel, is_scaled_rbf, rbf_settings
 
 _FIRST_FIT = 32
-_FIT_ITERATIONS = 15
+_FIT_ITERATIONS, _ROUTINE_ITERATIONS = 15, 4
 _SURPRISE = 1.5  # growth of the rewards' spread that calls for a fit ahead of schedule
 # Each change of inducing points loses a little of the data, so a newcomer must be clearly better.
 _INCUMBENT_PREFERENCE = 4.0
+_NOVEL = 0.01  # a variance, left unexplained by the inducing points, that is too large to wait
+_JITTER = 1e-11
 _LARGEST_BLOCK = 256
-
-
-def default_kernel(input_dim: int) -> Kernel:
-    """An RBF kernel with a length scale per input, bounded so that a few early rewards cannot collapse it.
-
-    Standardized points lie about √(2d) apart. From length scales much below that, all covariances and their
-    gradients vanish, and the fit never starts.
-    """
-    start = input_dim**0.5
-    rbf = RBFKernel(
-        ard_num_dims=input_dim, lengthscale_constraint=Interval(0.05, 50 * start, initial_value=start)
-    )
-    return ScaleKernel(rbf, outputscale_constraint=Interval(0.05, 50.0, initial_value=1.0))
-
-
-def _is_scaled_rbf(kernel: Kernel) -> bool:
-    return (
-        type(kernel) is ScaleKernel
-        and type(kernel.base_kernel) is RBFKernel
-        and kernel.active_dims is None
-        and kernel.base_kernel.active_dims is None
-    )
+_LATER_STATE = (
+    "calibration.",
+    "backlog",
+    "n_backlog",
+    "kernel_factor",
+    "is_sparse",
+    "is_varied",
+    "checksum",
+    "variance_map",
+)
+_PREDICTED_AT_ONCE = 2**18  # rows times inducing points
 
 
 def _zeros(*shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -55,6 +49,10 @@ class RewardGP(nn.Module):
     repeated. Beyond that, observations are projected onto the inducing points, which move to cover new
     regions. All state has a fixed size and is in ``state_dict``.
 
+    Each reward is predicted before it is learnt from. σ widens where those predictions err more than they
+    should, and takes in any error that neighbouring inputs do not show to be noise. If ``coverage`` stays
+    short even so, the GP warns.
+
     Args:
         input_dim: the size of an input.
         capacity: the number of inducing points.
@@ -66,6 +64,7 @@ class RewardGP(nn.Module):
             are not fitted. None leaves that to ``fit``.
         n_unscaled: how many inputs, at the end, are not standardized. That suits one-hot codes: scaling would
             make a rare category look far from the others, and an unseen one near.
+        widen: whether σ may widen. It never does while the hyperparameters are left as given.
 
     Examples:
         >>> import torch
@@ -87,6 +86,7 @@ class RewardGP(nn.Module):
         update_interval: int = 1,
         fit_interval: int | None = 2000,
         n_unscaled: int = 0,
+        widen: bool = True,
     ) -> None:
         if min(input_dim, capacity, update_interval, 1 if fit_interval is None else fit_interval) < 1:
             raise ValueError("input_dim, capacity, update_interval and fit_interval must be at least 1.")
@@ -94,9 +94,9 @@ class RewardGP(nn.Module):
             raise ValueError(f"noise must exceed 1e-6, got {noise}.")
         if not 0 <= n_unscaled <= input_dim:
             raise ValueError(f"n_unscaled must be in [0, {input_dim}], got {n_unscaled}.")
-        require_memory(2 * 8 * int(capacity) ** 2, f"A GP with capacity={capacity} inducing points")
+        require_memory(3 * 8 * int(capacity) ** 2, f"A GP with capacity={capacity} inducing points")
         super().__init__()
-        self.n_unscaled = n_unscaled
+        self.n_unscaled, self.widen = n_unscaled, widen
         self.input_dim, self.capacity = input_dim, capacity
         self.update_interval, self.fit_interval = update_interval, fit_interval
         self.kernel = (default_kernel(input_dim) if kernel is None else deepcopy(kernel)).double()
@@ -112,41 +112,83 @@ class RewardGP(nn.Module):
         self.reward_scale = nn.Buffer(torch.tensor([0.0, 1.0], dtype=torch.float64))
         self.n_inducing, self.n_waiting = _zeros(dtype=torch.long), _zeros(dtype=torch.long)
         self.n_absorbed, self.last_fit = _zeros(dtype=torch.long), _zeros(dtype=torch.long)
+        self._add_later_state()
+
+    def _add_later_state(self) -> None:
+        """All that the first release's pickles and state dicts lack."""
+        self.calibration = Calibration(self.input_dim)
+        # Observations that are in the posterior, but not yet in the summary.
+        self.backlog, self.n_backlog = _zeros(_LARGEST_BLOCK, self.input_dim + 1), _zeros(dtype=torch.long)
+        self.kernel_factor, self.is_sparse = _zeros(self.capacity, self.capacity), _zeros(dtype=torch.bool)
+        self.is_varied = _zeros(dtype=torch.bool)
+        self.checksum = _zeros()  # of the hyperparameters that the posterior was made with
+        self.variance_map = nn.Buffer(torch.tensor([1.0, 0.0], dtype=torch.float64))  # factor and addend
+        self._basis: tuple[Any, RBFBasis] | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"widen": True, **state, "_basis": None})
+        if not hasattr(self, "calibration"):
+            self._add_later_state()
+            self.variance_factor = sparse_gp.triangular_summary(self.variance_factor)
+            self.to(self.summary.device)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        self._basis = None
+        if (factor := prefix + "variance_factor") in state_dict and prefix + "backlog" not in state_dict:
+            state_dict[factor] = sparse_gp.triangular_summary(state_dict[factor])
+            for name, value in RewardGP(self.input_dim, self.capacity).named_buffers():
+                if name.startswith(_LATER_STATE):
+                    state_dict[prefix + name] = value
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     @property
     def n_observations(self) -> int:
         """How many rewards have been observed, those still waiting included."""
-        return int(self.n_absorbed + self.n_waiting)
+        return int(self.n_absorbed) + int(self.n_backlog) + int(self.n_waiting)
 
-    @torch.no_grad()
+    @property
+    def coverage(self) -> float:
+        """The share of the last 512 rewards within two standard deviations, noise included, of the
+        prediction made before learning them. About 0.95 is right. NaN before the first update."""
+        return self.calibration.coverage
+
+    @property
+    def widening(self) -> float:
+        """The factor by which σ is now widened at a typical recent input; 1 if it is not."""
+        return self.calibration.widening
+
     def observe(self, inputs: Tensor, rewards: Tensor) -> None:
         """Learn from ``inputs`` ``[*, input_dim]`` and their ``rewards`` ``[*]``."""
         require_shape("rewards", rewards, inputs.shape[:-1])
-        rows = torch.cat([self._flat(inputs), rewards.reshape(-1, 1).to(self.summary)], -1)
-        if not rows.isfinite().all():
+        x = self._flat(inputs).to(self.summary)
+        rows = torch.cat([x, rewards.reshape(-1, 1).to(x)], -1).detach()
+        if len(rows) and not float(rows.abs().max()) < float("inf"):
             raise ValueError(
                 "The GP got a NaN or infinite input or reward. Mark such rewards as not observed."
             )
-        rows = torch.cat([self.waiting[: int(self.n_waiting)], rows])
-        if len(rows) < self.update_interval:
-            self.waiting[: len(rows)] = rows
-            self.n_waiting.fill_(len(rows))
-            return
-        self._absorb_all(rows)
+        start = int(self.n_waiting)
+        if (end := start + len(rows)) < self.update_interval:
+            self.waiting[start:end] = rows
+            self.n_waiting.fill_(end)
+        else:
+            self._learn(torch.cat([self.waiting[:start], rows]))
 
     @torch.no_grad()
     def predict(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """The posterior mean and the latent standard deviation, ``[*]``, in float64 and reward units."""
-        is_exporting = torch.compiler.is_exporting()  # a graph's sizes cannot depend on a tensor's value
-        n = self.capacity if is_exporting else int(self.n_inducing)
-        prior_variance, cross = self._prior(self._flat(inputs), n)
-        if is_exporting:
-            cross = cross * (torch.arange(n, device=cross.device) < self.n_inducing)
-        variance = prior_variance - (cross @ self.variance_factor[:n, :n].T).square_().sum(-1)
-        shift, scale = self.reward_scale
-        moments = (shift + scale * (cross @ self.mean_weights[:n]), scale * variance.clamp_min(0).sqrt())
-        mean, std = (moment.reshape(inputs.shape[:-1]).to(inputs.device) for moment in moments)
-        return mean, std
+        """The mean and standard deviation of the noise-free reward, ``[*]``, in float64 and reward units."""
+        x = self._flat(inputs)
+        size = max(_PREDICTED_AT_ONCE // max(self.capacity, self.input_dim), 128)
+        if torch.compiler.is_exporting() or len(x) <= size:
+            mean, variance, _ = self._posterior(x)
+        else:
+            mean, variance = x.new_empty(2, len(x), dtype=torch.float64)
+            for block, *results in zip(x.split(size), mean.split(size), variance.split(size), strict=True):
+                for result, values in zip(results, self._posterior(block), strict=False):
+                    result.copy_(values)
+        (shift, scale), (factor, addend) = self.reward_scale.unbind(), self.variance_map.unbind()
+        mean, std = mean.mul_(scale).add_(shift), variance.mul_(factor).add_(addend).sqrt_().mul_(scale)
+        shape, device = inputs.shape[:-1], inputs.device
+        return mean.reshape(shape).to(device), std.reshape(shape).to(device)
 
     def log_marginal_likelihood(self) -> Tensor:
         """log p(standardized rewards) under the current hyperparameters."""
@@ -156,33 +198,55 @@ class RewardGP(nn.Module):
     def fit(self) -> None:
         """Take in waiting observations, and fit the hyperparameters now."""
         if self.n_waiting:
-            self._absorb_all(self.waiting[: int(self.n_waiting)].clone())
-        self._fit_hyperparameters()
+            self._learn(self.waiting[: int(self.n_waiting)].clone())
+        self._absorb(self.backlog[:0])
+        self._fit_hyperparameters(thorough=True)
         self._refresh_posterior()
+        self._refresh_widening()
 
     def _flat(self, inputs: Tensor) -> Tensor:
         if self.summary.dtype != torch.float64:
             raise TypeError("The GP must stay in float64; keep it out of .float() and .half() calls.")
         require_shape("GP inputs", inputs, (*inputs.shape[:-1], self.input_dim))
-        return inputs.reshape(-1, self.input_dim).to(self.summary)
+        return inputs.reshape(-1, self.input_dim)
+
+    def _spread(self) -> Tensor:
+        std = self.input_variance.sqrt()
+        return torch.where(sparse_gp.is_negligible(std, self.input_mean), 1.0, std)
 
     def _standardized(self, x: Tensor) -> Tensor:
-        std = self.input_variance.sqrt()
-        return (x - self.input_mean) / torch.where(sparse_gp.is_negligible(std, self.input_mean), 1.0, std)
+        return (x - self.input_mean) / self._spread()
 
-    def _covariance(self, x1: Tensor, x2: Tensor) -> Tensor:
-        with gpytorch.settings.lazily_evaluate_kernels(False):
-            return self.kernel(x1, x2).to_dense()
+    def _gram(self, x: Tensor) -> Tensor:
+        points = self._standardized(x)
+        return covariance(self.kernel, points, points)
 
     def _prior(self, x: Tensor, n: int) -> tuple[Tensor, Tensor]:
-        """The prior variance at ``x``, and its covariance with the first ``n`` inducing points."""
-        points, kernel = self._standardized(torch.cat([x, self.inducing[:n]])), self.kernel
-        if _is_scaled_rbf(kernel):  # every update asks, and GPyTorch's general path is slower
-            variance, points = kernel.outputscale, points / kernel.base_kernel.lengthscale
-            x, inducing = points.split([x.shape[0], n])
-            return variance, sparse_gp.rbf_covariance(x, inducing, variance)
-        x, inducing = points.split([m := x.shape[0], n])
-        return kernel(x, diag=True), self._covariance(x, inducing) if n and m else x.new_zeros(m, n)
+        """The prior variance at ``x``, and the covariance of the first ``n`` inducing points with it."""
+        kernel = self.kernel
+        if not is_scaled_rbf(kernel):
+            x, inducing = self._standardized(x), self._standardized(self.inducing[:n])
+            cross = covariance(kernel, inducing, x) if n and x.shape[0] else x.new_zeros(n, x.shape[0])
+            return kernel(x, diag=True), cross
+        # Every update asks, and GPyTorch's general path is slower.
+        key = None if torch.compiler.is_exporting() else (x.device, rbf_settings(kernel))
+        if self._basis is not None and self._basis[0] == key:
+            basis = self._basis[1]
+        else:
+            basis = RBFBasis.around(self.inducing[:n], kernel, self.input_mean, self._spread())
+            if key is not None:
+                self._basis = key, basis
+        return basis.variance, basis.covariance(x)
+
+    def _posterior(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The standardized mean and variance before widening, and the inducing points' covariance with x."""
+        is_exporting = torch.compiler.is_exporting()  # a graph's sizes cannot depend on a tensor's value
+        n = self.capacity if is_exporting else int(self.n_inducing)
+        prior_variance, cross = self._prior(x.to(self.summary), n)
+        if is_exporting:
+            cross = cross * (torch.arange(n, device=cross.device) < self.n_inducing).unsqueeze(-1)
+        explained = sparse_gp.upper_product(self.variance_factor[:n, :n], cross).square_().sum(0)
+        return self.mean_weights[:n] @ cross, (prior_variance - explained).clamp_min_(0), cross
 
     def _evidence(self) -> sparse_gp.Evidence:
         if not (n := int(self.n_inducing)):
@@ -190,28 +254,92 @@ class RewardGP(nn.Module):
         return sparse_gp.standardized_evidence(self.summary[: n + 2, : n + 2])
 
     def _problem(self) -> tuple[sparse_gp.Evidence, Tensor, Tensor]:
-        evidence, points = self._evidence(), self._standardized(self.inducing[: int(self.n_inducing)])
-        return evidence, self._covariance(points, points), self.likelihood.noise.squeeze()
+        evidence = self._evidence()
+        return evidence, self._gram(self.inducing[: int(self.n_inducing)]), self.likelihood.noise.squeeze()
 
-    def _absorb_all(self, rows: Tensor) -> None:
-        # Small early blocks, so that the kernel is fitted before it decides what to keep.
-        while len(rows):
-            size = min(max(int(self.n_absorbed), _FIRST_FIT), _LARGEST_BLOCK)
-            block, rows = rows[:size], rows[size:]
-            self._absorb(block[:, :-1], block[:, -1])
-            if self._fit_is_due():
-                self._fit_hyperparameters()
+    def _checksum(self) -> Tensor:
+        return torch.cat([parameter.flatten() for parameter in self.parameters()]).sum()
+
+    @torch.no_grad()
+    def _learn(self, rows: Tensor) -> None:
         self.n_waiting.zero_()
-        self._refresh_posterior()
+        if self.n_inducing and self.checksum != self._checksum():
+            self._absorb(rows[:0])
+            self._refresh_posterior()
+        while len(rows):
+            # Small early blocks, so that some are scored, and the kernel is fitted before it picks points.
+            size = min(max(int(self.n_absorbed), 4), _LARGEST_BLOCK)
+            block, rows = rows[:size], rows[size:]
+            errors, cross = self._score(block)
+            if not self._update_in_place(block, errors, cross):
+                self._absorb(block)
+                self._fit_if_due()
+                self._refresh_posterior()
+        self._refresh_widening()
+        self.calibration.warn_if_short()
 
-    def _fit_is_due(self) -> bool:
-        seen, last = int(self.n_absorbed), int(self.last_fit)
-        if self.fit_interval is None:
+    def _score(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Tell the calibration how well ``rows`` are predicted. Returns the errors and ``cross``."""
+        calibration, (shift, scale), n = self.calibration, self.reward_scale, len(rows)
+        neighbours, distances = calibration.neighbours(rows, self.input_mean, self._spread())
+        both = torch.cat([rows, neighbours])
+        mean, variance, cross = self._posterior(both[:, :-1])
+        errors, noise = ((both[:, -1] - shift) / scale - mean).view(2, n), self.likelihood.noise
+        own, others = errors / (variance[:n] + noise).sqrt()
+        calibration.remember(rows, own)
+        # Constant rewards give no scale to judge by.
+        if self.widen and (self.fit_interval or self.last_fit) and self.is_varied:
+            calibration.adjust(own, others, distances, noise / variance[:n].clamp_min(1e-12))
+        return errors[0], cross[:, :n]
+
+    def _update_in_place(self, rows: Tensor, errors: Tensor, cross: Tensor) -> bool:
+        """Update the posterior alone, at a tenth of the cost of ``_absorb``, unless ``rows`` call for more."""
+        n, start = len(cross), int(self.n_backlog)
+        end = start + len(rows)
+        if not self.is_sparse or end >= min(_LARGEST_BLOCK, int(self.n_absorbed) // 2):
             return False
-        surprised = last > 0 and bool(self._evidence().reward_std > _SURPRISE * self.fitted_std)
-        return surprised or seen - last >= min(max(last, _FIRST_FIT), self.fit_interval)
+        self.backlog[start:end] = rows
+        if any(self._reasons_to_fit(self.backlog[:end, -1])):
+            return False
+        factor, prior = self.kernel_factor[:n, :n], self._gram(rows[:, :-1])
+        whitened = torch.linalg.solve_triangular(factor, cross, upper=False)
+        unexplained = float((prior.diagonal() - whitened.square().sum(0)).max())
+        weakest = float(factor.diagonal().min()) ** 2 if n == self.capacity else 0.0
+        if unexplained > max(_NOVEL, _INCUMBENT_PREFERENCE * weakest):
+            return False
+        prior.diagonal().add_(self.likelihood.noise)
+        weights = torch.linalg.solve_triangular(factor.T, whitened, upper=True)
+        reduction = self.variance_factor[:n, :n]
+        step, new_rows = sparse_gp.posterior_step(reduction, cross, weights, prior, errors)
+        self.mean_weights[:n] += step
+        reduction.copy_(with_rows(reduction, new_rows))
+        self.n_backlog.fill_(end)
+        return True
 
-    def _absorb(self, x: Tensor, y: Tensor) -> None:
+    def _reasons_to_fit(self, more: Tensor) -> tuple[bool, bool]:
+        """Whether the rewards, with ``more`` than the summary has, spread far wider; and if a fit is next."""
+        absorbed, last = int(self.n_absorbed), int(self.last_fit)
+        seen, evidence = absorbed + len(more), self._evidence()
+        squares = 0.0 if evidence.is_constant else absorbed * evidence.reward_std.square()
+        std = ((squares + (more - evidence.reward_mean).square().sum()) / seen).sqrt()
+        if self.fit_interval is None or sparse_gp.is_negligible(std, evidence.reward_mean):
+            return False, False
+        surprised = last > 0 and bool(std > _SURPRISE * self.fitted_std)
+        return surprised, seen - last >= min(max(last, _FIRST_FIT), self.fit_interval)
+
+    def _fit_if_due(self) -> None:
+        surprised, is_next = self._reasons_to_fit(self.backlog[:0, -1])
+        if surprised or is_next:
+            has_doubled = int(self.n_absorbed).bit_length() > int(self.last_fit).bit_length()
+            self._fit_hyperparameters(thorough=surprised or has_doubled)
+
+    def _absorb(self, rows: Tensor) -> None:
+        """Add the backlog and ``rows`` to the summary, and choose inducing points among all."""
+        rows = torch.cat([self.backlog[: int(self.n_backlog)], rows])
+        if not len(rows):
+            return
+        self.n_backlog.zero_()
+        x, y = rows[:, :-1], rows[:, -1]
         n = int(self.n_inducing)
         self.n_absorbed += len(x)
         scaled = slice(self.input_dim - self.n_unscaled)
@@ -227,10 +355,8 @@ class RewardGP(nn.Module):
         design[n + 2 :].scatter_(1, position[n:, None], 1.0)
         if len(points) > self.capacity:
             preference = x.new_ones(len(points)).index_fill(0, position[:n], _INCUMBENT_PREFERENCE)
-            standard = self._standardized(points)
-            kept, dropped, weights = select_inducing(
-                self._covariance(standard, standard), preference, self.capacity
-            )
+            kept, dropped, weights = select_inducing(self._gram(points), preference, self.capacity)
+            self.is_sparse.fill_(True)
             points, design = points[kept], design[:, kept] + design[:, dropped] @ weights
         targets = torch.cat([old[:, n:], torch.stack([torch.ones_like(y), y], -1)])
 
@@ -246,9 +372,19 @@ class RewardGP(nn.Module):
             evidence, kernel, noise
         )
         self.reward_scale.copy_(torch.stack([evidence.reward_mean, evidence.reward_std]))
+        self.is_varied.fill_(not evidence.is_constant)
+        if self.is_sparse:
+            jitter = _JITTER * kernel.diagonal().max().clamp_min(1.0) * torch.eye(n).to(kernel)
+            self.kernel_factor[:n, :n] = torch.linalg.cholesky(kernel + jitter)
+        self.checksum.copy_(self._checksum())
+        self._basis = None
 
-    def _fit_hyperparameters(self) -> None:
-        """Climb from the current values and from the initial ones, since a warm start can stay stuck."""
+    def _refresh_widening(self) -> None:
+        factor, doubt = self.calibration.factor, self.calibration.doubt
+        self.variance_map.copy_(torch.stack([factor, factor * doubt * self.likelihood.noise.squeeze()]))
+
+    def _fit_hyperparameters(self, thorough: bool) -> None:
+        """Climb from the current values; if ``thorough``, also from the initial ones, in case it is stuck."""
         evidence = self._evidence()
         if evidence.is_constant:  # the best fit would be a flat function, known everywhere with certainty
             return
@@ -256,7 +392,10 @@ class RewardGP(nn.Module):
         if trainable := [(parameter, initial) for parameter, initial in pairs if parameter.requires_grad]:
             parameters, initial = zip(*trainable, strict=True)
             current = [parameter.detach().clone() for parameter in parameters]
-            minimize(self._negative_log_posterior, parameters, [current, initial], _FIT_ITERATIONS)
+            starts, iterations = (
+                ([current, initial], _FIT_ITERATIONS) if thorough else ([current], _ROUTINE_ITERATIONS)
+            )
+            minimize(self._negative_log_posterior, parameters, starts, iterations)
         self.last_fit.copy_(self.n_absorbed)
         self.fitted_std.copy_(evidence.reward_std)
 

@@ -1,0 +1,69 @@
+"""The reward GP's default kernel, and quick evaluation of kernels of its form."""
+
+import math
+from typing import Any, NamedTuple
+
+import gpytorch
+import torch
+from gpytorch.constraints import Interval
+from gpytorch.kernels import Kernel, RBFKernel, ScaleKernel
+from torch import Tensor
+
+
+def default_kernel(input_dim: int) -> Kernel:
+    """An RBF kernel with a length scale per input, bounded so that a few early rewards cannot collapse it.
+
+    Standardized points lie about √(2d) apart. From length scales much below that, all covariances and their
+    gradients vanish, and the fit never starts.
+    """
+    start = input_dim**0.5
+    rbf = RBFKernel(
+        ard_num_dims=input_dim, lengthscale_constraint=Interval(0.05, 50 * start, initial_value=start)
+    )
+    return ScaleKernel(rbf, outputscale_constraint=Interval(0.05, 50.0, initial_value=1.0))
+
+
+def covariance(kernel: Kernel, x1: Tensor, x2: Tensor) -> Tensor:
+    """The kernel between every row of ``x1`` and every row of ``x2``."""
+    with gpytorch.settings.lazily_evaluate_kernels(False):
+        return kernel(x1, x2).to_dense()
+
+
+def is_scaled_rbf(kernel: Kernel) -> bool:
+    return (
+        type(kernel) is ScaleKernel
+        and type(base := kernel.base_kernel) is RBFKernel
+        and kernel.active_dims is None
+        and base.active_dims is None
+    )
+
+
+def rbf_settings(kernel: Kernel) -> tuple[Any, ...]:
+    """Differs after an edit of a scaled RBF kernel. GPyTorch's setters leave no other trace."""
+    base = kernel.base_kernel
+    constraints = kernel.raw_outputscale_constraint, base.raw_lengthscale_constraint
+    return kernel.raw_outputscale.tolist(), base.raw_lengthscale.tolist(), *constraints
+
+
+class RBFBasis(NamedTuple):
+    """A scaled RBF kernel around fixed points, with all that does not depend on the query worked out."""
+
+    centre: Tensor
+    stretch: Tensor
+    points: Tensor
+    offsets: Tensor
+    variance: Tensor
+
+    @classmethod
+    def around(cls, points: Tensor, kernel: Kernel, centre: Tensor, spread: Tensor) -> "RBFBasis":
+        """For raw ``points``, and a kernel over ``(points - centre) / spread``."""
+        # In base 2, whose exponential is the quicker.
+        stretch = math.log(2) ** -0.5 / (spread * kernel.base_kernel.lengthscale)
+        points, variance = (points - centre) * stretch, kernel.outputscale
+        offsets = (variance.log() / math.log(2)) - 0.5 * points.square().sum(-1, keepdim=True)
+        return cls(centre, stretch, points, offsets, variance)
+
+    def covariance(self, x: Tensor) -> Tensor:
+        """``[points, rows of x]``."""
+        x = (x - self.centre).mul_(self.stretch)
+        return torch.addmm(self.offsets, self.points, x.T).sub_(x.square().sum(-1), alpha=0.5).exp2_()
