@@ -7,12 +7,10 @@ posterior and the marginal likelihood need, and it depends on neither the noise 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-_BAND = 64  # rows of a triangular factor that are multiplied at once
 
 
 class Evidence(NamedTuple):
@@ -33,9 +31,9 @@ def triangular_summary(rows: Tensor) -> Tensor:
     return torch.nn.functional.pad(factor, (0, 0, 0, rows.shape[1] - len(factor)))
 
 
-def is_negligible(std: Tensor, mean: Tensor) -> Tensor:
+def is_negligible(std: Any, mean: Any) -> Any:
     """Whether a spread is only rounding error."""
-    return std <= 1e-9 * mean.abs() + 1e-300
+    return std <= 1e-9 * abs(mean) + 1e-300
 
 
 def standardized_evidence(summary: Tensor) -> Evidence:
@@ -55,7 +53,7 @@ def standardized_evidence(summary: Tensor) -> Evidence:
 def _whiten(evidence: Evidence, kernel: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """U with UUᵀ the readings' covariance, and U⁻¹z. U is upper triangular like R, and so is U⁻¹R."""
     design = evidence.design
-    covariance = upper_product(design, upper_product(design, kernel).T)
+    covariance = design @ kernel @ design.T
     covariance.diagonal().add_(noise)
     factor = torch.linalg.cholesky(covariance.flip(0, 1)).flip(0, 1)
     return factor, torch.linalg.solve_triangular(factor, evidence.readings.unsqueeze(-1), upper=True)
@@ -77,26 +75,18 @@ def posterior_factors(evidence: Evidence, kernel: Tensor, noise: Tensor) -> tupl
 
 
 def posterior_step(
-    reduction: Tensor, cross: Tensor, weights: Tensor, covariance: Tensor, errors: Tensor
+    reduction: Tensor, explained: Tensor, weights: Tensor, covariance: Tensor, errors: Tensor
 ) -> tuple[Tensor, Tensor]:
     """What new rewards add to a, and the rows that they add to B: a Kalman update.
 
     Args:
         reduction: B.
-        cross: their covariance with the inducing points, ``[m, new]``.
+        explained: Bk at their inputs, ``[m, new]``.
         weights: those that interpolate them from the inducing points, ``[m, new]``.
         covariance: their prior covariance, with the noise.
         errors: the rewards less the present mean.
     """
-    explained = upper_product(reduction, cross)
     factor = torch.linalg.cholesky(covariance - explained.T @ explained)
     news = torch.cat([weights.T - explained.T @ reduction, errors.unsqueeze(-1)], -1)
     whitened = torch.linalg.solve_triangular(factor, news, upper=False)
     return whitened[:, -1] @ whitened[:, :-1], whitened[:, :-1]
-
-
-def upper_product(upper: Tensor, other: Tensor) -> Tensor:
-    """``upper @ other``, skipping most of the zeros below the diagonal where that pays."""
-    if torch.compiler.is_exporting() or len(upper) <= _BAND or other.shape[1] < 16:
-        return upper @ other
-    return torch.cat([upper[i : i + _BAND, i:] @ other[i:] for i in range(0, len(upper), _BAND)])

@@ -1,13 +1,13 @@
 """The reward GP's default kernel, and quick evaluation of kernels of its form."""
 
-import math
 from typing import Any, NamedTuple
 
 import gpytorch
-import torch
 from gpytorch.constraints import Interval
 from gpytorch.kernels import Kernel, RBFKernel, ScaleKernel
 from torch import Tensor
+
+from rl_plugins.modules.linear_algebra import Array, exp_, product, squared_norms
 
 
 def default_kernel(input_dim: int) -> Kernel:
@@ -48,22 +48,25 @@ def rbf_settings(kernel: Kernel) -> tuple[Any, ...]:
 class RBFBasis(NamedTuple):
     """A scaled RBF kernel around fixed points, with all that does not depend on the query worked out."""
 
-    centre: Tensor
-    stretch: Tensor
-    points: Tensor
-    offsets: Tensor
-    variance: Tensor
+    centre: Array
+    stretch: Array
+    points: Array
+    offsets: Array
+    variance: Array
 
     @classmethod
     def around(cls, points: Tensor, kernel: Kernel, centre: Tensor, spread: Tensor) -> "RBFBasis":
         """For raw ``points``, and a kernel over ``(points - centre) / spread``."""
-        # In base 2, whose exponential is the quicker.
-        stretch = math.log(2) ** -0.5 / (spread * kernel.base_kernel.lengthscale)
-        points, variance = (points - centre) * stretch, kernel.outputscale
-        offsets = (variance.log() / math.log(2)) - 0.5 * points.square().sum(-1, keepdim=True)
-        return cls(centre, stretch, points, offsets, variance)
+        stretch, variance = 1 / (spread * kernel.base_kernel.lengthscale), kernel.outputscale
+        points = (points - centre) * stretch
+        return cls(
+            centre, stretch, points, (variance.log() - 0.5 * squared_norms(points.T))[:, None], variance
+        )
 
-    def covariance(self, x: Tensor) -> Tensor:
+    def covariance(self, x: Array) -> Array:
         """``[points, rows of x]``."""
-        x = (x - self.centre).mul_(self.stretch)
-        return torch.addmm(self.offsets, self.points, x.T).sub_(x.square().sum(-1), alpha=0.5).exp2_()
+        columns = ((x - self.centre) * self.stretch).T
+        exponent = product(self.points, columns)
+        exponent += self.offsets
+        exponent -= 0.5 * squared_norms(columns)
+        return exp_(exponent)

@@ -1,9 +1,11 @@
 """A streaming Gaussian process whose cost does not grow with its data."""
 
+import math
 from copy import deepcopy
 from typing import Any
 
 import gpytorch
+import numpy as np
 import torch
 from gpytorch.constraints import GreaterThan
 from gpytorch.kernels import Kernel
@@ -14,8 +16,9 @@ from rl_plugins.functional import sparse_gp
 from rl_plugins.functional.minimize import minimize
 from rl_plugins.functional.tensors import require_shape
 from rl_plugins.modules.calibration import Calibration
-from rl_plugins.modules.inducing_points import select_inducing, with_rows
+from rl_plugins.modules.inducing_points import select_inducing
 from rl_plugins.modules.kernels import RBFBasis, covariance, default_kernel, is_scaled_rbf, rbf_settings
+from rl_plugins.modules.linear_algebra import Array, product, squared_norms, with_rows
 
 _FIRST_FIT = 32
 _FIT_ITERATIONS, _ROUTINE_ITERATIONS = 15, 4
@@ -35,11 +38,20 @@ _LATER_STATE = (
     "checksum",
     "variance_map",
 )
+_FEW_ROWS = 256
 _PREDICTED_AT_ONCE = 2**18  # rows times inducing points
 
 
 def _zeros(*shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
     return nn.Buffer(torch.zeros(shape, dtype=dtype))
+
+
+def _like(example: Array, *tensors: Tensor) -> tuple[Array, ...]:
+    return tensors if isinstance(example, Tensor) else tuple(tensor.numpy() for tensor in tensors)
+
+
+def _tensors(*arrays: Array) -> tuple[Tensor, ...]:
+    return tuple(array if isinstance(array, Tensor) else torch.from_numpy(array) for array in arrays)
 
 
 class RewardGP(nn.Module):
@@ -133,7 +145,6 @@ class RewardGP(nn.Module):
             self.to(self.summary.device)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        self._basis = None
         if (factor := prefix + "variance_factor") in state_dict and prefix + "backlog" not in state_dict:
             state_dict[factor] = sparse_gp.triangular_summary(state_dict[factor])
             for name, value in RewardGP(self.input_dim, self.capacity).named_buffers():
@@ -160,35 +171,32 @@ class RewardGP(nn.Module):
     def observe(self, inputs: Tensor, rewards: Tensor) -> None:
         """Learn from ``inputs`` ``[*, input_dim]`` and their ``rewards`` ``[*]``."""
         require_shape("rewards", rewards, inputs.shape[:-1])
-        x = self._flat(inputs).to(self.summary)
-        rows = torch.cat([x, rewards.reshape(-1, 1).to(x)], -1).detach()
-        if len(rows) and not float(rows.abs().max()) < float("inf"):
+        waiting, n_waiting = self.waiting, self.n_waiting
+        rows = torch.cat([self._flat(inputs).to(waiting), rewards.reshape(-1, 1).to(waiting)], -1).detach()
+        if not np.isfinite(rows.numpy(force=True)).all():
             raise ValueError(
                 "The GP got a NaN or infinite input or reward. Mark such rewards as not observed."
             )
-        start = int(self.n_waiting)
-        if (end := start + len(rows)) < self.update_interval:
-            self.waiting[start:end] = rows
-            self.n_waiting.fill_(end)
+        start = int(n_waiting)
+        if (end := start + rows.shape[0]) < self.update_interval:
+            waiting[start:end] = rows
+            n_waiting.fill_(end)
         else:
-            self._learn(torch.cat([self.waiting[:start], rows]))
+            self._learn(torch.cat([waiting[:start], rows]))
 
     @torch.no_grad()
     def predict(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and standard deviation of the noise-free reward, ``[*]``, in float64 and reward units."""
         x = self._flat(inputs)
-        size = max(_PREDICTED_AT_ONCE // max(self.capacity, self.input_dim), 128)
-        if torch.compiler.is_exporting() or len(x) <= size:
-            mean, variance, _ = self._posterior(x)
+        size = max(_PREDICTED_AT_ONCE // max(self.capacity, self.input_dim), _FEW_ROWS)
+        if torch.compiler.is_exporting() or x.shape[0] <= size:
+            moments = self._moments(x)
         else:
-            mean, variance = x.new_empty(2, len(x), dtype=torch.float64)
-            for block, *results in zip(x.split(size), mean.split(size), variance.split(size), strict=True):
-                for result, values in zip(results, self._posterior(block), strict=False):
-                    result.copy_(values)
-        (shift, scale), (factor, addend) = self.reward_scale.unbind(), self.variance_map.unbind()
-        mean, std = mean.mul_(scale).add_(shift), variance.mul_(factor).add_(addend).sqrt_().mul_(scale)
-        shape, device = inputs.shape[:-1], inputs.device
-        return mean.reshape(shape).to(device), std.reshape(shape).to(device)
+            moments = x.new_empty(2, len(x), dtype=torch.float64).unbind()
+            for block, mean, std in zip(*(part.split(size) for part in (x, *moments)), strict=True):
+                mean[:], std[:] = self._moments(block)
+        mean, std = (moment.reshape(inputs.shape[:-1]).to(inputs.device) for moment in moments)
+        return mean, std
 
     def log_marginal_likelihood(self) -> Tensor:
         """log p(standardized rewards) under the current hyperparameters."""
@@ -221,32 +229,39 @@ class RewardGP(nn.Module):
         points = self._standardized(x)
         return covariance(self.kernel, points, points)
 
-    def _prior(self, x: Tensor, n: int) -> tuple[Tensor, Tensor]:
+    def _prior(self, x: Tensor, n: int) -> tuple[Array, Array]:
         """The prior variance at ``x``, and the covariance of the first ``n`` inducing points with it."""
-        kernel = self.kernel
+        kernel, inducing, centre = self.kernel, self.inducing, self.input_mean
         if not is_scaled_rbf(kernel):
-            x, inducing = self._standardized(x), self._standardized(self.inducing[:n])
+            x, inducing = self._standardized(x.to(centre)), self._standardized(inducing[:n])
             cross = covariance(kernel, inducing, x) if n and x.shape[0] else x.new_zeros(n, x.shape[0])
             return kernel(x, diag=True), cross
         # Every update asks, and GPyTorch's general path is slower.
-        key = None if torch.compiler.is_exporting() else (x.device, rbf_settings(kernel))
-        if self._basis is not None and self._basis[0] == key:
-            basis = self._basis[1]
-        else:
-            basis = RBFBasis.around(self.inducing[:n], kernel, self.input_mean, self._spread())
-            if key is not None:
-                self._basis = key, basis
-        return basis.variance, basis.covariance(x)
+        if torch.compiler.is_compiling() or not centre.is_cpu or x.shape[0] > _FEW_ROWS:
+            basis = RBFBasis.around(inducing[:n], kernel, centre, self._spread())
+            return basis.variance, basis.covariance(x.to(centre))
+        # Keyed by value, since collectors and users also change the state in place.
+        key = n, rbf_settings(kernel), [t.numpy().tobytes() for t in (inducing, centre, self.input_variance)]
+        if (cached := self._basis) is None or cached[0] != key:
+            parts = RBFBasis.around(inducing[:n], kernel, centre, self._spread())
+            cached = self._basis = key, RBFBasis(*(part.numpy(force=True).copy() for part in parts))
+        return cached[1].variance, cached[1].covariance(x.to(centre).numpy(force=True))
 
-    def _posterior(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The standardized mean and variance before widening, and the inducing points' covariance with x."""
+    def _posterior(self, x: Tensor) -> tuple[Array, Array, Array, Array]:
+        """The standardized mean, the variance before widening, k(inducing, x), and Bk."""
         is_exporting = torch.compiler.is_exporting()  # a graph's sizes cannot depend on a tensor's value
         n = self.capacity if is_exporting else int(self.n_inducing)
-        prior_variance, cross = self._prior(x.to(self.summary), n)
+        prior_variance, cross = self._prior(x, n)
         if is_exporting:
             cross = cross * (torch.arange(n, device=cross.device) < self.n_inducing).unsqueeze(-1)
-        explained = sparse_gp.upper_product(self.variance_factor[:n, :n], cross).square_().sum(0)
-        return self.mean_weights[:n] @ cross, (prior_variance - explained).clamp_min_(0), cross
+        weights, factor = _like(cross, self.mean_weights, self.variance_factor)
+        explained = product(factor[:n, :n], cross, is_upper=True)
+        return weights[:n] @ cross, (prior_variance - squared_norms(explained)).clip(0), cross, explained
+
+    def _moments(self, x: Tensor) -> tuple[Tensor, ...]:
+        mean, variance, *_ = self._posterior(x)
+        (shift, scale), (factor, addend) = _like(mean, self.reward_scale, self.variance_map)
+        return _tensors(shift + scale * mean, scale * (factor * variance + addend) ** 0.5)
 
     def _evidence(self) -> sparse_gp.Evidence:
         if not (n := int(self.n_inducing)):
@@ -270,29 +285,28 @@ class RewardGP(nn.Module):
             # Small early blocks, so that some are scored, and the kernel is fitted before it picks points.
             size = min(max(int(self.n_absorbed), 4), _LARGEST_BLOCK)
             block, rows = rows[:size], rows[size:]
-            errors, cross = self._score(block)
-            if not self._update_in_place(block, errors, cross):
+            if not self._update_in_place(block, *self._score(block)):
                 self._absorb(block)
                 self._fit_if_due()
                 self._refresh_posterior()
         self._refresh_widening()
         self.calibration.warn_if_short()
 
-    def _score(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Tell the calibration how well ``rows`` are predicted. Returns the errors and ``cross``."""
+    def _score(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Tell the calibration how well ``rows`` are predicted. Returns their errors, k and Bk."""
         calibration, (shift, scale), n = self.calibration, self.reward_scale, len(rows)
         neighbours, distances = calibration.neighbours(rows, self.input_mean, self._spread())
         both = torch.cat([rows, neighbours])
-        mean, variance, cross = self._posterior(both[:, :-1])
+        mean, variance, cross, explained = _tensors(*self._posterior(both[:, :-1]))
         errors, noise = ((both[:, -1] - shift) / scale - mean).view(2, n), self.likelihood.noise
         own, others = errors / (variance[:n] + noise).sqrt()
         calibration.remember(rows, own)
         # Constant rewards give no scale to judge by.
         if self.widen and (self.fit_interval or self.last_fit) and self.is_varied:
             calibration.adjust(own, others, distances, noise / variance[:n].clamp_min(1e-12))
-        return errors[0], cross[:, :n]
+        return errors[0], cross[:, :n], explained[:, :n]
 
-    def _update_in_place(self, rows: Tensor, errors: Tensor, cross: Tensor) -> bool:
+    def _update_in_place(self, rows: Tensor, errors: Tensor, cross: Tensor, explained: Tensor) -> bool:
         """Update the posterior alone, at a tenth of the cost of ``_absorb``, unless ``rows`` call for more."""
         n, start = len(cross), int(self.n_backlog)
         end = start + len(rows)
@@ -310,7 +324,7 @@ class RewardGP(nn.Module):
         prior.diagonal().add_(self.likelihood.noise)
         weights = torch.linalg.solve_triangular(factor.T, whitened, upper=True)
         reduction = self.variance_factor[:n, :n]
-        step, new_rows = sparse_gp.posterior_step(reduction, cross, weights, prior, errors)
+        step, new_rows = sparse_gp.posterior_step(reduction, explained, weights, prior, errors)
         self.mean_weights[:n] += step
         reduction.copy_(with_rows(reduction, new_rows))
         self.n_backlog.fill_(end)
@@ -319,12 +333,12 @@ class RewardGP(nn.Module):
     def _reasons_to_fit(self, more: Tensor) -> tuple[bool, bool]:
         """Whether the rewards, with ``more`` than the summary has, spread far wider; and if a fit is next."""
         absorbed, last = int(self.n_absorbed), int(self.last_fit)
-        seen, evidence = absorbed + len(more), self._evidence()
-        squares = 0.0 if evidence.is_constant else absorbed * evidence.reward_std.square()
-        std = ((squares + (more - evidence.reward_mean).square().sum()) / seen).sqrt()
-        if self.fit_interval is None or sparse_gp.is_negligible(std, evidence.reward_mean):
+        seen, (mean, std) = absorbed + len(more), self.reward_scale.tolist()
+        squares = (absorbed * std**2 if self.is_varied else 0.0) + float((more - mean).square().sum())
+        std = math.sqrt(squares / seen)
+        if self.fit_interval is None or sparse_gp.is_negligible(std, mean):
             return False, False
-        surprised = last > 0 and bool(std > _SURPRISE * self.fitted_std)
+        surprised = last > 0 and std > _SURPRISE * float(self.fitted_std)
         return surprised, seen - last >= min(max(last, _FIRST_FIT), self.fit_interval)
 
     def _fit_if_due(self) -> None:
@@ -364,6 +378,9 @@ class RewardGP(nn.Module):
         self.summary[: n + 2, : n + 2] = sparse_gp.triangular_summary(torch.cat([design, targets], -1))
         self.inducing[:n] = points
         self.n_inducing.fill_(n)
+        evidence = self._evidence()
+        self.reward_scale.copy_(torch.stack([evidence.reward_mean, evidence.reward_std]))
+        self.is_varied.fill_(not evidence.is_constant)
 
     def _refresh_posterior(self) -> None:
         evidence, kernel, noise = self._problem()
@@ -371,13 +388,10 @@ class RewardGP(nn.Module):
         self.mean_weights[:n], self.variance_factor[:n, :n] = sparse_gp.posterior_factors(
             evidence, kernel, noise
         )
-        self.reward_scale.copy_(torch.stack([evidence.reward_mean, evidence.reward_std]))
-        self.is_varied.fill_(not evidence.is_constant)
         if self.is_sparse:
             jitter = _JITTER * kernel.diagonal().max().clamp_min(1.0) * torch.eye(n).to(kernel)
             self.kernel_factor[:n, :n] = torch.linalg.cholesky(kernel + jitter)
         self.checksum.copy_(self._checksum())
-        self._basis = None
 
     def _refresh_widening(self) -> None:
         factor, doubt = self.calibration.factor, self.calibration.doubt
