@@ -3,11 +3,12 @@
 from typing import Any, NamedTuple
 
 import gpytorch
+import torch
 from gpytorch.constraints import Interval
 from gpytorch.kernels import Kernel, RBFKernel, ScaleKernel
 from torch import Tensor
 
-from rl_plugins.modules.linear_algebra import Array, exp_, product, squared_norms
+from rl_plugins.modules.linear_algebra import Array, exp_, product, squared_norms, stacked
 
 
 def default_kernel(input_dim: int) -> Kernel:
@@ -51,7 +52,6 @@ class RBFBasis(NamedTuple):
     centre: Array
     stretch: Array
     points: Array
-    offsets: Array
     variance: Array
 
     @classmethod
@@ -59,14 +59,14 @@ class RBFBasis(NamedTuple):
         """For raw ``points``, and a kernel over ``(points - centre) / spread``."""
         stretch, variance = 1 / (spread * kernel.base_kernel.lengthscale), kernel.outputscale
         points = (points - centre) * stretch
+        # Two more columns, so that one product gives the whole exponent.
+        offsets = (variance.log() - 0.5 * squared_norms(points.T)).unsqueeze(-1)
         return cls(
-            centre, stretch, points, (variance.log() - 0.5 * squared_norms(points.T))[:, None], variance
+            centre, stretch, torch.cat([points, offsets, torch.full_like(offsets, -0.5)], -1), variance
         )
 
     def covariance(self, x: Array) -> Array:
         """``[points, rows of x]``."""
         columns = ((x - self.centre) * self.stretch).T
-        exponent = product(self.points, columns)
-        exponent += self.offsets
-        exponent -= 0.5 * squared_norms(columns)
-        return exp_(exponent)
+        norms = squared_norms(columns)[None]
+        return exp_(product(self.points, stacked(columns, 0 * norms + 1, norms)))

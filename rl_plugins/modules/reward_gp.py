@@ -26,8 +26,10 @@ _SURPRISE = 1.5  # growth of the rewards' spread that calls for a fit ahead of s
 # Each change of inducing points loses a little of the data, so a newcomer must be clearly better.
 _INCUMBENT_PREFERENCE = 4.0
 _NOVEL = 0.01  # a variance, left unexplained by the inducing points, that is too large to wait
+# Rewards teach little where the variance is this share of the noise, and they err by so many deviations.
+_KNOWN, _EXPECTED = 0.25, 3.0
 _JITTER = 1e-11
-_LARGEST_BLOCK = 256
+_LARGEST_BLOCK, _BACKLOG = 256, 512
 _LATER_STATE = (
     "calibration.",
     "backlog",
@@ -129,8 +131,8 @@ class RewardGP(nn.Module):
     def _add_later_state(self) -> None:
         """All that the first release's pickles and state dicts lack."""
         self.calibration = Calibration(self.input_dim)
-        # Observations that are in the posterior, but not yet in the summary.
-        self.backlog, self.n_backlog = _zeros(_LARGEST_BLOCK, self.input_dim + 1), _zeros(dtype=torch.long)
+        # Observations that are not yet in the summary.
+        self.backlog, self.n_backlog = _zeros(_BACKLOG, self.input_dim + 1), _zeros(dtype=torch.long)
         self.kernel_factor, self.is_sparse = _zeros(self.capacity, self.capacity), _zeros(dtype=torch.bool)
         self.is_varied = _zeros(dtype=torch.bool)
         self.checksum = _zeros()  # of the hyperparameters that the posterior was made with
@@ -207,7 +209,9 @@ class RewardGP(nn.Module):
         """Take in waiting observations, and fit the hyperparameters now."""
         if self.n_waiting:
             self._learn(self.waiting[: int(self.n_waiting)].clone())
-        self._absorb(self.backlog[:0])
+        self._follow_edits()
+        if self.n_backlog:
+            self._absorb(self.backlog[: int(self.n_backlog)])
         self._fit_hyperparameters(thorough=True)
         self._refresh_posterior()
         self._refresh_widening()
@@ -278,56 +282,72 @@ class RewardGP(nn.Module):
     @torch.no_grad()
     def _learn(self, rows: Tensor) -> None:
         self.n_waiting.zero_()
-        if self.n_inducing and self.checksum != self._checksum():
-            self._absorb(rows[:0])
-            self._refresh_posterior()
+        self._follow_edits()
         while len(rows):
             # Small early blocks, so that some are scored, and the kernel is fitted before it picks points.
             size = min(max(int(self.n_absorbed), 4), _LARGEST_BLOCK)
             block, rows = rows[:size], rows[size:]
-            if not self._update_in_place(block, *self._score(block)):
-                self._absorb(block)
+            is_routine, *scores = self._score(block)
+            backlog = torch.cat([self.backlog[: int(self.n_backlog)], block])
+            if self._may_wait(backlog) and (is_routine or self._update_in_place(block[:, :-1], *scores)):
+                self.backlog[: len(backlog)] = backlog
+                self.n_backlog.fill_(len(backlog))
+            else:
+                self._absorb(backlog)
                 self._fit_if_due()
                 self._refresh_posterior()
         self._refresh_widening()
         self.calibration.warn_if_short()
 
-    def _score(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Tell the calibration how well ``rows`` are predicted. Returns their errors, k and Bk."""
-        calibration, (shift, scale), n = self.calibration, self.reward_scale, len(rows)
-        neighbours, distances = calibration.neighbours(rows, self.input_mean, self._spread())
-        both = torch.cat([rows, neighbours])
-        mean, variance, cross, explained = _tensors(*self._posterior(both[:, :-1]))
-        errors, noise = ((both[:, -1] - shift) / scale - mean).view(2, n), self.likelihood.noise
-        own, others = errors / (variance[:n] + noise).sqrt()
-        calibration.remember(rows, own)
-        # Constant rewards give no scale to judge by.
-        if self.widen and (self.fit_interval or self.last_fit) and self.is_varied:
-            calibration.adjust(own, others, distances, noise / variance[:n].clamp_min(1e-12))
-        return errors[0], cross[:, :n], explained[:, :n]
+    def _follow_edits(self) -> None:
+        if self.n_inducing and self.checksum != self._checksum():
+            self._refresh_posterior()
 
-    def _update_in_place(self, rows: Tensor, errors: Tensor, cross: Tensor, explained: Tensor) -> bool:
-        """Update the posterior alone, at a tenth of the cost of ``_absorb``, unless ``rows`` call for more."""
-        n, start = len(cross), int(self.n_backlog)
-        end = start + len(rows)
-        if not self.is_sparse or end >= min(_LARGEST_BLOCK, int(self.n_absorbed) // 2):
-            return False
-        self.backlog[start:end] = rows
-        if any(self._reasons_to_fit(self.backlog[:end, -1])):
-            return False
-        factor, prior = self.kernel_factor[:n, :n], self._gram(rows[:, :-1])
+    def _score(self, rows: Tensor) -> tuple[bool, Tensor, Tensor, Tensor]:
+        """Tell the calibration how well ``rows`` are predicted.
+
+        Returns whether they teach little, and their errors, k and Bk.
+        """
+        calibration, (shift, scale), n = self.calibration, self.reward_scale.tolist(), len(rows)
+        noise, both = float(self.likelihood.noise), rows
+        # Constant rewards give no scale to judge by.
+        if adjusts := self.widen and (self.fit_interval or self.last_fit) and self.is_varied:
+            neighbours, distances = calibration.neighbours(rows, self.input_mean, self._spread())
+            both = torch.cat([rows, neighbours])
+        mean, variance, cross, explained = _tensors(*self._posterior(both[:, :-1]))
+        errors, variance = ((both[:, -1] - shift) / scale - mean).view(-1, n), variance[:n]
+        deviations = errors / (variance + noise).sqrt()
+        calibration.remember(rows, deviations[0])
+        if adjusts:
+            calibration.adjust(deviations[0], deviations[1], distances, noise / variance.clamp_min(1e-12))
+        is_routine = float(variance.max()) < _KNOWN * noise and float(deviations[0].abs().max()) < _EXPECTED
+        return is_routine, errors[0], cross[:, :n], explained[:, :n]
+
+    def _may_wait(self, backlog: Tensor) -> bool:
+        limit = min(_BACKLOG, int(self.n_absorbed) // 4)
+        return bool(self.is_sparse) and len(backlog) < limit and not any(self._reasons_to_fit(backlog[:, -1]))
+
+    def _interpolate(self, prior_variance: Tensor, cross: Tensor, least: float) -> tuple[Tensor, Tensor]:
+        """Weights ``[m, new]`` on the inducing points, and which new points they leave enough unexplained
+        to earn a place: more than ``least``, and clearly more than the weakest incumbent explains."""
+        n = len(cross)
+        factor = self.kernel_factor[:n, :n]
         whitened = torch.linalg.solve_triangular(factor, cross, upper=False)
-        unexplained = float((prior.diagonal() - whitened.square().sum(0)).max())
-        weakest = float(factor.diagonal().min()) ** 2 if n == self.capacity else 0.0
-        if unexplained > max(_NOVEL, _INCUMBENT_PREFERENCE * weakest):
+        weakest = factor.diagonal().min().square() if n == self.capacity else 0.0
+        is_new = prior_variance - squared_norms(whitened) > max(least, _INCUMBENT_PREFERENCE * float(weakest))
+        return torch.linalg.solve_triangular(factor.T, whitened, upper=True), is_new
+
+    def _update_in_place(self, x: Tensor, errors: Tensor, cross: Tensor, explained: Tensor) -> bool:
+        """Update the posterior alone, which is far cheaper than ``_absorb``, unless an input is novel."""
+        n, prior = len(cross), self._gram(x)
+        weights, is_novel = self._interpolate(prior.diagonal(), cross, _NOVEL)
+        if is_novel.any():
             return False
         prior.diagonal().add_(self.likelihood.noise)
-        weights = torch.linalg.solve_triangular(factor.T, whitened, upper=True)
         reduction = self.variance_factor[:n, :n]
         step, new_rows = sparse_gp.posterior_step(reduction, explained, weights, prior, errors)
         self.mean_weights[:n] += step
         reduction.copy_(with_rows(reduction, new_rows))
-        self.n_backlog.fill_(end)
         return True
 
     def _reasons_to_fit(self, more: Tensor) -> tuple[bool, bool]:
@@ -348,31 +368,35 @@ class RewardGP(nn.Module):
             self._fit_hyperparameters(thorough=surprised or has_doubled)
 
     def _absorb(self, rows: Tensor) -> None:
-        """Add the backlog and ``rows`` to the summary, and choose inducing points among all."""
-        rows = torch.cat([self.backlog[: int(self.n_backlog)], rows])
-        if not len(rows):
-            return
+        """Add ``rows``, which include the backlog, to the summary, and choose inducing points among them."""
+        n, x, targets = (
+            int(self.n_inducing),
+            rows[:, :-1],
+            torch.cat([torch.ones_like(rows[:, -1:]), rows[:, -1:]], -1),
+        )
+        old = self.summary[: n + 2, : n + 2]
+        if self.is_sparse and n == self.capacity:  # most rows have no chance, and choosing among all is slow
+            weights, is_new = self._interpolate(*_tensors(*self._prior(x, n)), 0.0)
+            old = with_rows(old, torch.cat([weights.T, targets], -1)[~is_new])
+            x, targets = x[is_new], targets[is_new]
         self.n_backlog.zero_()
-        x, y = rows[:, :-1], rows[:, -1]
-        n = int(self.n_inducing)
-        self.n_absorbed += len(x)
+        self.n_absorbed += len(rows)
         scaled = slice(self.input_dim - self.n_unscaled)
         # Centred like the rewards, over all observations, which a kernel without an offset relies on.
-        self.input_mean[scaled] += (x - self.input_mean).sum(0)[scaled] / self.n_absorbed
+        self.input_mean[scaled] += (rows[:, :-1] - self.input_mean).sum(0)[scaled] / self.n_absorbed
         points, position = torch.cat([self.inducing[:n], x]).unique(dim=0, return_inverse=True)
         # Over distinct inputs: weighted by visits, an agent that repeats itself would shrink the scale until
         # everything else looked far away, and so unsafe.
         self.input_variance[scaled] = points.var(0, correction=0)[scaled]
-        old = self.summary[: n + 2, : n + 2]
         design = old.new_zeros(n + 2 + len(x), len(points))
         design[: n + 2, position[:n]] = old[:, :n]
         design[n + 2 :].scatter_(1, position[n:, None], 1.0)
         if len(points) > self.capacity:
             preference = x.new_ones(len(points)).index_fill(0, position[:n], _INCUMBENT_PREFERENCE)
             kept, dropped, weights = select_inducing(self._gram(points), preference, self.capacity)
-            self.is_sparse.fill_(True)
             points, design = points[kept], design[:, kept] + design[:, dropped] @ weights
-        targets = torch.cat([old[:, n:], torch.stack([torch.ones_like(y), y], -1)])
+            self.is_sparse.fill_(True)
+        targets = torch.cat([old[:, n:], targets])
 
         n = len(points)
         self.summary[: n + 2, : n + 2] = sparse_gp.triangular_summary(torch.cat([design, targets], -1))
