@@ -74,6 +74,19 @@ def posterior_factors(evidence: Evidence, kernel: Tensor, noise: Tensor) -> tupl
     return (reduction.T @ whitened).squeeze(-1), reduction
 
 
+def lack_of_fit(evidence: Evidence, kernel: Tensor, weights: Tensor, reduction: Tensor) -> Tensor:
+    """The mean square by which the posterior (a, B) misses the rewards, beyond what noise explains.
+
+    Only repeated inputs measure the noise without the kernel's help; with too few, this is 0.
+    """
+    m, n = len(kernel), evidence.n_observations
+    if n < 2 * m:
+        return kernel.new_zeros(())
+    residual = (evidence.readings - evidence.design @ (kernel @ weights)).square().sum()
+    free = m - (reduction @ kernel * reduction).sum()  # the readings that the fit has not used up
+    return (residual - free * evidence.leftover / (n - m)).clamp_min(0) / n
+
+
 def posterior_step(
     reduction: Tensor, explained: Tensor, weights: Tensor, covariance: Tensor, errors: Tensor
 ) -> tuple[Tensor, Tensor]:

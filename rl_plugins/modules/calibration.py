@@ -37,6 +37,7 @@ class Calibration(nn.Module):
         self.scores = zeros(_MEMORY, 5)
         self.n_observations, self.n_scores = zeros(dtype=torch.long), zeros(dtype=torch.long)
         self.factor, self.doubt = nn.Buffer(torch.ones((), dtype=torch.float64)), zeros()
+        self.misfit = zeros()
         self.has_warned = zeros(dtype=torch.bool)
 
     @property
@@ -79,7 +80,7 @@ class Calibration(nn.Module):
         )
 
     def adjust(
-        self, errors: Tensor, neighbour_errors: Tensor, distances: Tensor, noise_ratio: Tensor
+        self, errors: Tensor, neighbour_errors: Tensor, distances: Tensor, noise_ratio: Tensor, is_exact: bool
     ) -> None:
         """Take in new errors and their neighbours', both in the new ones' standard deviations."""
         is_near = distances <= _NEAR
@@ -88,7 +89,7 @@ class Calibration(nn.Module):
         gap = (errors - neighbour_errors).square() / 2
         _push(self.scores, torch.stack([own, power, gap, distances, noise_ratio], -1))
         self.n_scores += len(errors)
-        doubt = _doubt(*self.scores[: self._recent(_MEMORY), 1:4].T)
+        doubt = _doubt(*self.scores[: self._recent(_MEMORY), 1:4].T, is_exact=is_exact)
         self.doubt.fill_(doubt)
         self.factor.fill_(_factor(self.scores[: self._recent(_SCALE_WINDOW), 0], is_trusted=doubt == 0))
 
@@ -102,7 +103,7 @@ def _push(record: Tensor, new: Tensor) -> None:
     record.copy_(torch.cat([new.flip(0), record])[: len(record)])
 
 
-def _doubt(power: Tensor, gap: Tensor, distances: Tensor) -> float:
+def _doubt(power: Tensor, gap: Tensor, distances: Tensor, is_exact: bool) -> float:
     """Noise makes neighbours disagree, so half their squared ``gap`` is all of the errors' ``power``."""
     is_near = distances <= _NEAR
     gap, is_repeat = gap[is_near], distances[is_near] == 0
@@ -113,7 +114,12 @@ def _doubt(power: Tensor, gap: Tensor, distances: Tensor) -> float:
     missed = 1 - float(shown / power.mean().clamp_min(1e-300))
     standard_error = math.sqrt(3 / pairs - 2 / len(power))
     untested = 1 - pairs / max(len(power) / 2, _FEWEST_PAIRS)
-    return min(max((missed - _SIGNIFICANT * standard_error) / _SHARED, untested, 0.0), 1.0)
+    # An exact GP has the benefit of the doubt. An approximation may miss as much as these pairs cannot rule out.
+    if is_exact:
+        missed = (missed - _SIGNIFICANT * standard_error) / _SHARED
+    else:
+        missed = max(missed, 0) / _SHARED + standard_error
+    return min(max(missed, untested, 0.0), 1.0)
 
 
 def _factor(squared_errors: Tensor, is_trusted: bool) -> float:

@@ -216,6 +216,11 @@ class RewardGP(nn.Module):
         self._refresh_posterior()
         self._refresh_widening()
 
+    @property
+    def _widens(self) -> bool:
+        # Constant rewards give no scale to judge by.
+        return bool(self.widen and (self.fit_interval or self.last_fit) and self.is_varied)
+
     def _flat(self, inputs: Tensor) -> Tensor:
         if self.summary.dtype != torch.float64:
             raise TypeError("The GP must stay in float64; keep it out of .float() and .half() calls.")
@@ -310,8 +315,7 @@ class RewardGP(nn.Module):
         """
         calibration, (shift, scale), n = self.calibration, self.reward_scale.tolist(), len(rows)
         noise, both = float(self.likelihood.noise), rows
-        # Constant rewards give no scale to judge by.
-        if adjusts := self.widen and (self.fit_interval or self.last_fit) and self.is_varied:
+        if adjusts := self._widens:
             neighbours, distances = calibration.neighbours(rows, self.input_mean, self._spread())
             both = torch.cat([rows, neighbours])
         mean, variance, cross, explained = _tensors(*self._posterior(both[:, :-1]))
@@ -319,7 +323,8 @@ class RewardGP(nn.Module):
         deviations = errors / (variance + noise).sqrt()
         calibration.remember(rows, deviations[0])
         if adjusts:
-            calibration.adjust(deviations[0], deviations[1], distances, noise / variance.clamp_min(1e-12))
+            noise_ratio = noise / variance.clamp_min(1e-12)
+            calibration.adjust(deviations[0], deviations[1], distances, noise_ratio, not self.is_sparse)
         is_routine = float(variance.max()) < _KNOWN * noise and float(deviations[0].abs().max()) < _EXPECTED
         return is_routine, errors[0], cross[:, :n], explained[:, :n]
 
@@ -409,17 +414,19 @@ class RewardGP(nn.Module):
     def _refresh_posterior(self) -> None:
         evidence, kernel, noise = self._problem()
         n = len(kernel)
-        self.mean_weights[:n], self.variance_factor[:n, :n] = sparse_gp.posterior_factors(
-            evidence, kernel, noise
-        )
+        posterior = sparse_gp.posterior_factors(evidence, kernel, noise)
+        self.mean_weights[:n], self.variance_factor[:n, :n] = posterior
+        is_measurable = self._widens and not self.is_sparse
+        self.calibration.misfit.fill_(sparse_gp.lack_of_fit(evidence, kernel, *posterior) if is_measurable else 0)
         if self.is_sparse:
             jitter = _JITTER * kernel.diagonal().max().clamp_min(1.0) * torch.eye(n).to(kernel)
             self.kernel_factor[:n, :n] = torch.linalg.cholesky(kernel + jitter)
         self.checksum.copy_(self._checksum())
 
     def _refresh_widening(self) -> None:
-        factor, doubt = self.calibration.factor, self.calibration.doubt
-        self.variance_map.copy_(torch.stack([factor, factor * doubt * self.likelihood.noise.squeeze()]))
+        factor, doubt, misfit = self.calibration.factor, self.calibration.doubt, self.calibration.misfit
+        missed = torch.maximum(doubt * self.likelihood.noise.squeeze(), misfit)
+        self.variance_map.copy_(torch.stack([factor, factor * missed]))
 
     def _fit_hyperparameters(self, thorough: bool) -> None:
         """Climb from the current values; if ``thorough``, also from the initial ones, in case it is stuck."""
