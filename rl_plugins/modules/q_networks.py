@@ -9,6 +9,8 @@ from torchrl.modules import MLP, NoisyLinear
 from rl_plugins.functional import dueling_values
 from rl_plugins.functional.tensors import require_shape
 
+_SCORED_AT_ONCE = 2**17  # candidates in a batch; blocks bound the memory that a layer needs in passing
+
 
 class Dueling(nn.Module):
     """Combines a value stream, ``[*, 1]``, and an advantage stream, ``[*, actions]``."""
@@ -71,6 +73,13 @@ class CandidateScorer(nn.Module):
 
     def forward(self, candidates: Tensor, mask: Tensor, context: Tensor | None = None) -> Tensor:
         require_shape("candidate mask", mask, candidates.shape[:-1])
+        if torch.compiler.is_exporting() or mask.numel() <= _SCORED_AT_ONCE:
+            return self._scores(candidates, mask, context)
+        size = max(_SCORED_AT_ONCE * mask.shape[-1] // mask.numel(), 1)
+        blocks = zip(candidates.split(size, -2), mask.split(size, -1), strict=True)
+        return torch.cat([self._scores(*block, context) for block in blocks], -1)
+
+    def _scores(self, candidates: Tensor, mask: Tensor, context: Tensor | None) -> Tensor:
         features = torch.where(mask.bool().unsqueeze(-1), candidates, 0)
         if context is not None:
             require_shape("context", context, (*mask.shape[:-1], context.shape[-1]))

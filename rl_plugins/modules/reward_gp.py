@@ -417,7 +417,9 @@ class RewardGP(nn.Module):
         posterior = sparse_gp.posterior_factors(evidence, kernel, noise)
         self.mean_weights[:n], self.variance_factor[:n, :n] = posterior
         is_measurable = self._widens and not self.is_sparse
-        self.calibration.misfit.fill_(sparse_gp.lack_of_fit(evidence, kernel, *posterior) if is_measurable else 0)
+        self.calibration.misfit.fill_(
+            sparse_gp.lack_of_fit(evidence, kernel, *posterior) if is_measurable else 0
+        )
         if self.is_sparse:
             jitter = _JITTER * kernel.diagonal().max().clamp_min(1.0) * torch.eye(n).to(kernel)
             self.kernel_factor[:n, :n] = torch.linalg.cholesky(kernel + jitter)

@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from rl_plugins._memory import require_memory
 from rl_plugins.functional.bounds import reward_interval
 from rl_plugins.functional.safety import safe_or_best, safe_set
 from rl_plugins.functional.tensors import pick_row, require_shape
@@ -15,6 +16,7 @@ from rl_plugins.modules.reward_gp import RewardGP
 
 _INPUTS = ("state", "state_action", "next_state")
 _MOST_ONE_HOT = 4096  # one state's inputs for all actions then take 128 MiB
+_MOST_INPUTS = 2**24  # numbers prepared at once
 RAW_IMAGE_ERROR = (
     "A GP cannot model rewards from raw images. Pass a feature map that turns a batch of observations into "
     "a few numbers each: features= for a RewardModel, gp_features= for GPBoundedDQN."
@@ -68,8 +70,8 @@ class RewardModel(nn.Module):
         one_hot = 0 if n_actions is None or candidate_dim else action_size
         if one_hot > _MOST_ONE_HOT:
             raise MemoryError(
-                f"A GP takes at most {_MOST_ONE_HOT} one-hot actions, got {one_hot}. Describe each action by a "
-                "few features, as a candidate, or model the reward from the state alone."
+                f"A GP takes at most {_MOST_ONE_HOT} one-hot actions, got {one_hot}. Describe each action by "
+                "a few features, as a candidate, or model the reward from the state alone."
             )
         self.gp = RewardGP(state_dim + action_size, **{"n_unscaled": one_hot, **gp_kwargs})
 
@@ -97,15 +99,23 @@ class RewardModel(nn.Module):
 
     def action_inputs(self, observation: Any, shape: torch.Size) -> Tensor:
         """The GP's input for every action, ``[*shape, actions, inputs]``."""
-        n_actions = self.require_action_bounds()
-        state = self._state(observation, shape).unsqueeze(-2).expand(*shape, n_actions, -1)
-        if self.candidate_dim:
-            return torch.cat([state, self._candidates(observation, shape).to(state)], -1)
-        return torch.cat([state, torch.eye(n_actions).to(state).expand(*shape, -1, -1)], -1)
+        n_numbers = math.prod(shape) * self.require_action_bounds() * self.gp.input_dim
+        if not torch.compiler.is_exporting() and n_numbers > _MOST_INPUTS:
+            require_memory(
+                6 * 8 * n_numbers, f"Judging {self.n_actions} actions in {math.prod(shape)} states"
+            )
+        return _beside(self._state(observation, shape), self._actions(observation, shape))
 
     def action_bounds(self, observation: Any, beta: float, shape: torch.Size) -> tuple[Tensor, Tensor]:
         """μ ± βσ of every action's reward, each ``[*shape, actions]``."""
-        return reward_interval(*self.gp.predict(self.action_inputs(observation, shape)), beta)
+        state, actions = self._state(observation, shape), self._actions(observation, shape)
+        size = max(_MOST_INPUTS // (actions.shape[-2] * self.gp.input_dim), 1)
+        if torch.compiler.is_exporting() or math.prod(shape) <= size:
+            return reward_interval(*self.gp.predict(_beside(state, actions)), beta)
+        states, actions = state.flatten(0, -2), actions.flatten(0, -3)
+        blocks = zip(states.split(size), actions.split(size), strict=True)
+        mean, std = torch.cat([torch.stack(self.gp.predict(_beside(*block))) for block in blocks], 1)
+        return reward_interval(mean.view(*shape, -1), std.view(*shape, -1), beta)
 
     def allowed_actions(
         self, observation: Any, beta: float, threshold: float, shape: torch.Size, mask: Tensor | None = None
@@ -113,6 +123,12 @@ class RewardModel(nn.Module):
         """The valid actions whose lower bound reaches ``threshold`` or, with none, that with the highest."""
         lower = self.action_bounds(observation, beta, shape)[0]
         return safe_or_best(safe_set(lower, threshold, mask), lower, mask)
+
+    def _actions(self, observation: Any, shape: torch.Size) -> Tensor:
+        n_actions = self.require_action_bounds()
+        if self.candidate_dim:
+            return self._candidates(observation, shape)
+        return torch.eye(n_actions).expand(*shape, -1, -1)
 
     def _candidates(self, observation: Any, shape: torch.Size) -> Tensor:
         """With zeros for padding, which may hold anything."""
@@ -148,6 +164,10 @@ class RewardModel(nn.Module):
                 f"got shape {tuple(state.shape)}."
             )
         return (state if state.is_floating_point() else state.float()).reshape(*shape, self.state_dim)
+
+
+def _beside(state: Tensor, actions: Tensor) -> Tensor:
+    return torch.cat([state.unsqueeze(-2).expand(*actions.shape[:-1], -1), actions.to(state)], -1)
 
 
 def looks_like_image(ndim: int, is_bytes: bool) -> bool:

@@ -358,6 +358,9 @@ class Algorithm(BaseAlgorithm):
         """Around the updates of one ``train``."""
         return self._training.updating(self)
 
+    def _update_mode(self) -> Mode:
+        return self.compile
+
     def _can_run_ahead(self) -> bool:
         return self.device.type == "cuda"
 

@@ -253,4 +253,6 @@ def _reward_observed(infos: list[dict[str, Any]]) -> list[bool]:
 
 
 def _draw_masks(n_members: int, probability: float, infos: list[dict[str, Any]]) -> np.ndarray:
+    if probability == 1:
+        return np.ones((len(infos), n_members), bool)
     return bootstrap_mask((len(infos),), n_members, probability).numpy()

@@ -34,7 +34,7 @@ class Training:
                 self._written[path] = value
         if timetable is not None:
             learner.target_updater.tau, learner.target_updater.interval = timetable
-        learner.compile = model.compile
+        learner.compile = model._update_mode()
         learner.set_clipping(model.max_grad_norm, model.max_grad_value)
         return learner
 

@@ -1,5 +1,6 @@
 """SB3's DQN, trained by ``DQNLoss``, with the usual extensions."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ class Default(float):
 
 
 _INITIAL_EPS, _FINAL_EPS = Default(1.0), Default(0.05)
+_MOST_IN_A_GRAPH = 2**17
 _POLICY_ADDITIONS = ("dueling", "noisy", "action_mask_key", "candidate_key")
 
 
@@ -147,6 +149,16 @@ class DQN(OffPolicy, stable_baselines3.DQN):
     @property
     def _candidate_key(self) -> str | None:
         return None if self.candidate_key is None else module_name(self.candidate_key)
+
+    def _update_mode(self) -> Mode:
+        if self.compile and self.candidate_key and self.batch_size * self.action_space.n > _MOST_IN_A_GRAPH:
+            warnings.warn(
+                f"Updates on more than {_MOST_IN_A_GRAPH} candidates in a batch are not compiled: a graph "
+                "would take several times the memory.",
+                stacklevel=1,
+            )
+            return False
+        return self.compile
 
     def _policy_arguments(self) -> dict[str, Any]:
         additions, base = self._policy_additions(), self.policy_aliases["MlpPolicy"]

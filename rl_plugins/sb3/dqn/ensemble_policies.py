@@ -9,6 +9,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
 from rl_plugins.functional.bounds import BOUNDS
+from rl_plugins.learner.graph.internals import set_mode
 from rl_plugins.modules import Agent
 from rl_plugins.modules.agents.values import EnsembleAgent
 from rl_plugins.modules.ensemble import WithPrior, ensemble_head
@@ -18,9 +19,8 @@ from rl_plugins.sb3.dqn.networks import QNetwork
 
 MEMBER_RULES = ("member", "vote", "mean")
 SAFE_RULES = ("safe", "shield")
-BOUND_RULES = {"mean": "middle", "optimistic": "upper", "pessimistic": "lower"} | dict.fromkeys(
-    SAFE_RULES, "middle"
-)
+BOUND_RULES = {"mean": "middle", "optimistic": "upper", "pessimistic": "lower"}
+BOUND_RULES |= dict.fromkeys(SAFE_RULES, "middle")
 
 
 class MlpPolicy(AgentPolicy, policies.MlpPolicy):
@@ -72,6 +72,12 @@ class MlpPolicy(AgentPolicy, policies.MlpPolicy):
                 "kappa weighs the members' spread, and only BootstrappedDQN's act='mean' uses it."
             )
         self.rule, self.kappa = rule, kappa
+
+    def set_training_mode(self, mode: bool) -> None:
+        """Twice for each update, so not through ``WithPrior.train``, which is slow."""
+        if self.q_net.training != mode:
+            set_mode(self.q_net.network, mode)
+        vars(self)["training"] = vars(self.q_net)["training"] = mode
 
     def make_q_net(self) -> Any:
         is_discrete = isinstance(self.observation_space, spaces.Discrete)

@@ -38,6 +38,8 @@ def gp_arguments(model: Any) -> tuple[int, dict[str, Any]]:
     if space is None and model.gp_features is None:
         return 0, options
     features = model.gp_features or _flattener(space)
+    if model.gp_features is None and isinstance(space, spaces.Box):  # the model flattens it faster
+        return spaces.flatdim(space), options
     with torch.no_grad():
         example = features(model._raw_tensors(create_empty_array(model.observation_space), (1,)))
     if not isinstance(example, torch.Tensor) or example.ndim != 2:

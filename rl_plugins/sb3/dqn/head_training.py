@@ -35,7 +35,7 @@ class HeadTraining:
         if self._learner is None:
             loss = SafetyLoss(LiveNetwork(self.head, ["safety_input"], ["safety_value"], self.target))
             self._learner = Learner(loss, self.optimizer, target_updater=TargetUpdate(loss, tau=_TAU))
-        self._learner.compile, self.critic = model.compile, model._critic
+        self._learner.compile, self.critic = model._update_mode(), model._critic
         costs = self.critic.costs
         per_update = _BATCH_SIZE * costs.require_action_bounds() * costs.gp.input_dim
         together = max(_MOST_INPUTS // per_update, 1)
