@@ -7,13 +7,15 @@ import numpy as np
 from stable_baselines3.common.utils import LinearSchedule
 
 from benchmarks.common import EVALUATION_SEED, parser, report
-from benchmarks.safety_tasks import HighwayGap, TemptedCartPole
+from benchmarks.safety_tasks import HighwayGap, LaneFeatures, TemptedCartPole
 from rl_plugins.sb3 import DQN, GPBoundedDQN
 
+HIGHWAY = {"gamma": 0.8, "train_freq": 1, "target_update_interval": 50}
 # Each task, its steps and evaluation episodes, and what all three agents share.
 TASKS: dict[str, Any] = {
     "cartpole": (TemptedCartPole, 20_000, 10, {"gamma": 0.99}),
-    "highway": (HighwayGap, 3_000, 10, {"gamma": 0.8, "train_freq": 1, "target_update_interval": 50}),
+    "highway": (lambda: LaneFeatures(HighwayGap()), 3_000, 10, HIGHWAY),
+    "highway_raw": (HighwayGap, 3_000, 10, HIGHWAY),
 }
 GP_DEFAULTS = {
     "learning_rate": LinearSchedule(2e-3, 1e-5, 1.0),

@@ -59,9 +59,7 @@ class CostMargins(Transform):
         tensordict.set(("next", "safe_actions"), verdict.allowed)
         if self.critic.head is not None:
             cost = torch.where(real, cost, 0)
-            for key, value in self.critic.loss_inputs(
-                observation, tensordict[self.action_key], following, cost
-            ).items():
+            for key, value in self.critic.loss_inputs(observation, following, cost).items():
                 tensordict.set(key, value)
         return tensordict
 

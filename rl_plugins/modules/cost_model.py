@@ -69,7 +69,8 @@ class CostModel(RewardModel):
         unit = torch.where(self.least.isfinite(), (edge - self.least).abs(), 1)
         return (edge.to(costs.device) - costs.float()) / unit.to(costs.device)
 
-    def margin_bounds(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """The margins of μ + βσ and of μ - βσ: the lower bound and the upper."""
-        upper, lower = self.margin_of(torch.stack(reward_interval(*self.gp.predict(inputs), self.beta)))
-        return lower, upper
+    def margins(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The margins of μ + βσ and of μ: the lower bound, and what is expected."""
+        mean, std = self.gp.predict(inputs)
+        lower, expected = self.margin_of(torch.stack([reward_interval(mean, std, self.beta)[1], mean]))
+        return lower, expected

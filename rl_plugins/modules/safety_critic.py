@@ -15,6 +15,7 @@ from rl_plugins.modules.ensemble import EnsembleMLP
 
 _DISCOUNTS, _RISING_STEPS = (0.9, 0.99), 3000
 _WORST_MARGIN = -2.0  # how far a violation goes matters little, and would drown the margins that do
+_MILDEST_VIOLATION = -1.0
 # The agent presses against the head's error, which adds up over the steps that it looks ahead.
 _ERRORS_IN_RESERVE, _LARGEST_RESERVE = 30.0, 0.5
 
@@ -24,7 +25,8 @@ class Verdict(NamedTuple):
 
     Attributes:
         values: the worst margin to come, as far as the critic looks.
-        safe: the valid actions whose value reaches the reserve. A state may have none.
+        safe: the valid actions whose cost is bounded within the limit and whose value reaches the reserve.
+            A state may have none.
         allowed: those or, with none, the least bad.
         doubt: how far the value might be too low.
     """
@@ -53,6 +55,9 @@ class SafetyHead(nn.Module):
 
 class SafetyCritic(nn.Module):
     """Judges each action by its margin and, with a ``head``, by the worst margin that must follow it.
+
+    The GP's bound guards the step itself. The head learns from the costs that were seen, and not from that
+    bound: the worst of many wide bounds is a violation whatever the agent does.
 
     Args:
         costs: the GP over costs. The head sees of an observation what that sees.
@@ -123,36 +128,34 @@ class SafetyCritic(nn.Module):
     ) -> Verdict:
         """The verdict on a batch of observations of ``shape``, whose valid actions ``mask`` marks."""
         inputs = self.costs.action_inputs(observation, torch.Size(shape))
-        values, upper = self.costs.margin_bounds(inputs)
-        doubt, reserve = upper - values, self.fixed_reserve or 0.0
+        lower, expected = self.costs.margins(inputs)
+        mask = None if mask is None else mask.to(lower.device)
         if look_ahead and self.head is not None:
-            members = self.head(self._head_inputs(inputs)).to(values)
-            values, reserve = safety_values(members, values), self.reserve
-            doubt = doubt + members.amax(-2) - members.amin(-2)
-        mask = None if mask is None else mask.to(values.device)
-        safe, scores = safe_set(values, reserve, mask), values
-        if exploring:
-            is_lost = ~safe_set(values, 0.0, mask).any(-1, keepdim=True)
-            scores = values + is_lost * doubt
+            members = self.head(self._head_inputs(inputs)).to(lower)
+            values, doubt = safety_values(members, expected), members.amax(-2) - members.amin(-2)
+            safe = safe_set(values, self.reserve, safe_set(lower, 0.0, mask))
+        else:
+            values, doubt = lower, 2 * (expected - lower)
+            safe = safe_set(values, self.fixed_reserve or 0.0, mask)
+        scores = values
+        if exploring:  # where every action looks doomed, the way out can only be one that is little known
+            scores = values + doubt * ~safe_set(values, 0.0, mask).any(-1, keepdim=True)
         return Verdict(values, safe, safe_or_best(safe, scores, mask), doubt)
 
     @torch.no_grad()
-    def loss_inputs(
-        self, observation: Any, action: Tensor, next_observation: Any, cost: Tensor
-    ) -> dict[NestedKey, Tensor]:
+    def loss_inputs(self, observation: Any, next_observation: Any, cost: Tensor) -> dict[NestedKey, Tensor]:
         """What ``SafetyLoss`` reads of some transitions, beside their actions, end flags and masks."""
         shape = cost.shape
         now, following = (self.costs.action_inputs(x, shape) for x in (observation, next_observation))
-        taken = self.costs.inputs(observation, action, None, shape).unsqueeze(-2)
-        margins = self.costs.margin_bounds(torch.cat([taken, following], -2))[0].clamp(min=_WORST_MARGIN)
-        # A violation that happened counts, even if the GP has smoothed it away.
-        margin = torch.minimum(margins[..., 0], self.costs.margin_of(cost).clamp(min=_WORST_MARGIN))
+        margin, expected = self.costs.margin_of(cost), self.costs.margins(following)[1]
+        # The slightest violation counts as a large one, or the head's error would hide it.
+        margin = torch.where(cost > self.costs.limit, margin.clamp(_WORST_MARGIN, _MILDEST_VIOLATION), margin)
         return {
             "safety_input": self._head_inputs(now),
             "safety_discount": torch.full_like(margin, self.discount),
             ("next", "safety_input"): self._head_inputs(following),
             ("next", "margin"): margin.unsqueeze(-1),
-            ("next", "action_margins"): margins[..., 1:],
+            ("next", "action_margins"): expected.clamp(min=_WORST_MARGIN),
         }
 
     def _head_inputs(self, inputs: Tensor) -> Tensor:

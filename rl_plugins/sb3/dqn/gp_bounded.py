@@ -433,4 +433,6 @@ def _figures(gp: Any) -> dict[str, float]:
         "observations": gp.n_observations,
         "inducing_points": int(gp.n_inducing),
         "noise_std": float(gp.likelihood.noise.detach().sqrt() * gp.reward_scale[1]),
+        "coverage": gp.coverage,
+        "widening": gp.widening,
     }

@@ -55,7 +55,7 @@ class HeadTraining:
         )
         action, cost = torch.from_numpy(buffer.actions[index]).long(), torch.from_numpy(buffer.costs[index])
         terminated = torch.from_numpy(buffer.dones[index] > buffer.timeouts[index])
-        leaves = self.critic.loss_inputs(observation, action, following, cost)
+        leaves = self.critic.loss_inputs(observation, following, cost)
         leaves |= {"action": action, ("next", "done"): terminated, ("next", "terminated"): terminated}
         if (mask := model._next_mask(following, *index)) is not None:
             leaves["next", "action_mask"] = mask
