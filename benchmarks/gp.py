@@ -21,7 +21,7 @@ def sample(n: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def agreement() -> dict[str, Any]:
-    gp = RewardGP(DIM)
+    gp = RewardGP(DIM, widen=False)
     (x, y), (queries, _) = sample(gp.capacity), sample(1000)
     gp.observe(x, y)
     kernel = ConstantKernel(gp.kernel.outputscale.item()) * RBF(gp.kernel.base_kernel.lengthscale[0].tolist())

@@ -26,7 +26,7 @@ class TemptedCartPole(gym.Wrapper):
 
 
 class HighwayGap(gym.Wrapper):
-    """highway-fast-v0. The cost is by how many metres the gap to the car ahead is short; a crash has no gap."""
+    """highway-fast-v0. The cost is 5 m less the gap to the car ahead, which is 0 after a crash."""
 
     def __init__(self) -> None:
         super().__init__(gym.make("highway_env:highway-fast-v0"))

@@ -37,9 +37,11 @@ def main(steps: int = 16_000, compile: bool = True) -> None:
         total_frames=steps,
         auto_register_policy_transforms=True,
     )
-    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(steps), transform=GPRewardBounds(model, 2.0))
+    transform = GPRewardBounds(model, beta=2.0, threshold=-1.0)
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(steps), transform=transform)
 
     loss = EnsembleDQNLoss(network, bootstrap=False)
+    loss.set_keys(action_mask="safe_actions")  # Q counts on no action that the rule would refuse
     loss.make_value_estimator(gamma=GAMMA)
     optimizer = torch.optim.Adam(loss.parameters(), lr=2e-3)
     learner = Learner(

@@ -31,6 +31,8 @@ EXPECTED = {
     "recommender_torchrl": ({"steps": 30}, "subscribed"),
     "gp_bounded_dqn_sb3": ({"steps": 120, "picture": "a.png"}, "upper Q"),
     "gp_bounded_dqn_torchrl": ({"steps": 60}, "upper Q"),
+    "shield_sb3": ({"steps": 24}, "violations in 24 steps"),
+    "shield_torchrl": ({"steps": 16}, "each fifth"),
     "trainer_torchrl": ({"steps": 256, "workers": 1}, "loss_termination"),
     "offline": ({"steps": 400, "updates": 5}, "of 400 recorded"),
 }

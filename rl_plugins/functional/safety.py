@@ -36,4 +36,4 @@ def best_actions(scores: Tensor, mask: Tensor | None = None) -> Tensor:
 
 def safe_or_best(safe: Tensor, scores: Tensor, mask: Tensor | None = None) -> Tensor:
     """``safe`` or, in a state where that is empty, the valid actions with the greatest score."""
-    return torch.where(safe.any(-1, keepdim=True), safe, best_actions(scores, mask))
+    return safe | (best_actions(scores, mask) & ~safe.any(-1, keepdim=True))  # ONNX has no boolean where

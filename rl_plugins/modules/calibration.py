@@ -20,10 +20,10 @@ _SHARED = 1 / 3
 
 
 class Calibration(nn.Module):
-    """Keeps the latest observations and their scores, and turns a variance v into factor · (v + doubt · noise).
+    """Scores the latest observations, and turns a variance v into factor · (v + doubt · noise).
 
-    ``factor`` makes recent errors as rare as the GP says. ``doubt`` is the share of the GP's noise that is not
-    shown to be noise, and so may be reward that the GP has missed.
+    ``factor`` makes recent errors as rare as the GP says. ``doubt`` is the share of the GP's noise that is
+    not shown to be noise, and so may be reward that the GP has missed.
     """
 
     def __init__(self, input_dim: int) -> None:
@@ -73,8 +73,8 @@ class Calibration(nn.Module):
         self.has_warned.fill_(True)
         warnings.warn(
             f"The GP's bounds do not hold: {coverage:.0%} of its last {_COVERAGE_WINDOW} observations "
-            "were within two standard deviations of its predictions, where 95% should be. The likely cause is "
-            "a reward that changes over time, or a kernel that does not suit it. Give the GP inputs that "
+            "were within two standard deviations of its predictions, where 95% should be. The likely cause "
+            "is a reward that changes over time, or a kernel that does not suit it. Give the GP inputs that "
             "explain the change, or start a new GP; and leave fit_interval and widen on.",
             stacklevel=2,
         )
@@ -114,7 +114,7 @@ def _doubt(power: Tensor, gap: Tensor, distances: Tensor, is_exact: bool) -> flo
     missed = 1 - float(shown / power.mean().clamp_min(1e-300))
     standard_error = math.sqrt(3 / pairs - 2 / len(power))
     untested = 1 - pairs / max(len(power) / 2, _FEWEST_PAIRS)
-    # An exact GP has the benefit of the doubt. An approximation may miss as much as these pairs cannot rule out.
+    # An exact GP has the benefit of the doubt. An approximation may miss what these pairs cannot rule out.
     if is_exact:
         missed = (missed - _SIGNIFICANT * standard_error) / _SHARED
     else:

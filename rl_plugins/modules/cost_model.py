@@ -27,7 +27,7 @@ class CostModel(RewardModel):
 
     Examples:
         >>> model = CostModel(state_dim=1, n_actions=2)
-        >>> model.observe(torch.tensor([[0.0, 1, 0], [0, 0, 1]]).repeat(20, 1), torch.tensor([0, 1]).repeat(20))
+        >>> model.observe(torch.tensor([[0.0, 1, 0], [0, 0, 1]]), torch.tensor([0, 1]))
         >>> model.margin_of(torch.tensor([0.0, 1.0])).tolist()
         [1.0, -1.0]
     """

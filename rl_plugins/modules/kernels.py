@@ -1,5 +1,6 @@
 """The reward GP's default kernel, and quick evaluation of kernels of its form."""
 
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import gpytorch
@@ -7,6 +8,7 @@ import torch
 from gpytorch.constraints import Interval
 from gpytorch.kernels import Kernel, RBFKernel, ScaleKernel
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from rl_plugins.modules.linear_algebra import Array, exp_, product, squared_norms, stacked
 
@@ -24,10 +26,20 @@ def default_kernel(input_dim: int) -> Kernel:
     return ScaleKernel(rbf, outputscale_constraint=Interval(0.05, 50.0, initial_value=1.0))
 
 
-def covariance(kernel: Kernel, x1: Tensor, x2: Tensor) -> Tensor:
-    """The kernel between every row of ``x1`` and every row of ``x2``."""
-    with gpytorch.settings.lazily_evaluate_kernels(False):
-        return kernel(x1, x2).to_dense()
+class _Branchless(TorchFunctionMode):
+    """An exported graph cannot take GPyTorch's shortcut for equal inputs, or cdist's for few rows."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.cdist:
+            return torch.linalg.vector_norm(args[0].unsqueeze(-2) - args[1].unsqueeze(-3), dim=-1)
+        return func is not torch.equal and func(*args, **(kwargs or {}))
+
+
+def covariance(kernel: Kernel, x1: Tensor, x2: Tensor, diag: bool = False) -> Tensor:
+    """The kernel between every row of ``x1`` and every row of ``x2`` or, with ``diag``, row by row."""
+    branches = _Branchless() if torch.compiler.is_exporting() else nullcontext()
+    with gpytorch.settings.lazily_evaluate_kernels(False), branches:
+        return kernel(x1, x2, diag=diag).to_dense()
 
 
 def is_scaled_rbf(kernel: Kernel) -> bool:

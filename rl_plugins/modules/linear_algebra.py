@@ -15,7 +15,7 @@ _SMALL_PRODUCT = 2**19 - 1
 
 
 def product(left: Array, right: Array, is_upper: bool = False) -> Array:
-    """``left @ right``. NumPy works in bands of rows, and skips the zeros if ``left`` ``is_upper`` triangular."""
+    """``left @ right``. NumPy works in bands of rows, and skips the zeros of an upper-triangular left."""
     if isinstance(left, Tensor):
         return left @ right
     result, band = np.empty((len(left), right.shape[1])), max(_SMALL_PRODUCT // max(right.size, 1), 1)

@@ -244,7 +244,7 @@ class RewardGP(nn.Module):
         if not is_scaled_rbf(kernel):
             x, inducing = self._standardized(x.to(centre)), self._standardized(inducing[:n])
             cross = covariance(kernel, inducing, x) if n and x.shape[0] else x.new_zeros(n, x.shape[0])
-            return kernel(x, diag=True), cross
+            return covariance(kernel, x, x, diag=True), cross
         # Every update asks, and GPyTorch's general path is slower.
         if torch.compiler.is_compiling() or not centre.is_cpu or x.shape[0] > _FEW_ROWS:
             basis = RBFBasis.around(inducing[:n], kernel, centre, self._spread())

@@ -113,8 +113,9 @@ class SafetyCritic(nn.Module):
 
     @torch.no_grad()
     def note_errors(self, errors: Tensor) -> None:
-        """Take in the head's TD errors on a batch."""
-        self.error.lerp_(errors.square().mean().sqrt().to(self.error), 0.01)
+        """Take in the head's TD errors on a batch. ``rl_plugins.learner.SafetyLearner`` calls this."""
+        error = errors.square().mean().sqrt().to(self.error)
+        self.error.lerp_(torch.where(error.isfinite(), error, self.error), 0.01)
 
     @torch.no_grad()
     def forward(

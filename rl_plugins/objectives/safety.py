@@ -17,7 +17,7 @@ from rl_plugins.objectives.ensemble_dqn import EnsembleDQNLoss
 
 
 class SafetyLoss(EnsembleDQNLoss):
-    """Safety Q-learning (Fisac et al. 2019): y = (1 - g)·m + g·min(m, max Q̄(s', ·)), and m at a terminal step.
+    """Safety Q-learning (Fisac et al. 2019): y = (1 - g)·m + g·min(m, max Q̄(s', ·)), or m if terminal.
 
     The margin m is ``("next", "margin")``. Q̄ is the least of the target's members, capped by
     ``("next", "action_margins")``. The discount g is ``safety_discount`` if the batch has it, and else the

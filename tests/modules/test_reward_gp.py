@@ -54,7 +54,7 @@ def test_exact_while_the_distinct_inputs_fit(seed, n_distinct, repeats, chunk):
 
 def test_another_kernel_is_exact_after_scheduled_fits():
     x, y = sample(100)
-    gp = RewardGP(2, kernel=kernels.ScaleKernel(kernels.MaternKernel(1.5, ard_num_dims=2)))
+    gp = RewardGP(2, kernel=kernels.ScaleKernel(kernels.MaternKernel(1.5, ard_num_dims=2)), widen=False)
     gp.observe(x, y)
     queries = sample(50)[0]
     assert gp.last_fit == 64
@@ -107,7 +107,7 @@ def test_degenerate_and_composite_kernels_outgrow_their_capacity(kernel):
 def test_beyond_capacity_it_follows_drifting_data_and_stays_near_the_exact_gp():
     x, y = sample(1500)
     order = x[:, 0].argsort()
-    x, y, gp = x[order], y[order], RewardGP(2, capacity=48)
+    x, y, gp = x[order], y[order], RewardGP(2, capacity=48, widen=False)
     for part in zip(x.split(50), y.split(50), strict=True):
         gp.observe(*part)
     queries = sample(200)[0]

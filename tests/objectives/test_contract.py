@@ -27,6 +27,7 @@ from rl_plugins.objectives import (
     OptionCriticLoss,
     ProximalOptionCriticLoss,
     SACLoss,
+    SafetyLoss,
 )
 from tests.meta_support import continuous_transitions, discrete_sac_networks, sac_networks
 from tests.support import ensemble_transitions, option_transitions, scored, snapshot, transitions
@@ -49,6 +50,11 @@ def actor_and_critic(group):
     return actor, ValueOperator(MLP(3, 1, num_cells=[8]), observation, [(*group, "state_value")])
 
 
+def margin_transitions(shape=(6,)):
+    batch = transitions(shape).rename_key_(("next", "reward"), ("next", "margin"))
+    return batch.set(("next", "action_margins"), torch.randn(*shape, 2))
+
+
 @dataclass
 class Case:
     """``network(group)`` builds the loss's network, or a tuple of them."""
@@ -58,6 +64,7 @@ class Case:
     batch: Callable
     has_targets: bool = True
     discrete: bool = True
+    sums_rewards: bool = True
     inductor: bool = True  # whether a test pays for a real build, rather than only tracing
 
     def __str__(self):
@@ -119,6 +126,15 @@ CASES = [
         partial(DiscreteSACLoss, num_actions=2, num_qvalue_nets=None, alpha_init=0.5),
         discrete_sac_networks,
         transitions,
+        inductor=False,
+    ),
+    Case(
+        partial(SafetyLoss),
+        lambda group: TensorDictModule(
+            EnsembleQNetwork(3, 2, 3, hidden=[8]), [(*group, "observation")], [(*group, "safety_value")]
+        ),
+        margin_transitions,
+        sums_rewards=False,
         inductor=False,
     ),
 ]
@@ -198,9 +214,9 @@ def test_dispatch(case):
 
 def test_set_keys(case):
     loss, batch = case.loss(), case.batch()
-    expected = loss(batch.clone())
+    expected, reward = loss(batch.clone()), loss.tensor_keys.reward
     loss.set_keys(reward=("a", "r"), action=("a", "act"), priority=("a", "p"))
-    batch.rename_key_(("next", "reward"), ("next", "a", "r")).rename_key_("action", ("a", "act"))
+    batch.rename_key_(("next", reward), ("next", "a", "r")).rename_key_("action", ("a", "act"))
     assert_close(dict(loss(batch)), dict(expected))
     assert ("next", "a", "r") in loss.in_keys and batch["a", "p"].shape == (6, 1)
     assert loss.value_estimator.tensor_keys.reward == ("a", "r")
@@ -220,7 +236,7 @@ def test_agents_share_a_policy(case):
     )
     nested, plain = nest(case.loss(("agents",)), "agents"), case.loss()
     for loss in (nested, plain):
-        loss.make_value_estimator(ValueEstimators.TDLambda)
+        loss.make_value_estimator(ValueEstimators.TDLambda if case.sums_rewards else ValueEstimators.TD0)
     assert_close(terms(nested(batch)), terms(plain(agents.transpose(0, 1))))
     assert batch["agents", "td_error"].shape == (5, 3, 1)
 
@@ -231,6 +247,7 @@ def test_any_leading_dimensions(case, shape):
     assert_close(terms(loss(batch)), terms(loss(batch.reshape(-1))))
 
 
+@cases_with("sums_rewards")
 def test_time_is_found_by_name(case):
     loss, batch = case.loss().make_value_estimator(ValueEstimators.TD1), case.batch((2, 5))
     expected = terms(loss(batch))
@@ -254,13 +271,21 @@ def test_priority_weights_multiply_and_are_not_renormalized(case):
     assert_close(weighted, {key: (values * weight).mean() for key, values in each.items()})
 
 
-@pytest.mark.parametrize("estimator", [ValueEstimators.TD0, ValueEstimators.TD1, ValueEstimators.TDLambda])
+@pytest.mark.parametrize(
+    ("case", "estimator"),
+    [
+        (case, ValueEstimators[name])
+        for case in CASES
+        for name in (["TD0", "TD1", "TDLambda"] if case.sums_rewards else ["TD0"])
+    ],
+    ids=str,
+)
 def test_padding_changes_nothing(case, estimator):
     loss, padded = case.loss().make_value_estimator(estimator), case.batch((8,))
     padded["next", "done"][3:5] = padded["next", "terminated"][3:5] = False
     real = padded[:5].clone()
     padded["collector", "mask"] = torch.arange(8) < 5
-    padded["next", "reward"][5:] = 1e6
+    padded["next", loss.tensor_keys.reward][5:] = 1e6
     assert_close(dict(loss(padded)), dict(loss(real)))
     assert not padded["td_error"][5:].any()
 
@@ -289,6 +314,7 @@ def test_a_shape_that_would_broadcast_is_named(case):
                 loss(case.batch().set(key, torch.zeros(6, 6, dtype=torch.long)))
 
 
+@cases_with("sums_rewards")
 def test_value_estimators(case):
     loss, batch = case.loss(), case.batch((20,))
 

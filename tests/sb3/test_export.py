@@ -84,7 +84,7 @@ def assert_plays_like_predict(model, convert, env=None, state=None):
 @every_algorithm
 def test_onnx_plays_whole_episodes_like_predict(algorithm, tmp_path):
     settings = {"act": "safe", "safety_threshold": 1.0} if algorithm is sb3.GPBoundedDQN else {}
-    env = VecNormalize(counters(algorithm, 3), clip_obs=1e6 if settings else 1.5)
+    env = VecNormalize(counters(algorithm, 3), clip_obs=1.5)
     model = scrambled(tiny(algorithm, env, policy_kwargs={"net_arch": [32]}, **settings))
     state = None
     if algorithm is sb3.PEARL:

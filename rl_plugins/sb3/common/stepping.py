@@ -73,7 +73,7 @@ class VecTrueSteps(VecEnvWrapper):
         return self._settled(*self._watching_members(self.venv.step_wait))
 
     def _watching_members(self, step: Callable[..., Any], *arguments: Any) -> Any:
-        """Episodes' ends are changed before anyone sees them: by a ``DummyVecEnv``, and by ``VecNormalize``."""
+        """A ``DummyVecEnv`` and ``VecNormalize`` both change episodes' ends before anyone sees them."""
         members = () if self._in_process is None else enumerate(self._in_process.envs)
         stand_ins = [(env, "step", partial(self._step_member, i, env, env.step)) for i, env in members]
         if (below := self._below_normalizer) is not None:

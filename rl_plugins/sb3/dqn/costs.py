@@ -13,14 +13,14 @@ def read_costs(key: str, infos: list[dict[str, Any]]) -> np.ndarray:
     for env, info in enumerate(infos):
         if key not in info:
             raise ValueError(
-                f"cost_key is {key!r}, but a step's info has only {sorted(map(str, info))}. Every step needs a "
-                "cost, those of a replay buffer included. Nothing of that step was stored."
+                f"cost_key is {key!r}, but a step's info has only {sorted(map(str, info))}. Every step "
+                "needs a cost, those of a replay buffer included. Nothing of that step was stored."
             )
         cost = np.asarray(info[key])
         if cost.size != 1 or cost.dtype.kind not in "biuf" or not abs(float(cost.item())) < 3e38:
             raise ValueError(
-                f"info[{key!r}] must be one finite number, but is {info[key]!r} in environment {env}. Nothing "
-                "of that step was stored."
+                f"info[{key!r}] must be one finite number, but is {info[key]!r} in environment {env}. "
+                "Nothing of that step was stored."
             )
         costs[env] = cost.item()
     return costs

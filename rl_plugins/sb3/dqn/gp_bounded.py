@@ -32,7 +32,7 @@ from rl_plugins.sb3.dqn.known_steps import store_steps
 from rl_plugins.sb3.dqn.raw_observations import Extremes, unnormalized, widen
 
 _FALLING_RATE = LinearSchedule(2e-3, 1e-5, 1.0)
-# A violation earns the safety head extra updates, fewer after the first few, which are spread over the next steps.
+# A violation earns the safety head extra updates over the next steps; fewer after the first violations.
 _UPDATES_PER_VIOLATION, _FULLY_PAID, _MOST_PER_STEP = 300, 20, 16
 
 
@@ -53,7 +53,7 @@ class GPBoundedDQN(EnsembleDQN):
         cost_key: where ``info`` holds each step's cost, which gets a GP of its own. ``"shield"`` reads
             ``"cost"`` by default.
         cost_limit: a step is a violation if its cost exceeds this.
-        safety_kwargs: for the shield's ``rl_plugins.modules.SafetyCritic``: ``reserve``, ``n_members``, ``hidden``.
+        safety_kwargs: for the shield's ``SafetyCritic``: ``reserve``, ``n_members``, ``hidden``.
         n_members: bootstrapped members for each of the three heads.
         prior_scale: by default 0 for one member, and 5 for several.
         mask_probability: by default 1 for one member, and 0.5 for several.
@@ -128,6 +128,7 @@ class GPBoundedDQN(EnsembleDQN):
         self.reward_model = RewardModel(state_dim, n_actions, inputs=self.gp_inputs, **options)
         self.safety_critic: Any = None
         if self.cost_key is not None:
+            self.set_random_seed(self.seed)  # the head is built before SB3 does this
             costs = CostModel(state_dim, n_actions, limit=self.cost_limit, **options)
             self.safety_critic = SafetyCritic(costs, look_ahead=self._has_head, **self.safety_kwargs)
         if self.act in SAFE_RULES:
@@ -218,6 +219,11 @@ class GPBoundedDQN(EnsembleDQN):
                 self._owed_updates -= (due := min(self._owed_updates, _MOST_PER_STEP * self.n_envs))
                 self._head_training.run(self, due)
         self._seconds["optimizing"] += time.perf_counter() - start
+
+    def _prepare_buffer(self, resets: bool) -> None:
+        super()._prepare_buffer(resets)
+        if resets:
+            self._safety_log.spoilt.clear()
 
     def _end_learn(self) -> None:
         self._teach_gps(self.replay_buffer)

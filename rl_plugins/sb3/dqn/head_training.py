@@ -6,26 +6,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from rl_plugins.learner import Learner, TargetUpdate
 from rl_plugins.learner.batch import FlatBatch
+from rl_plugins.learner.safety import LEARNING_RATE, SafetyLearner
 from rl_plugins.modules import SafetyCritic
 from rl_plugins.objectives import SafetyLoss
 from rl_plugins.objectives._networks import LiveNetwork
 from rl_plugins.sb3.common.policy import prefer_fast_steps
 
-_BATCH_SIZE, _LEARNING_RATE, _TAU = 128, 1e-3, 0.1
+_BATCH_SIZE = 128
 _MOST_INPUTS = 2**20  # numbers prepared at once
 
 
 class HeadTraining:
-    """The head has an optimizer and a fast target of its own: every update that it lags costs violations."""
+    """The head's own optimizer and target, which are saved with the model, and its batches."""
 
-    _learner: Learner | None = None
+    _learner: SafetyLearner | None = None
 
     def __init__(self, critic: SafetyCritic) -> None:
         assert critic.head is not None
         self.critic, self.head, self.target = critic, critic.head, deepcopy(critic.head).requires_grad_(False)
-        self.optimizer = torch.optim.Adam(self.head.parameters(), _LEARNING_RATE)
+        self.optimizer = torch.optim.Adam(self.head.parameters(), LEARNING_RATE)
         prefer_fast_steps(self.optimizer)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -34,14 +34,14 @@ class HeadTraining:
     def run(self, model: Any, n_updates: int) -> None:
         if self._learner is None:
             loss = SafetyLoss(LiveNetwork(self.head, ["safety_input"], ["safety_value"], self.target))
-            self._learner = Learner(loss, self.optimizer, target_updater=TargetUpdate(loss, tau=_TAU))
+            self._learner = SafetyLearner(self.critic, loss, self.optimizer)
         self._learner.compile, self.critic = model._update_mode(), model._critic
         costs = self.critic.costs
         per_update = _BATCH_SIZE * costs.require_action_bounds() * costs.gp.input_dim
         together = max(_MOST_INPUTS // per_update, 1)
         for done in range(0, n_updates, together):
             for batch in self._batches(model, min(together, n_updates - done)):
-                self.critic.note_errors(self._learner.update(batch).priority)  # type: ignore[arg-type]
+                self._learner.update(batch)
 
     def _batches(self, model: Any, n: int) -> list[FlatBatch]:
         """Single steps, drawn uniformly. The GP is asked once about each, however often it is drawn."""

@@ -27,9 +27,9 @@ def unnormalized(observations: Any, normalizer: VecNormalize, extremes: Extremes
         found = _normalized_parts(normalizer.get_original_obs(), normalizer)
     else:
         warnings.warn(
-            f"VecNormalize has clipped this observation at clip_obs={normalizer.clip_obs}, so the GP is asked "
-            "about the most extreme value seen in training. Raise clip_obs, or act through model.export(), "
-            "which takes raw observations.",
+            f"VecNormalize has clipped this observation at clip_obs={normalizer.clip_obs}, so the GP is "
+            "asked about the most extreme value seen in training. Raise clip_obs, or act through "
+            "model.export(), which takes raw observations.",
             stacklevel=2,
         )
         for key in found.keys() & extremes.keys():

@@ -1,0 +1,149 @@
+"""Costs and the shield in TorchRL."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tensordict import TensorDict
+from torch.testing import assert_close
+from torchrl.data import Bounded, Categorical, LazyTensorStorage, OneHot, TensorDictReplayBuffer
+from torchrl.envs import ExplorationType, set_exploration_type
+
+from rl_plugins.data import CostMargins
+from rl_plugins.learner import SafetyLearner
+from rl_plugins.modules import CostModel, SafetyCritic, Shield
+
+START, SLOPE, FLAT = torch.eye(3)
+
+
+def slope_steps(repeats=30):
+    """From the start, action 2 violates at once, and action 1 leads to a slope where every action does."""
+    state, action = torch.arange(9).repeat(repeats) // 3, torch.arange(9).repeat(repeats) % 3
+    violates = (state == 1) | ((state == 0) & (action == 2))
+    ended = (violates | (state == 2)).unsqueeze(-1)
+    following = {
+        "observation": torch.where((action == 1).unsqueeze(-1), SLOPE, FLAT),
+        "cost": violates.float(),
+        "done": ended,
+        "terminated": ended,
+    }
+    return TensorDict(observation=torch.eye(3)[state], action=action, next=following, batch_size=state.shape)
+
+
+def fed(**kwargs):
+    critic = SafetyCritic(CostModel(3, 3, capacity=16), hidden=[16], **kwargs)
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(500), transform=CostMargins(critic))
+    buffer.extend(slope_steps())
+    return critic, buffer
+
+
+@pytest.fixture(scope="module")
+def trained():
+    torch.manual_seed(0)
+    critic, buffer = fed()
+    learner = SafetyLearner(critic)
+    learner.optimizer.param_groups[0]["lr"] = 1e-2
+    for _ in range(200):
+        learner.update(buffer.sample(32))
+    return critic
+
+
+def test_the_head_sees_the_slope_that_one_step_does_not(trained):
+    assert trained(START, [], look_ahead=False).safe.tolist() == [True, True, False]
+    assert trained(START, []).safe.tolist() == [True, False, False]
+    assert trained(START, []).values.tolist() == pytest.approx([1, -0.83, -1], abs=0.15)
+    doomed = trained(SLOPE, [])
+    assert not doomed.safe.any() and doomed.allowed.sum() == 1
+
+
+def test_the_reserve_follows_the_heads_error_unless_it_is_given(trained):
+    assert trained.error > 0 and trained.reserve == min(30 * trained.error, 0.5)
+    critic = copy.deepcopy(trained)
+    critic.note_errors(torch.tensor([torch.nan]))
+    assert critic.error == trained.error
+    assert fed(reserve=0.2)[0].reserve == 0.2
+
+
+@pytest.mark.parametrize("spec", [Categorical(3), OneHot(3)], ids=["index", "one-hot"])
+@pytest.mark.parametrize("mode", [ExplorationType.RANDOM, ExplorationType.DETERMINISTIC], ids=str)
+def test_the_shield_replaces_only_what_is_unsafe(trained, spec, mode):
+    proposed = torch.tensor([0, 1, 2, 1, 2])
+    encode = (lambda x: torch.eye(3, dtype=torch.long)[x]) if isinstance(spec, OneHot) else (lambda x: x)
+    data = TensorDict(
+        observation=torch.stack([START] * 3 + [FLAT] * 2), action=encode(proposed), batch_size=5
+    )
+    with set_exploration_type(mode):
+        Shield(spec, trained)(data)
+    assert data["action"].tolist() == encode(torch.tensor([0, 0, 0, 1, 2])).tolist()
+    assert torch.equal(data["proposed_action"], encode(proposed))
+    assert data["n_safe"].tolist() == [1, 1, 1, 3, 3]
+
+
+def test_the_shield_follows_the_policys_scores_and_the_mask():
+    shield = Shield(Categorical(3), fed(look_ahead=False)[0], scores_key="logits")
+    data = TensorDict(
+        observation=START.expand(4, 3),
+        action=torch.tensor([2, 2, 2, 2]),
+        logits=torch.tensor([[0.0, 1, 2], [1, 0, 2], [1, 0, 2], [1, 0, 2]]),
+        action_mask=torch.tensor([[1, 1, 1], [1, 1, 1], [0, 1, 1], [0, 0, 1]]).bool(),
+        batch_size=4,
+    )
+    assert shield(data)["action"].tolist() == [1, 0, 1, 2] and data["n_safe"].tolist() == [2, 2, 1, 0]
+
+
+def test_a_sample_says_which_actions_the_shield_allows_next(trained):
+    sample = CostMargins(trained)(slope_steps(1).set(("next", "observation"), START.expand(9, 3)))
+    assert sample["next", "safe_actions"].tolist() == [[True, False, False]] * 9
+    assert sample["next", "margin"].flatten().tolist() == [1, 1, -1, -1, -1, -1, 1, 1, 1]
+
+
+def test_the_critic_is_saved_with_the_buffer():
+    (critic, buffer), (other, fresh) = fed(), fed()
+    buffer.extend(slope_steps(2))
+    critic.note_errors(torch.ones(1))
+    fresh.load_state_dict(buffer.state_dict())
+    assert_close(other.state_dict(), critic.state_dict())
+
+
+def test_padding_teaches_nothing():
+    (critic, buffer), steps = fed(), slope_steps(1)
+    steps["collector", "mask"] = torch.arange(9) < 4
+    steps["next", "cost"][4:] = torch.nan
+    buffer.empty(), CostMargins(critic).inv(steps)
+    assert critic.costs.gp.n_observations == 274
+
+
+@given(st.floats(1e-3, 1e3), st.floats(-100, 100))
+def test_margins_do_not_depend_on_the_costs_units(scale, limit):
+    model = CostModel(1, 2, limit=limit * scale, update_interval=9)
+    costs = scale * (limit + torch.tensor([-2.0, -1, 3]))
+    model.observe(torch.randn(3, 3), costs)
+    assert_close(model.margin_of(costs), torch.tensor([1, 0.5, -1.5]), atol=1e-4, rtol=0)
+
+
+def test_the_least_cost_may_come_late():
+    model = CostModel(1, 2, update_interval=9)
+    for cost in (4.0, 2.0, 0.0):
+        model.observe(torch.randn(1, 3), torch.tensor([cost]))
+    assert model.margin_of(torch.tensor([0, 1.5, 3])).tolist() == [1, 0, -1]
+
+
+def test_bad_input_is_named_and_nothing_is_learnt():
+    (critic, buffer), steps = fed(), slope_steps(1)
+    with pytest.raises(KeyError, match="info reader"):
+        buffer.extend(steps.exclude(("next", "cost")))
+    with pytest.raises(ValueError, match="NaN or infinite"):
+        buffer.extend(steps.clone().set(("next", "cost"), torch.full((9,), torch.inf)))
+    with pytest.raises(ValueError, match="cost"):
+        buffer.extend(steps.clone().set(("next", "cost"), torch.zeros(9, 2)))
+    assert len(buffer) == critic.n_observed == critic.costs.gp.n_observations == 270
+    with pytest.raises(TypeError, match="discrete"):
+        Shield(Bounded(-1, 1, (1,)), critic)
+    with pytest.raises(ValueError, match="4"):
+        Shield(Categorical(4), critic)
+    with pytest.raises(ValueError, match="no head"):
+        SafetyLearner(fed(look_ahead=False)[0])
+    with pytest.raises(ValueError, match="reserve"):
+        fed(reserve=1.0)

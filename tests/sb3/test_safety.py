@@ -1,0 +1,243 @@
+"""Costs, the one-step rule and the shield in SB3."""
+
+from functools import partial
+
+import cloudpickle
+import gpytorch
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+
+from rl_plugins import sb3
+from rl_plugins.sb3.dqn import gp_bounded
+from tests.sb3.runs import assert_same, counters, stored, tiny, weights
+from tests.sb3.test_export import as_onnx, as_program, assert_plays_like_predict
+from tests.sb3.test_masks import Strict
+from tests.sb3.test_resume import assert_resumes_exactly, reloaded
+from tests.support import logged, snapshot
+
+START, SLOPE, FLAT = STATES = np.eye(3, dtype=np.float32)
+both_rules = pytest.mark.parametrize("act", ["safe", "shield"])
+
+
+@pytest.fixture(autouse=True)
+def few_extra_updates(monkeypatch):
+    monkeypatch.setattr(gp_bounded, "_UPDATES_PER_VIOLATION", 2)
+
+
+class Slope(gym.Env):
+    """Pays the action's number. At the start, 2 violates, and 1 leads to where every action does."""
+
+    observation_space, action_space = spaces.Box(0, 1, (3,)), spaces.Discrete(3)
+
+    def __init__(self, costs=(0.0, 1.0)):
+        self.costs, self.violations = costs, 0
+
+    def reset(self, *, seed=None, options=None):
+        self.state = 0
+        return START, {}
+
+    def step(self, action):
+        violates = self.state == 1 or (self.state == 0 and action == 2)
+        ended, self.state = bool(violates or self.state == 2), 1 if action == 1 else 2
+        self.violations += int(violates)
+        return STATES[self.state], float(action), ended, False, {"cost": self.costs[int(violates)]}
+
+
+def slope_log(repeats):
+    rows, env = [], Slope()
+    for index in range(9 * repeats):
+        state, action = divmod(index % 9, 3)
+        env.state = state
+        following, reward, ended, _, info = env.step(action)
+        rows.append((STATES[state], action, reward, following, info["cost"], ended))
+    names = ("observations", "actions", "rewards", "next_observations", "costs", "terminated")
+    return dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
+
+
+def guarded(act="shield", env=None, **kwargs):
+    return tiny(sb3.GPBoundedDQN, env or Slope(), act=act, cost_key="cost", **kwargs)
+
+
+def fitted(act, env, **kwargs):
+    return guarded(act, env, gp_kwargs={"capacity": 16}, learning_rate=1e-2, **kwargs)
+
+
+def test_the_shield_avoids_the_slope_that_the_one_step_rule_takes(tmp_path):
+    env = Slope()
+    model = fitted("shield", env).start_from(**slope_log(25)).learn(60)
+    assert env.violations == 0 and (model.predict(np.tile(START, (50, 1)))[0] == 0).all()
+    assert (model.safety_values(START)[0] > 0).tolist() == [True, False, False]
+    lower, upper = model.cost_bounds(START)
+    assert (lower <= upper).all() and upper[0].tolist() == pytest.approx([0, 0, 1], abs=0.1)
+    model.q_net.train(False)
+    assert model.q_bounds(START)[1].argmax() != 0  # it is the shield that holds the agent back
+    assert_plays_like_predict(model, partial(as_onnx, path=tmp_path), make_vec_env(Slope, 2))
+    assert reloaded(model, tmp_path).predict(START, deterministic=True)[0] == 0
+    model.act = "safe"
+    assert model.predict(START, deterministic=True)[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("costs", "limit"), [((False, True), 0), ((np.float64(-3), np.array([0.5])), 0), ((100, 300), 200)]
+)
+def test_flags_and_signed_margins_both_teach_the_one_step_rule(costs, limit):
+    model = fitted("safe", Slope(costs), cost_limit=limit).learn(150)
+    assert (model.safety_values(STATES) > 0)[:2, 1:].tolist() == [[True, False], [False, False]]
+
+
+def test_a_kernel_of_the_users_exports():
+    kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.MaternKernel())
+    model = guarded("safe", gp_kwargs={"capacity": 16, "kernel": kernel}).start_from(**slope_log(8))
+    assert_plays_like_predict(model, as_program, make_vec_env(Slope, 2))
+
+
+@both_rules
+def test_logs(act):
+    env = Slope()
+    figures = logged(guarded(act, env).learn(40))
+    assert figures["safety/violations"] == env.violations > 0
+    assert 0 < figures["safety/episodes_with_violation"] <= 1
+    assert 0 < figures["safety/no_safe_action"] <= 1 and 0 <= figures["safety/safe_set_size"] < 3
+    assert 0 <= figures["cost_gp/coverage"] <= 1 and figures["gp/widening"] >= 1
+    assert ("safety/reserve" in figures) == (act == "shield")
+
+
+def test_a_reset_ends_an_episodes_violation():
+    def first_step(env, outcome):
+        outcome[4]["cost"] = env.steps == 1
+
+    model = guarded("mean", counters(sb3.DQN, 1, spoil=first_step)).learn(4).learn(8)
+    assert logged(model)["safety/episodes_with_violation"] == 0
+
+
+@both_rules
+def test_the_next_updates_after_loading_are_bit_identical(act, tmp_path):
+    assert_resumes_exactly(guarded(act).learn(44), tmp_path)
+
+
+def test_compiled_and_copied_models_train_like_the_eager_one(trace_only):
+    def trained(copy=lambda model: model, **kwargs):
+        settings = {"safety_kwargs": {"hidden": []}, "policy_kwargs": {"net_arch": []}}
+        return weights(copy(guarded(**settings, **kwargs).learn(12)).learn(12))
+
+    eager = trained()
+    assert_same(trained(compile=True), eager, 1e-4)
+    assert_same(trained(lambda model: cloudpickle.loads(cloudpickle.dumps(model))), eager)
+
+
+def test_training_moves_the_head_and_its_reserve():
+    model = guarded()
+    before = snapshot(model.safety_critic.head)
+    after = snapshot(model.learn(16).safety_critic.head)
+    assert all(not torch.equal(before[name], after[name]) for name in before)
+    assert model.safety_critic.reserve > 0
+
+
+class WithCost(gym.Wrapper):
+    def step(self, action):
+        *outcome, _ = self.env.step(action)
+        return *outcome, {"cost": action == 0}
+
+
+@both_rules
+@pytest.mark.parametrize("as_key", [False, True])
+def test_no_action_is_illegal_even_where_none_is_safe(act, as_key):
+    env = make_vec_env(lambda: WithCost(Strict(as_key=as_key)), 2)
+    keys = {"policy": "MultiInputPolicy", "action_mask_key": "legal"} if as_key else {}
+    assert logged(guarded(act, env, n_steps=2, **keys).learn(60))["safety/no_safe_action"] > 0
+
+
+def test_the_gps_see_no_clipped_observation():
+    env = VecNormalize(counters(sb3.DQN, spoil=lambda _, outcome: outcome[4].update(cost=0)), clip_obs=0.1)
+    model = guarded("safe", env).learn(40)
+    for gp in (model.reward_model.gp, model.safety_critic.costs.gp):
+        assert set(gp.inducing[: int(gp.n_inducing), 1].tolist()) == {0, 1, 2, 3, 4}
+    with pytest.warns(UserWarning, match="has clipped"):
+        model.cost_bounds(np.float32([0.1, 0.1, 0.1]))
+
+
+class Slate(gym.Env):
+    """The chosen candidate's feature is the reward and the cost. The last is padding."""
+
+    observation_space = spaces.Dict(items=spaces.Box(-1, 1, (4, 1)), mask=spaces.MultiBinary(4))
+    action_space = spaces.Discrete(4)
+
+    def observe(self):
+        self.items = np.float32([*self.np_random.uniform(-1, 1, (3, 1)), [1e6]])
+        return {"items": self.items, "mask": np.int8([1, 1, 1, 0])}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.observe(), {}
+
+    def step(self, action):
+        value = float(self.items[action, 0])
+        return self.observe(), value, True, False, {"cost": value}
+
+
+@both_rules
+def test_both_gps_learn_from_the_chosen_candidate(act):
+    keys = {"policy": "MultiInputPolicy", "candidate_key": "items", "action_mask_key": "mask"}
+    model = fitted(act, Slate(), **keys).learn(80)
+    slate = {"items": np.float32([[-0.5], [0.4], [-0.2], [1e6]]), "mask": np.int8([1, 1, 1, 0])}
+    for bounds in (model.reward_bounds(slate), model.cost_bounds(slate)):
+        assert np.mean(bounds, 0)[0, :3] == pytest.approx([-0.5, 0.4, -0.2], abs=0.05)
+    assert model.predict(slate, deterministic=True)[0] in (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("info", "message"),
+    [({}, "has only"), *(({"cost": x}, "one finite number") for x in (np.nan, np.inf, None, "1", [0, 1]))],
+)
+def test_a_bad_cost_is_named_and_its_step_is_not_stored(info, message):
+    env = counters(
+        sb3.DQN, 1, spoil=lambda e, outcome: outcome[4].update(info if e.steps == 4 else {"cost": 0})
+    )
+    model = guarded(env=env)
+    with pytest.raises(ValueError, match=message):
+        model.learn(8)
+    assert model.replay_buffer.size() == 3 == model.safety_critic.n_observed
+    assert model.learn(4, reset_num_timesteps=False).replay_buffer.size() == 7
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"costs": None}, "needs costs"),
+        ({"costs": [0, 0, np.nan, *[0] * 6]}, "costs are not finite in row 2"),
+        ({"actions": [0, 3, *[0] * 7]}, "row 1"),
+        ({"rewards": [0]}, "rewards have the shape"),
+    ],
+)
+def test_a_bad_log_is_named_and_none_of_it_is_stored(change, message):
+    model = guarded()
+    before = stored(model)
+    with pytest.raises(ValueError, match=message):
+        model.start_from(**slope_log(1) | change)
+    assert_same(stored(model), before)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"cost_limit": 1.0}, "needs cost_key"),
+        ({"cost_key": "cost", "cost_limit": np.nan}, "cost_limit"),
+        ({"safety_kwargs": {"reserve": 0.1}}, "only used by"),
+        ({"act": "safe"}, "or a cost_key"),
+    ],
+)
+def test_bad_settings_are_named(settings, message):
+    with pytest.raises(ValueError, match=message):
+        tiny(sb3.GPBoundedDQN, **settings)
+
+
+def test_a_model_without_a_head_cannot_turn_into_a_shield():
+    model = guarded("safe")
+    with pytest.raises(ValueError, match="safety head"):
+        model.act = "shield"
+        model.predict(START)
