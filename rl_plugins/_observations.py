@@ -1,10 +1,10 @@
 """An observation that is one entry of a TensorDict, or several."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensordict import NestedKey, TensorDictBase
 
-ObservationKey = NestedKey | list[NestedKey]
+ObservationKey: TypeAlias = NestedKey | list[NestedKey]
 
 
 def as_keys(key: ObservationKey) -> list[NestedKey]:

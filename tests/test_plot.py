@@ -62,6 +62,11 @@ def test_q_bounds_are_sorted_together():
     assert [line.get_ydata().tolist() for line in ax.lines] == [[6, 5], [1, 3]] and band(ax, 0) == [0, 8]
 
 
+def test_each_run_is_a_point_of_violations_against_return():
+    (ax,) = plot.violations_against_return({"a": [[0, 5], [90, 7]], "b": [[3, 1]]}).axes
+    assert [x.get_offsets().tolist() for x in ax.collections] == [[[5, 0], [7, 90]], [[1, 3]]]
+
+
 def test_adaptation_paths_draw_each_path():
     (ax,) = plot.adaptation_paths([[[0, 0], [1, 2]], [[0, 0], [3, 4]]], [5, 6]).axes
     assert [line.get_xydata().tolist()[-1] for line in ax.lines[:3]] == [[1, 2], [3, 4], [5, 6]]

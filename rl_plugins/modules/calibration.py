@@ -89,7 +89,8 @@ class Calibration(nn.Module):
         gap = (errors - neighbour_errors).square() / 2
         _push(self.scores, torch.stack([own, power, gap, distances, noise_ratio], -1))
         self.n_scores += len(errors)
-        doubt = _doubt(*self.scores[: self._recent(_MEMORY), 1:4].T, is_exact=is_exact)
+        _, power, gap, distances, _ = self.scores[: self._recent(_MEMORY)].T
+        doubt = _doubt(power, gap, distances, is_exact)
         self.doubt.fill_(doubt)
         self.factor.fill_(_factor(self.scores[: self._recent(_SCALE_WINDOW), 0], is_trusted=doubt == 0))
 

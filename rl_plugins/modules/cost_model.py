@@ -54,12 +54,12 @@ class CostModel(RewardModel):
         seen = self.gp.n_observations
         self.gp.observe(inputs, costs)
         if costs.min() < self.least < math.inf:
-            self.sum_above += (seen - self.n_above) * self.least
+            self.sum_above.add_((seen - self.n_above) * self.least)
             self.n_above.fill_(seen)
         self.least.copy_(torch.minimum(self.least, costs.min()))
         above = costs[costs > self.least]
-        self.n_above += len(above)
-        self.sum_above += above.sum()
+        self.n_above.add_(len(above))
+        self.sum_above.add_(above.sum())
 
     def margin_of(self, costs: Tensor) -> Tensor:
         """The margins of ``costs``, in float32."""

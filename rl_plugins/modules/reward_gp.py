@@ -381,7 +381,8 @@ class RewardGP(nn.Module):
         )
         old = self.summary[: n + 2, : n + 2]
         if self.is_sparse and n == self.capacity:  # most rows have no chance, and choosing among all is slow
-            weights, is_new = self._interpolate(*_tensors(*self._prior(x, n)), 0.0)
+            prior_variance, cross = _tensors(*self._prior(x, n))
+            weights, is_new = self._interpolate(prior_variance, cross, 0.0)
             old = with_rows(old, torch.cat([weights.T, targets], -1)[~is_new])
             x, targets = x[is_new], targets[is_new]
         self.n_backlog.zero_()

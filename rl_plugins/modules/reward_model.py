@@ -133,7 +133,7 @@ class RewardModel(nn.Module):
     def _candidates(self, observation: Any, shape: torch.Size) -> Tensor:
         """With zeros for padding, which may hold anything."""
         candidates, mask = observation[self.candidate_key], observation[self.action_mask_key]
-        require_shape(self.candidate_key, candidates, (*shape, self.n_actions, self.candidate_dim))
+        require_shape(self.candidate_key, candidates, (*shape, self.n_actions or 0, self.candidate_dim))
         return torch.where(mask.bool().unsqueeze(-1), candidates, 0)
 
     @torch.no_grad()

@@ -108,8 +108,8 @@ class SafetyCritic(nn.Module):
             return
         inputs, n = inputs.to(self.input_mean), self.n_observed.add_(len(inputs))
         before = inputs - self.input_mean
-        self.input_mean += before.sum(0) / n
-        self.input_variance += (before * (inputs - self.input_mean) - self.input_variance).sum(0) / n
+        self.input_mean.add_(before.sum(0) / n)
+        self.input_variance.add_((before * (inputs - self.input_mean) - self.input_variance).sum(0) / n)
 
     @torch.no_grad()
     def note_errors(self, errors: Tensor) -> None:

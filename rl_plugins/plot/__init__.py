@@ -4,6 +4,7 @@ from rl_plugins.plot.bounds import q_bounds
 from rl_plugins.plot.curves import adaptation_curve, learning_curves
 from rl_plugins.plot.options import option_maps, option_timeline
 from rl_plugins.plot.paths import adaptation_paths
+from rl_plugins.plot.safety import violations_against_return
 
 __all__ = [
     "adaptation_curve",
@@ -12,4 +13,5 @@ __all__ = [
     "option_maps",
     "option_timeline",
     "q_bounds",
+    "violations_against_return",
 ]

@@ -75,7 +75,9 @@ class VecTrueSteps(VecEnvWrapper):
     def _watching_members(self, step: Callable[..., Any], *arguments: Any) -> Any:
         """A ``DummyVecEnv`` and ``VecNormalize`` both change episodes' ends before anyone sees them."""
         members = () if self._in_process is None else enumerate(self._in_process.envs)
-        stand_ins = [(env, "step", partial(self._step_member, i, env, env.step)) for i, env in members]
+        stand_ins: list[Any] = [
+            (env, "step", partial(self._step_member, i, env, env.step)) for i, env in members
+        ]
         if (below := self._below_normalizer) is not None:
             stand_ins.append((below, "step_wait", partial(_keeping_finals, below.step_wait)))
         replaced = [vars(owner).get(name) for owner, name, _ in stand_ins]

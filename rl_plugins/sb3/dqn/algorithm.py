@@ -151,7 +151,8 @@ class DQN(OffPolicy, stable_baselines3.DQN):
         return None if self.candidate_key is None else module_name(self.candidate_key)
 
     def _update_mode(self) -> Mode:
-        if self.compile and self.candidate_key and self.batch_size * self.action_space.n > _MOST_IN_A_GRAPH:
+        space: Any = self.action_space
+        if self.compile and self.candidate_key and self.batch_size * space.n > _MOST_IN_A_GRAPH:
             warnings.warn(
                 f"Updates on more than {_MOST_IN_A_GRAPH} candidates in a batch are not compiled: a graph "
                 "would take several times the memory.",

@@ -76,7 +76,7 @@ class MlpPolicy(AgentPolicy, policies.MlpPolicy):
     def set_training_mode(self, mode: bool) -> None:
         """Twice for each update, so not through ``WithPrior.train``, which is slow."""
         if self.q_net.training != mode:
-            set_mode(self.q_net.network, mode)
+            set_mode(self.q_net.network, mode)  # type: ignore[arg-type]
         vars(self)["training"] = vars(self.q_net)["training"] = mode
 
     def make_q_net(self) -> Any:

@@ -29,8 +29,8 @@ def store_steps(model: Any, log: dict[str, Any]) -> int:
         infos: Any = [{"TimeLimit.truncated": not ended} for ended in row["terminated"]]
         for info, cost in zip(infos, row.get("costs", ()), strict=False):
             info[model.cost_key] = cost
-        parts = (row[name] for name in ("observations", "next_observations", "actions", "rewards"))
-        buffer.add(*parts, np.ones(len(rows), bool), infos)
+        step = [row[name] for name in ("observations", "next_observations", "actions", "rewards")]
+        buffer.add(*step, np.ones(len(rows), bool), infos)
     return n
 
 

@@ -40,7 +40,8 @@ def unnormalized(observations: Any, normalizer: VecNormalize, extremes: Extremes
 
 
 def _is_latest(seen: dict[str | None, np.ndarray], normalizer: VecNormalize) -> bool:
-    if not len(latest := getattr(normalizer, "old_obs", ())):
+    latest: Any = getattr(normalizer, "old_obs", ())
+    if not len(latest):
         return False
     expected = _normalized_parts(normalizer.normalize_obs(latest), normalizer)
     return all(np.array_equal(part, expected[key], equal_nan=True) for key, part in seen.items())
