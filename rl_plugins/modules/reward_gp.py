@@ -287,6 +287,7 @@ class RewardGP(nn.Module):
     @torch.no_grad()
     def _learn(self, rows: Tensor) -> None:
         self.n_waiting.zero_()
+        self.waiting.zero_()  # so that the state does not depend on how the rows were handed over
         self._follow_edits()
         while len(rows):
             # Small early blocks, so that some are scored, and the kernel is fitted before it picks points.

@@ -29,7 +29,8 @@ def use(thing, batch):
         found = thing.sample(2, 3, 3) if isinstance(thing, data.TaskReplayBuffer) else thing.sample(3)
     else:
         found = thing(batch.clone())
-    return found.detach().exclude("steps_to_next_obs").flatten_keys().to_dict()  # NStep adds it to old rows
+    added_since = ("steps_to_next_obs", "n_safe")  # by NStep to old rows, and by SafeAction
+    return found.detach().exclude(*added_since).flatten_keys().to_dict()
 
 
 def test_each_pickle_gives_what_it_gave():

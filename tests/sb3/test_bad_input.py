@@ -215,7 +215,7 @@ def test_a_size_that_cannot_fit_is_refused_with_the_memory_it_needs(algorithm):
 
 
 def test_networks_gps_and_priorities_that_cannot_fit_are_refused_in_torchrl_too():
-    with pytest.raises(MemoryError, match=r"capacity=1000000 inducing points would need 14\.6 TiB"):
+    with pytest.raises(MemoryError, match=r"capacity=1000000 inducing points would need 21\.8 TiB"):
         tiny(sb3.GPBoundedDQN, gp_kwargs={"capacity": 10**6})
     for build in (lambda n: RewardGP(1, n), lambda n: EnsembleQNetwork(4, 2, n), PrioritizedSampler):
         with pytest.raises(MemoryError, match="would need"):

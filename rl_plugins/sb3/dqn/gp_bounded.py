@@ -73,6 +73,7 @@ class GPBoundedDQN(EnsembleDQN):
     gp_inputs: str = setting(fixed=True)
     gp_features: Callable[[Any], Tensor] | None = setting(fixed=True)
     gp_kwargs: dict[str, Any] = setting(fixed=True)
+    _reads_candidates: bool
 
     def __init__(
         self,

@@ -29,7 +29,7 @@ def store_steps(model: Any, log: dict[str, Any]) -> int:
         infos: Any = [{"TimeLimit.truncated": not ended} for ended in row["terminated"]]
         for info, cost in zip(infos, row.get("costs", ()), strict=False):
             info[model.cost_key] = cost
-        step = [row[name] for name in ("observations", "next_observations", "actions", "rewards")]
+        step: Any = [row[name] for name in ("observations", "next_observations", "actions", "rewards")]
         buffer.add(*step, np.ones(len(rows), bool), infos)
     return n
 
