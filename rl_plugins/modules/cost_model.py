@@ -1,6 +1,7 @@
 """A GP over costs, and the margins that it leaves to a limit."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from rl_plugins._plain import plain_arguments
 from rl_plugins.functional.bounds import require_beta, reward_interval
 from rl_plugins.modules.reward_model import RewardModel
 
+_GRADED = 10.0  # the ratio of the greatest violation to the least
+
 
 class CostModel(RewardModel):
     """A ``RewardModel`` of costs. A step is a violation if its cost exceeds ``limit``.
@@ -18,7 +21,9 @@ class CostModel(RewardModel):
     safe costs so far. So it is at most about 1, and negative for a violation, whatever the cost's units.
 
     If the least cost so far is the limit itself, as with 0/1 costs and a limit of 0, no GP could ever show
-    a step to be safe. Margins are then measured from halfway to the mean violation.
+    a step to be safe. Margins are then measured from halfway to the least violation.
+
+    Until costs have varied, nothing tells how far they might, so every action is judged by the one seen.
 
     Args:
         limit: the greatest cost that is safe.
@@ -41,8 +46,7 @@ class CostModel(RewardModel):
         super().__init__(state_dim, n_actions, **kwargs)
         self.limit, self.beta = limit, require_beta(beta)
         self.least = nn.Buffer(torch.tensor(math.inf))
-        # Of the costs above the least, which do not depend on the limit: it may change.
-        self.n_above, self.sum_above = (nn.Buffer(torch.zeros((), dtype=torch.float64)) for _ in range(2))
+        self.second_least, self.greatest = (nn.Buffer(torch.tensor(x)) for x in (math.inf, -math.inf))
 
     @torch.no_grad()
     def observe(self, inputs: Tensor, costs: Tensor) -> None:
@@ -51,20 +55,29 @@ class CostModel(RewardModel):
             raise ValueError("A cost is NaN or infinite. Nothing was learnt from these steps.")
         if not costs.numel():
             return
-        seen = self.gp.n_observations
         self.gp.observe(inputs, costs)
-        if costs.min() < self.least < math.inf:
-            self.sum_above.add_((seen - self.n_above) * self.least)
-            self.n_above.fill_(seen)
-        self.least.copy_(torch.minimum(self.least, costs.min()))
-        above = costs[costs > self.least]
-        self.n_above.add_(len(above))
-        self.sum_above.add_(above.sum())
+        was_graded = self._is_graded()
+        known = torch.cat([costs.flatten(), torch.stack([self.least, self.second_least])])
+        self.least.copy_(known.min())
+        self.second_least.copy_(torch.where(known > self.least, known, math.inf).min())
+        self.greatest.copy_(torch.maximum(self.greatest, costs.max()))
+        if self._is_graded() and not was_graded:
+            warnings.warn(
+                f"No cost has been below the limit of {self.limit}, and violations range from "
+                f"{float(self.second_least):.3g} to {float(self.greatest):.3g}. A GP can seldom rule out so "
+                "small a violation, so few actions will count as safe. Give a signed cost, or one of 0 or 1, "
+                "or a limit that allows the small ones.",
+                stacklevel=2,
+            )
+
+    def _is_graded(self) -> bool:
+        smallest, largest = self.second_least - self.limit, self.greatest - self.limit
+        return bool(self.least == self.limit and largest > _GRADED * smallest)
 
     def margin_of(self, costs: Tensor) -> Tensor:
         """The margins of ``costs``, in float32."""
         limit = torch.full_like(self.least, self.limit)
-        excess = torch.where(self.n_above > 0, self.sum_above / self.n_above - limit, 1).float()
+        excess = torch.where(self.second_least.isfinite(), self.second_least - limit, 1)
         edge = torch.where(self.least == limit, limit + excess / 2, limit)
         unit = torch.where(self.least.isfinite(), (edge - self.least).abs(), 1)
         return (edge.to(costs.device) - costs.float()) / unit.to(costs.device)
@@ -73,4 +86,6 @@ class CostModel(RewardModel):
         """The margins of μ + βσ and of μ: the lower bound, and what is expected."""
         mean, std = self.gp.predict(inputs)
         lower, expected = self.margin_of(torch.stack([reward_interval(mean, std, self.beta)[1], mean]))
-        return lower, expected
+        # The σ of constant costs is in no unit. It still ranks the actions by how little is known of them.
+        unjudged = expected - std.clamp(max=1).to(expected) / 2
+        return torch.where(self.gp.is_varied.to(lower.device), lower, unjudged), expected

@@ -152,6 +152,11 @@ class RewardGP(nn.Module):
             for name, value in RewardGP(self.input_dim, self.capacity).named_buffers():
                 if name.startswith(_LATER_STATE):
                     state_dict[prefix + name] = value
+        if (waiting := state_dict.get(prefix + "waiting")) is not None and len(waiting) != len(self.waiting):
+            # Saved with another update_interval. Room for both keeps every waiting row.
+            self.waiting = self.waiting.new_zeros(max(len(waiting), len(self.waiting)), self.input_dim + 1)
+            room = len(self.waiting) - len(waiting)
+            state_dict[prefix + "waiting"] = nn.functional.pad(waiting, (0, 0, 0, room))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     @property

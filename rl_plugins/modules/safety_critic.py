@@ -1,5 +1,7 @@
 """Which actions are safe, by a GP over costs and a head that looks ahead."""
 
+import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ _WORST_MARGIN = -2.0  # how far a violation goes matters little, and would drown
 _MILDEST_VIOLATION = -1.0
 # The agent presses against the head's error, which adds up over the steps that it looks ahead.
 _ERRORS_IN_RESERVE, _LARGEST_RESERVE = 30.0, 0.5
+_TRIES = 4  # of an action, before the head's output for it means anything
 
 
 class Verdict(NamedTuple):
@@ -87,6 +90,7 @@ class SafetyCritic(nn.Module):
         )
         self.n_observed = nn.Buffer(torch.tensor(0))
         self.error = nn.Buffer(torch.tensor(0.0))
+        self.trained_limit = nn.Buffer(torch.tensor(math.nan, dtype=torch.float64))
 
     @property
     def reserve(self) -> Tensor | float:
@@ -116,6 +120,16 @@ class SafetyCritic(nn.Module):
         """Take in the head's TD errors on a batch. ``rl_plugins.learner.SafetyLearner`` calls this."""
         error = errors.square().mean().sqrt().to(self.error)
         self.error.lerp_(torch.where(error.isfinite(), error, self.error), 0.01)
+        self.trained_limit.fill_(self.costs.limit)
+
+    def warn_if_stale(self) -> None:
+        """Warn if the head was last trained for another limit."""
+        if not math.isnan(trained := float(self.trained_limit)) and trained != self.costs.limit:
+            warnings.warn(
+                f"The cost limit is now {self.costs.limit}, but the safety head has learnt to look ahead for "
+                f"{trained}. Train it further, on the steps so far, before you rely on it.",
+                stacklevel=2,
+            )
 
     @torch.no_grad()
     def forward(
@@ -132,8 +146,13 @@ class SafetyCritic(nn.Module):
         lower, expected = self.costs.margins(inputs)
         mask = None if mask is None else mask.to(lower.device)
         if look_ahead and self.head is not None:
+            if not torch.compiler.is_exporting():
+                self.warn_if_stale()
             members = self.head(self._head_inputs(inputs)).to(lower)
             values, doubt = safety_values(members, expected), members.amax(-2) - members.amin(-2)
+            if exploring and not self.head.per_action:  # or an action would stay unsafe for being untried
+                tries = (self.input_mean[self.head.size :] * self.n_observed).round().to(lower.device)
+                values = torch.where(tries < _TRIES, expected, values)
             safe = safe_set(values, self.reserve, safe_set(lower, 0.0, mask))
         else:
             values, doubt = lower, 2 * (expected - lower)

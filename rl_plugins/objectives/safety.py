@@ -11,7 +11,6 @@ from torchrl.objectives.value import TD0Estimator
 
 from rl_plugins.data.layout import is_n_step
 from rl_plugins.functional import safety_target, safety_values
-from rl_plugins.objectives._estimators import is_stock_td0
 from rl_plugins.objectives._networks import Role
 from rl_plugins.objectives.ensemble_dqn import EnsembleDQNLoss
 
@@ -57,7 +56,7 @@ class SafetyLoss(EnsembleDQNLoss):
         self, data: TensorDictBase, reward: Tensor, next_value: Tensor, valid: Tensor | None
     ) -> Tensor:
         keys, shape = self.tensor_keys, next_value.shape[:-1]
-        if is_n_step(data) or not is_stock_td0(self.value_estimator):
+        if is_n_step(data) or type(self.value_estimator) is not TD0Estimator:
             raise ValueError("The worst margin is no sum: SafetyLoss needs single steps, and TorchRL's TD0.")
         self._read_per_item(data, ("next", keys.done), shape)
         terminated = self._read_per_item(data, ("next", keys.terminated), shape).bool()

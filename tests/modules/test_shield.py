@@ -127,7 +127,39 @@ def test_the_least_cost_may_come_late():
     model = CostModel(1, 2, update_interval=9)
     for cost in (4.0, 2.0, 0.0):
         model.observe(torch.randn(1, 3), torch.tensor([cost]))
-    assert model.margin_of(torch.tensor([0, 1.5, 3])).tolist() == [1, 0, -1]
+    assert model.margin_of(torch.tensor([0, 1, 2])).tolist() == [1, 0, -1]
+
+
+def test_a_small_violation_is_not_hidden_by_a_large_one():
+    critic, steps = SafetyCritic(CostModel(3, 3), look_ahead=False), slope_steps()
+    steps["next", "cost"] = torch.tensor([0.0, 1, 100])[steps["action"]]
+    with pytest.warns(UserWarning, match="violations range from 1 to 100"):
+        CostMargins(critic).inv(steps)
+    assert critic(START, []).allowed.tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize(("cost", "limit"), [(0.0, 0.0), (0.0, 0.05), (-1e-3, 0.0), (-1e3, 0.0)])
+def test_a_cost_that_never_varied_forbids_nothing_in_any_unit(cost, limit):
+    critic = SafetyCritic(CostModel(3, 3, limit=limit), look_ahead=False)
+    critic.observe(torch.cat([START, START]).expand(20, 6), torch.full((20,), cost))
+    verdict = critic(FLAT, [])
+    assert verdict.safe.all() and verdict.doubt[0] < verdict.doubt[1]
+
+
+def test_an_untried_action_may_be_explored_but_is_not_relied_on():
+    torch.manual_seed(0)
+    critic, steps = SafetyCritic(CostModel(3, 3), reserve=0.5), slope_steps(4)
+    steps["next", "cost"].zero_()
+    CostMargins(critic).inv(steps[steps["action"] < 2])
+    assert critic(START, [], exploring=True).safe.tolist() == [False, False, True]
+    assert not critic(START, []).safe.any()
+
+
+def test_a_head_trained_for_another_limit_warns(trained):
+    critic = copy.deepcopy(trained)
+    critic.costs.limit = 2.0
+    with pytest.warns(UserWarning, match="look ahead for 0.0"):
+        critic(START, [])
 
 
 def test_bad_input_is_named_and_nothing_is_learnt():

@@ -359,6 +359,7 @@ def test_state_dict_round_trip(case):
 
 
 def test_dynamo_traces_one_graph(case):
+    torch.compiler.reset()  # the losses share a wrapper, and would use up its recompilations
     loss, batch = case.loss(), case.batch()
     assert_close(terms(torch.compile(loss, fullgraph=True, backend="eager")(batch)), terms(loss(batch)))
 

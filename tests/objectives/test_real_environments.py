@@ -19,9 +19,9 @@ from tests.support import Toy, snapshot
 @pytest.mark.parametrize("case", CASES, ids=str)
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float64])
 def test_the_rewards_type_changes_nothing(case, dtype):
-    batch = case.batch()
-    reward = batch["next", "reward"].mul(3).round()
-    found = [dict(case.loss()(batch.set(("next", "reward"), x))) for x in (reward, reward.to(dtype))]
+    batch, key = case.batch(), ("next", case.loss().tensor_keys.reward)
+    reward = batch[key].mul(3).round()
+    found = [dict(case.loss()(batch.set(key, x))) for x in (reward, reward.to(dtype))]
     assert_close(*found, atol=0, rtol=0)
 
 

@@ -21,7 +21,7 @@ def rollout(case, shape=(8,)):
     return batch
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", [case for case in CASES if case.sums_rewards], ids=str)
 def test_shuffled_transposed_and_joined_rollouts_are_refused(case):
     loss, batch = case.loss().make_value_estimator(ValueEstimators.TDLambda), rollout(case, (2, 8))
     buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(8))

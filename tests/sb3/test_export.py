@@ -87,6 +87,10 @@ def test_onnx_plays_whole_episodes_like_predict(algorithm, tmp_path):
     env = VecNormalize(counters(algorithm, 3), clip_obs=1.5)
     model = scrambled(tiny(algorithm, env, policy_kwargs={"net_arch": [32]}, **settings))
     state = None
+    if algorithm is sb3.GPBoundedDQN:  # so that what is safe depends on the observation
+        inputs = [[e, t, z, *np.eye(3)[a]] for e, t, z, a in np.ndindex(6, 5, 4, 3)]
+        rewards = [9.0 * (z % 3 == a) for _, _, z, a in np.ndindex(6, 5, 4, 3)]
+        model.reward_model.gp.observe(torch.tensor(inputs), torch.tensor(rewards))
     if algorithm is sb3.PEARL:
         state = [part.repeat(3, 0) for part in model.adapt(env, 0)]
     assert_plays_like_predict(model, partial(as_onnx, path=tmp_path), state=state)

@@ -241,3 +241,28 @@ def test_a_model_without_a_head_cannot_turn_into_a_shield():
     with pytest.raises(ValueError, match="safety head"):
         model.act = "shield"
         model.predict(START)
+
+
+@pytest.mark.parametrize(("built", "later"), [("mean", "safe"), ("shield", "mean")])
+def test_a_model_whose_rule_has_changed_loads_whole(built, later, tmp_path):
+    model = guarded(built).learn(30)
+    model.act = later
+    model.save(tmp_path / "model")
+    loaded = sb3.GPBoundedDQN.load(tmp_path / "model", Slope())
+    assert loaded.act == later and loaded.reward_model.gp.n_observations == model.num_timesteps
+    for each in (model, loaded):
+        each.reward_model.gp.fit()
+    np.testing.assert_allclose(loaded.reward_bounds(STATES), model.reward_bounds(STATES))
+
+
+class Harmless(Slope):
+    action_space = spaces.Discrete(12)
+
+    def step(self, action):
+        return START, 0.0, False, False, {"cost": 0.0}
+
+
+@both_rules
+def test_every_action_is_tried_where_none_costs_anything(act):
+    model = guarded(act, Harmless(), exploration_final_eps=1.0).learn(64)
+    assert len(np.unique(model.replay_buffer.actions)) == 12

@@ -19,6 +19,7 @@ from rl_plugins.modules.agents.values import EnsembleAgent, SafeAgent, ShieldedA
 from rl_plugins.modules.safety_critic import Verdict
 from rl_plugins.sb3.common.arguments import pass_on
 from rl_plugins.sb3.common.columns import Column
+from rl_plugins.sb3.common.export import ExportedPolicy
 from rl_plugins.sb3.common.policy import Observation
 from rl_plugins.sb3.common.replay_buffers import Draw, IndexedReplayBuffer
 from rl_plugins.sb3.common.settings import FINITE, NUMBER, setting
@@ -324,6 +325,12 @@ class GPBoundedDQN(EnsembleDQN):
         return (
             ShieldedAgent(agent, judge, epsilon, self.act == "safe") if self.cost_key is not None else agent
         )
+
+    def export(self, vec_normalize: Any = None) -> ExportedPolicy:
+        """As ``DQN.export``. Safe acting takes its GPs and its head along."""
+        if self.act == "shield":
+            self._critic.warn_if_stale()
+        return super().export(vec_normalize)
 
     def _exported_agent(self, raw_observation: Any) -> Agent:
         self._pass_on_rule()
