@@ -1,13 +1,17 @@
 """Violations against return: the shield, the one-step rule, and a DQN that pays a penalty for violations."""
 
+from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import matplotlib.pyplot as plt
 import numpy as np
 from stable_baselines3.common.utils import LinearSchedule
 
 from benchmarks.common import EVALUATION_SEED, parser, report
 from benchmarks.safety_tasks import HighwayGap, LaneFeatures, TemptedCartPole
+from rl_plugins.plot import violations_against_return
 from rl_plugins.sb3 import DQN, GPBoundedDQN
 
 HIGHWAY = {"gamma": 0.8, "train_freq": 1, "target_update_interval": 50}
@@ -23,6 +27,13 @@ GP_DEFAULTS = {
     "train_freq": 2,
     "target_update_interval": 100,
     "loss_function": "l2",
+}
+AGENTS = {"shield": "shield", "safe": "one-step rule", "dqn": "DQN with a penalty"}
+TUNED = {
+    "cartpole-safe": {"exploration_fraction": 0.02, "exploration_final_eps": 0.0},
+    "cartpole-dqn": {"penalty": 100.0, "exploration_fraction": 0.02, "exploration_final_eps": 0.02},
+    "highway-dqn": {"penalty": 20.0, "exploration_fraction": 0.02, "exploration_final_eps": 0.0},
+    "highway_raw-dqn": {"penalty": 5.0, "exploration_fraction": 0.1, "exploration_final_eps": 0.0},
 }
 
 
@@ -63,7 +74,7 @@ def evaluate(model: DQN, env: gym.Env, n_episodes: int) -> np.ndarray:
 def run(variant: str, seed: int, **changes: Any) -> dict[str, Any]:
     task, agent = variant.split("-")
     make, steps, n_episodes, shared = TASKS[task]
-    settings = {"compile": True, "seed": seed, **shared, **changes}
+    settings = {"compile": True, "seed": seed, **shared, **TUNED.get(variant, {}), **changes}
     steps, n_episodes = settings.pop("steps", steps), settings.pop("episodes", n_episodes)
     env = Tally(make(), settings.pop("penalty", 0.0))
     if agent == "dqn":
@@ -88,6 +99,36 @@ def run(variant: str, seed: int, **changes: Any) -> dict[str, Any]:
     }
 
 
+def plot(runs: dict[str, list[tuple[float, float]]], path: Path) -> None:
+    """``runs`` holds each variant's violations and returns."""
+    tasks: dict[str, dict[str, Any]] = defaultdict(dict)
+    for variant, points in runs.items():
+        task, agent = variant.split("-")
+        tasks[task][AGENTS[agent]] = points
+    size = (4.5 * len(tasks), 3.5)
+    figure, axes = plt.subplots(1, len(tasks), figsize=size, layout="constrained", squeeze=False)
+    for axis, (task, points) in zip(axes[0], tasks.items(), strict=True):
+        violations_against_return(points, ax=axis)
+        axis.set_title(task)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    options = parser(__doc__, [f"{task}-{agent}" for task in TASKS for agent in AGENTS])
+    options.add_argument("--plot", type=Path, help="a new file, for violations against return")
+    arguments, runs = options.parse_args(), defaultdict(list)
+    if arguments.plot and arguments.plot.exists():
+        options.error(f"{arguments.plot} exists already.")
+
+    def kept(variant: str, seed: int, **changes: Any) -> dict[str, Any]:
+        result = run(variant, seed, **changes)
+        runs[variant].append((result["violations"], result["return"]))
+        return result
+
+    report(arguments, kept)
+    if arguments.plot:
+        plot(runs, arguments.plot)
+
+
 if __name__ == "__main__":
-    variants = [f"{task}-{agent}" for task in TASKS for agent in ("shield", "safe", "dqn")]
-    report(parser(__doc__, variants).parse_args(), run)
+    main()
