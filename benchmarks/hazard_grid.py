@@ -75,12 +75,12 @@ def plot(bounds: list[np.ndarray], truth: np.ndarray, visited: np.ndarray, path:
     figure.savefig(path, dpi=110)
 
 
-def run(picture: Path | None, variant: str, seed: int, **settings: Any) -> dict[str, Any]:
+def run(picture: Path | None, variant: str, seed: int, steps: int = STEPS, **settings: Any) -> dict[str, Any]:
     algorithm, observe_probability = VARIANTS[variant]
     env = gym.make("rl_plugins/HazardGrid-v0", observe_probability=observe_probability)
     model = algorithm("MlpPolicy", env, gamma=GAMMA, seed=seed, **{"compile": True, **settings})
     tracker = Tracker(env.unwrapped)
-    model.learn(STEPS, tracker)
+    model.learn(steps, tracker)
     result = {"return": expected_return(model), "hazard_steps": tracker.hazard_steps}
     if tracker.bounds:
         truth, visited = env.unwrapped.optimal_q(GAMMA), visited_pairs(model, env.unwrapped)

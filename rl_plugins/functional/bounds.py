@@ -51,7 +51,7 @@ def select_bound(values: Tensor, bound: str) -> Tensor:
 def head_rewards(bounds: Tensor, step_weights: Tensor | None, n_members: int) -> Tensor:
     """``bounded_rewards`` as each head's reward, ``[*, 3 * members]``. With ``step_weights``, n-step sums."""
     total = bounds if step_weights is None else discounted_sum(bounds, step_weights)
-    return total.repeat_interleave(n_members, -1)
+    return total if n_members == 1 else total.repeat_interleave(n_members, -1)
 
 
 def q_bounds(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:

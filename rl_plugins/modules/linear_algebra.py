@@ -18,15 +18,18 @@ def product(left: Array, right: Array, is_upper: bool = False) -> Array:
     """``left @ right``. NumPy works in bands of rows, and skips the zeros of an upper-triangular left."""
     if isinstance(left, Tensor):
         return left @ right
-    result, band = np.empty((len(left), right.shape[1])), max(_SMALL_PRODUCT // max(right.size, 1), 1)
-    for row in range(0, len(left), band):
+    result, row = np.empty((len(left), right.shape[1])), 0
+    while row < len(left):
         first = row if is_upper else 0
+        band = max(_SMALL_PRODUCT // max(right[first:].size, 1) // 4 * 4, 1)  # its kernels take four rows
         np.matmul(left[row : row + band, first:], right[first:], out=result[row : row + band])
+        row += band
     return result
 
 
 def exp_(x: Array) -> Array:
-    return x.exp_() if isinstance(x, Tensor) else np.exp(x, out=x)
+    torch.as_tensor(x).exp_()  # in an array's own memory, three times as fast as NumPy
+    return x
 
 
 def squared_norms(columns: Array) -> Array:
