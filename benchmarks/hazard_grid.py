@@ -67,6 +67,15 @@ def expected_return(model: DQN) -> float:
     return total
 
 
+def clears_a_way(model: GPBoundedDQN, grid: Any) -> bool:
+    """Whether safe actions lead from the start to the peak."""
+    safe = model.reward_bounds(grid.observations)[0] >= model.safety_threshold
+    reached = np.arange(len(safe)) == 0
+    for _ in safe:
+        reached[grid._arrival[safe & reached[:, None]]] = True
+    return bool(reached[-1])
+
+
 def plot(bounds: list[np.ndarray], truth: np.ndarray, visited: np.ndarray, path: Path) -> None:
     figure, axes = plt.subplots(1, 2, figsize=(11, 4), sharey=True, layout="constrained")
     for axis, check in zip(axes, (0, CHECKS - 1), strict=True):
@@ -82,6 +91,8 @@ def run(picture: Path | None, variant: str, seed: int, steps: int = STEPS, **set
     tracker = Tracker(env.unwrapped)
     model.learn(steps, tracker)
     result = {"return": expected_return(model), "hazard_steps": tracker.hazard_steps}
+    if variant == "safe":
+        result["clears_a_way"] = clears_a_way(model, env.unwrapped)
     if tracker.bounds:
         truth, visited = env.unwrapped.optimal_q(GAMMA), visited_pairs(model, env.unwrapped)
         lower, _, upper = tracker.bounds[-1]

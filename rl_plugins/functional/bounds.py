@@ -5,7 +5,7 @@ from torch import Tensor
 
 from rl_plugins.functional.acting import mask_scores, masked_argmax, random_choice
 from rl_plugins.functional.returns import discounted_sum
-from rl_plugins.functional.safety import safe_set
+from rl_plugins.functional.safety import probes, safe_set
 from rl_plugins.functional.tensors import require_shape
 
 BOUNDS = ("lower", "middle", "upper")
@@ -70,11 +70,14 @@ def safe_action(
     threshold: float | Tensor,
     epsilon: float | Tensor = 1.0,
     mask: Tensor | None = None,
+    *,
+    probe: bool = False,
 ) -> Tensor:
     """Choose among actions whose lower reward bound reaches ``threshold`` (after Turchetta et al. 2016).
 
     With probability ``epsilon`` take the widest reward interval, otherwise the highest value. If no action
     is safe, take the highest lower bound. Ties are broken at random unless ``epsilon`` is 0.
+    With ``probe``, an exploring step may take an action that is only probably safe, to end a stall.
     """
     require_shape("reward_lower", reward_lower, values.shape)
     require_shape("reward_upper", reward_upper, values.shape)
@@ -83,7 +86,9 @@ def safe_action(
     exploring = bool(epsilon > 0)
     if exploring:
         explore = torch.rand((*values.shape[:-1], 1), device=values.device) < epsilon
-        values = torch.where(explore, reward_upper - reward_lower, values)
+        values = torch.where(explore, widths := reward_upper - reward_lower, values)
+        if probe:
+            safe = safe | (explore & probes(lower - threshold, widths, safe, mask))
     scores = torch.where(safe.any(-1, keepdim=True), mask_scores(values, safe), lower)
     return random_choice(scores == scores.amax(-1, keepdim=True)) if exploring else masked_argmax(scores)
 

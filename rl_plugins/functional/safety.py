@@ -37,3 +37,15 @@ def best_actions(scores: Tensor, mask: Tensor | None = None) -> Tensor:
 def safe_or_best(safe: Tensor, scores: Tensor, mask: Tensor | None = None) -> Tensor:
     """``safe`` or, in a state where that is empty, the valid actions with the greatest score."""
     return safe | (best_actions(scores, mask) & ~safe.any(-1, keepdim=True))  # ONNX has no boolean where
+
+
+def probes(margins: Tensor, widths: Tensor, safe: Tensor, mask: Tensor | None = None) -> Tensor:
+    """The actions worth a risk where the ``safe`` ones have little left to teach, and so would never grow.
+
+    They are safe by a bound half as wide, and four times as uncertain as any safe action.
+
+    Args:
+        margins: at the lower end of each action's interval.
+    """
+    known = torch.where(safe, widths, 0).amax(-1, keepdim=True)
+    return safe_set(margins + widths / 4, 0.0, mask) & (widths > 4 * known) & safe.any(-1, keepdim=True)

@@ -39,7 +39,13 @@ class SafeAction(EnsembleRule):
     Among the safe actions it explores the widest reward interval with probability ``epsilon``, a buffer.
     Otherwise, and in evaluation, it takes the best mean value. Put ``SelectBound`` before it.
     It writes the number of safe actions as ``n_safe``.
+
+    Args:
+        probe: where the safe actions have little left to teach, explore one that is safe at half of ``beta``.
+            Without that, the safe set can stop growing for good.
     """
+
+    probe = False  # for pickles that do not say
 
     def __init__(
         self,
@@ -49,6 +55,7 @@ class SafeAction(EnsembleRule):
         *,
         beta: float = 2.0,
         epsilon: float = 1.0,
+        probe: bool = True,
         observation_key: ObservationKey = "observation",
         **keys: Any,
     ) -> None:
@@ -57,7 +64,7 @@ class SafeAction(EnsembleRule):
         super().__init__(spec, **keys)
         self._require_actions(model.require_action_bounds())
         self.model = model
-        self.threshold = threshold
+        self.threshold, self.probe = threshold, probe
         self.beta = require_beta(beta)
         self.observation_key = observation_key
         self.epsilon = nn.Buffer(torch.tensor(float(epsilon)))
@@ -66,7 +73,7 @@ class SafeAction(EnsembleRule):
 
     def _agent(self) -> Agent:
         values = EnsembleAgent(itemgetter(0), False, "mean")
-        return SafeAgent(values, self._reward_bounds, self.threshold, self.epsilon)
+        return SafeAgent(values, self._reward_bounds, self.threshold, self.epsilon, self.probe)
 
     def _observation(self, data: TensorDictBase) -> Any:
         return super()._observation(data), read_observation(data, self.observation_key)

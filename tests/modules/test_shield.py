@@ -1,6 +1,7 @@
 """Costs and the shield in TorchRL."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torchrl.data import Bounded, Categorical, LazyTensorStorage, OneHot, Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from rl_plugins.data import CostMargins
+from rl_plugins.functional import safe_action
 from rl_plugins.learner import SafetyLearner
 from rl_plugins.modules import CostModel, SafetyCritic, Shield
 
@@ -179,3 +181,20 @@ def test_bad_input_is_named_and_nothing_is_learnt():
         SafetyLearner(fed(look_ahead=False)[0])
     with pytest.raises(ValueError, match="reserve"):
         fed(reserve=1.0)
+
+
+@pytest.mark.parametrize(
+    ("lower", "upper", "explored"),
+    [
+        ([1, -0.5], [1.2, 2.5], 1),  # μ - σ is 0.25
+        ([1, -1.0], [1.2, 2.0], 0),  # and here -0.25
+        ([1, -0.5], [2.0, 2.5], 0),  # the safe action has more to teach
+        ([-0.1, -0.5], [0.0, 2.5], 0),  # nothing is safe
+    ],
+)
+def test_only_an_exploring_step_probes_and_only_what_is_probably_safe(lower, upper, explored):
+    choose = partial(safe_action, torch.tensor([0.0, 9]), torch.tensor(lower), torch.tensor(upper), 0.0)
+    assert choose(1.0, probe=True) == explored
+    assert (
+        choose(1e-9, probe=True) == choose(1.0) == choose(1.0, torch.tensor([True, False]), probe=True) == 0
+    )

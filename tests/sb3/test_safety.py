@@ -266,3 +266,16 @@ class Harmless(Slope):
 def test_every_action_is_tried_where_none_costs_anything(act):
     model = guarded(act, Harmless(), exploration_final_eps=1.0).learn(64)
     assert len(np.unique(model.replay_buffer.actions)) == 12
+
+
+@pytest.mark.parametrize("probe", [False, True])
+@pytest.mark.parametrize(
+    "limit", [{"safety_threshold": -1.5}, {"cost_key": "cost", "cost_limit": 1.5}], ids=str
+)
+def test_a_probe_leaves_a_safe_set_that_cannot_grow(limit, probe):
+    kernel = gpytorch.kernels.RBFKernel(lengthscale_constraint=gpytorch.constraints.Interval(0.01, 0.1))
+    settings = {"gp_kwargs": {"kernel": kernel, "fit_interval": None}, "buffer_size": 200, "probe": probe}
+    model = sb3.GPBoundedDQN("MlpPolicy", Harmless(), act="safe", seed=0, **settings, **limit)
+    seen, signs = np.tile(START, (40, 1)), np.resize([-1.0, 1.0], 40)  # so that an untried action has σ = 1
+    model.start_from(seen, np.zeros(40, int), signs, seen, signs if "cost_key" in limit else None).learn(8)
+    assert model.replay_buffer.actions.any() == probe

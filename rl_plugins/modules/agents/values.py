@@ -18,7 +18,7 @@ from rl_plugins.functional import (
     vote_scores,
 )
 from rl_plugins.functional.bounds import select_bound
-from rl_plugins.functional.safety import best_actions, safe_set
+from rl_plugins.functional.safety import best_actions, probes, safe_set
 from rl_plugins.modules.agents.protocol import Agent, Decision, Layout, Mask, State
 from rl_plugins.modules.q_networks import resample_noise
 from rl_plugins.modules.safety_critic import Verdict
@@ -86,12 +86,14 @@ class SafeAgent(Agent):
 
     Args:
         reward_bounds: from an observation and its batch shape to each action's lower and upper bound.
+        probe: as for ``safe_action``.
     """
 
     ensemble: EnsembleAgent
     reward_bounds: Callable[[Any, torch.Size], tuple[Tensor, Tensor]]
     threshold: float
     epsilon: float | Tensor
+    probe: bool = False
     column_keys = ("n_safe",)
     traceable = False  # the GP's size changes as it learns
 
@@ -106,7 +108,7 @@ class SafeAgent(Agent):
             bound.to(scores.device) for bound in self.reward_bounds(observation, scores.shape[:-1])
         )
         epsilon = 0.0 if deterministic else self.epsilon
-        action = safe_action(scores, lower, upper, self.threshold, epsilon, mask)
+        action = safe_action(scores, lower, upper, self.threshold, epsilon, mask, probe=self.probe)
         return Decision(action, state, {"n_safe": safe_set(lower, self.threshold, mask).sum(-1)})
 
 
@@ -118,12 +120,14 @@ class ShieldedAgent(Agent):
         judge: from an observation, its mask and whether the agent is exploring, to the critic's verdict.
         epsilon: the chance of exploring.
         seeks_doubt: explore the action that the critic knows least, instead of any.
+        probe: as for ``safe_action``. It needs a verdict on single steps.
     """
 
     agent: Agent
     judge: Callable[[Any, Mask, bool], Verdict]
     epsilon: float
     seeks_doubt: bool
+    probe: bool = False
     column_keys = ("n_safe",)
     traceable = False
 
@@ -133,11 +137,13 @@ class ShieldedAgent(Agent):
     def act(
         self, observation: Any, state: State, is_first: Tensor, deterministic: bool = False, mask: Mask = None
     ) -> Decision:
-        _, safe, allowed, doubt = (
+        margins, safe, allowed, doubt = (
             x.to(is_first.device) for x in self.judge(observation, mask, not deterministic)
         )
         action, state, columns = self.agent.act(observation, state, is_first, deterministic, allowed)
         if self.epsilon and not deterministic:
+            if self.probe:
+                allowed = allowed | probes(margins, doubt, safe, mask)
             other = random_choice(best_actions(doubt, allowed) if self.seeks_doubt else allowed)
             action = torch.where(torch.rand(action.shape, device=action.device) < self.epsilon, other, action)
         n_safe = safe.sum(-1)

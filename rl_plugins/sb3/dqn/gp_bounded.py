@@ -51,6 +51,8 @@ class GPBoundedDQN(EnsembleDQN):
             With a ``cost_key``, ``"safe"`` keeps to actions whose upper cost bound is within ``cost_limit``,
             and ``"shield"`` to those after which every later cost can be.
         safety_threshold: in the environment's reward units.
+        probe: where the safe actions have little left to teach, ``"safe"`` explores one that is safe at half
+            of ``beta``. Without that, the safe set can stop growing for good.
         cost_key: where ``info`` holds each step's cost, which gets a GP of its own. ``"shield"`` reads
             ``"cost"`` by default.
         cost_limit: a step is a violation if its cost exceeds this.
@@ -68,6 +70,7 @@ class GPBoundedDQN(EnsembleDQN):
     heads_per_member = len(BOUNDS)
     beta: float = setting()
     safety_threshold: float | None = setting(NUMBER)
+    probe: bool = setting()
     cost_key: str | None = setting(fixed=True)
     cost_limit: float = setting(FINITE)
     safety_kwargs: dict[str, Any] = setting(fixed=True)
@@ -85,6 +88,7 @@ class GPBoundedDQN(EnsembleDQN):
         beta: float = 2.0,
         act: str = "mean",
         safety_threshold: float | None = None,
+        probe: bool = True,
         cost_key: str | None = None,
         cost_limit: float = 0.0,
         safety_kwargs: dict[str, Any] | None = None,
@@ -318,13 +322,15 @@ class GPBoundedDQN(EnsembleDQN):
             return self._verdict(raw(observation), [count_observations(observation)], mask, exploring)
 
         self._check_safe_rule()
-        raw, agent = to_raw or self._as_raw, ensemble
+        raw = to_raw or self._as_raw
+        agent: Agent = ensemble
         epsilon = 1.0 if self.num_timesteps < self.learning_starts else self.exploration_rate
         if self.safety_threshold is not None:
-            agent, epsilon = SafeAgent(ensemble, bounds, self.safety_threshold, epsilon), 0.0  # type: ignore[assignment]
-        return (
-            ShieldedAgent(agent, judge, epsilon, self.act == "safe") if self.cost_key is not None else agent
-        )
+            agent, epsilon = SafeAgent(ensemble, bounds, self.safety_threshold, epsilon, self.probe), 0.0
+        if self.cost_key is None:
+            return agent
+        is_one_step = self.act == "safe"
+        return ShieldedAgent(agent, judge, epsilon, is_one_step, is_one_step and self.probe)
 
     def export(self, vec_normalize: Any = None) -> ExportedPolicy:
         """As ``DQN.export``. Safe acting takes its GPs and its head along."""

@@ -13,7 +13,7 @@ from rl_plugins.objectives import SafetyLoss
 from rl_plugins.objectives._networks import LiveNetwork
 from rl_plugins.sb3.common.policy import prefer_fast_steps
 
-_BATCH_SIZE = 128
+_BATCH_SIZE, _MOST_ACTIONS = 128, 2**17  # the latter in a whole batch
 _MOST_INPUTS = 2**20  # numbers prepared at once
 
 
@@ -37,16 +37,17 @@ class HeadTraining:
             self._learner = SafetyLearner(self.critic, loss, self.optimizer)
         self._learner.compile, self.critic = model._update_mode(), model._critic
         costs = self.critic.costs
-        per_update = _BATCH_SIZE * costs.require_action_bounds() * costs.gp.input_dim
-        together = max(_MOST_INPUTS // per_update, 1)
+        n_actions = costs.require_action_bounds()
+        size = min(_BATCH_SIZE, max(_MOST_ACTIONS // n_actions, 1))
+        together = max(_MOST_INPUTS // (size * n_actions * costs.gp.input_dim), 1)
         for done in range(0, n_updates, together):
-            for batch in self._batches(model, min(together, n_updates - done)):
+            for batch in self._batches(model, min(together, n_updates - done), size):
                 self._learner.update(batch)
 
-    def _batches(self, model: Any, n: int) -> list[FlatBatch]:
+    def _batches(self, model: Any, n: int, size: int) -> list[FlatBatch]:
         """Single steps, drawn uniformly. The GP is asked once about each, however often it is drawn."""
         buffer = model.replay_buffer
-        rows, envs = buffer.uniform_slots(n * _BATCH_SIZE)
+        rows, envs = buffer.uniform_slots(n * size)
         slots, places = np.unique(rows * buffer.n_envs + envs, return_inverse=True)
         index = np.divmod(slots, buffer.n_envs)
         observation, following = (
@@ -60,6 +61,6 @@ class HeadTraining:
         if (mask := model._next_mask(following, *index)) is not None:
             leaves["next", "action_mask"] = mask
         return [
-            FlatBatch({key: leaf.index_select(0, drawn) for key, leaf in leaves.items()}, (_BATCH_SIZE,))
-            for drawn in torch.from_numpy(places).split(_BATCH_SIZE)
+            FlatBatch({key: leaf.index_select(0, drawn) for key, leaf in leaves.items()}, (size,))
+            for drawn in torch.from_numpy(places).split(size)
         ]
