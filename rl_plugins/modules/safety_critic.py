@@ -20,6 +20,7 @@ _WORST_MARGIN = -2.0  # how far a violation goes matters little, and would drown
 _MILDEST_VIOLATION = -1.0
 # The agent presses against the head's error, which adds up over the steps that it looks ahead.
 _ERRORS_IN_RESERVE, _LARGEST_RESERVE = 30.0, 0.5
+_ROWS_AT_ONCE = 2**17
 _TRIES = 4  # of an action, before the head's output for it means anything
 
 
@@ -52,7 +53,10 @@ class SafetyHead(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.per_action:
-            return self.members(inputs).squeeze(-1).transpose(-1, -2)
+            blocks: Sequence[Tensor] = [inputs]
+            if not torch.compiler.is_exporting() and (rows := math.prod(inputs.shape[:-1])) > _ROWS_AT_ONCE:
+                blocks = inputs.chunk(rows // _ROWS_AT_ONCE + 1, -2)
+            return torch.cat([self.members(block) for block in blocks], -3).squeeze(-1).transpose(-1, -2)
         return self.members(inputs[..., 0, : self.size])
 
 
