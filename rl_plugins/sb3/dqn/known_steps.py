@@ -29,7 +29,7 @@ def store_steps(model: Any, log: dict[str, Any]) -> int:
         infos: Any = [{"TimeLimit.truncated": not ended} for ended in row["terminated"]]
         for info, cost in zip(infos, row.get("costs", ()), strict=False):
             info[model.cost_key] = cost
-        step: Any = [row[name] for name in ("observations", "next_observations", "actions", "rewards")]
+        step = [row[name] for name in ("observations", "next_observations", "actions", "rewards")]
         buffer.add(*step, np.ones(len(rows), bool), infos)
     return n
 
@@ -40,7 +40,7 @@ def _checked(model: Any, name: str, value: Any, n: int) -> Any:
     space, value = model.observation_space, model._tidy(value)
     if not isinstance(space, spaces.Dict):
         return _finite(name, _shaped(name, value, (n, *space.shape)))
-    parts = {key: _shaped(f"{name}[{key!r}]", value[key], (n, *x.shape)) for key, x in space.items()}
+    parts = {key: _shaped(f"{name}[{key!r}]", value[key], (n, *(x.shape or ()))) for key, x in space.items()}
     if (padded := model._candidate_key) is not None:
         parts[padded] = np.where(parts[model._mask_key][..., None] != 0, parts[padded], 0)
     return {key: _finite(f"{name}[{key!r}]", part) for key, part in parts.items()}
