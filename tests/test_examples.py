@@ -1,12 +1,13 @@
 """Every example runs. How well they learn is for benchmarks/ to say."""
 
 import importlib
+import json
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
 
-from examples import demo
+from examples import demo, shield_torchrl
 from rl_plugins.sb3 import OptionCritic
 
 EXPECTED = {
@@ -45,6 +46,12 @@ def test_example_runs(name, capsys, tmp_path, monkeypatch):
     importlib.import_module(f"examples.{name}").main(compile=False, **arguments)
     assert text in capsys.readouterr().out
     assert ("picture" in arguments) == Path("a.png").exists()
+
+
+def test_the_shields_example_sees_its_costs(capsys, monkeypatch):
+    monkeypatch.setattr(shield_torchrl, "UPDATES_PER_VIOLATION", 1)
+    shield_torchrl.main(steps=80, compile=False)
+    assert any(json.loads(capsys.readouterr().out.split("training:")[1]))
 
 
 def test_no_example_is_left_out():

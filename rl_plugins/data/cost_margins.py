@@ -1,5 +1,6 @@
 """The replay-buffer transform that feeds a safety critic and reads margins from it."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from rl_plugins._plain import plain_arguments
 from rl_plugins.data.layout import is_n_step
 from rl_plugins.data.padding import real_steps
 from rl_plugins.functional.tensors import require_shape
+
+_SUSPICIOUS_ZEROS = 1000
 
 
 class CostMargins(Transform):
@@ -46,7 +49,15 @@ class CostMargins(Transform):
         cost, real = self._cost(tensordict), real_steps(tensordict)
         observation = read_observation(tensordict, self.observation_key)
         inputs = self.critic.costs.inputs(observation, tensordict[self.action_key], None, cost.shape)
+        before, costs = int(self.critic.n_observed), self.critic.costs
         self.critic.observe(inputs[real], cost[real])
+        if before < _SUSPICIOUS_ZEROS <= self.critic.n_observed and costs.least == costs.greatest == 0:
+            warnings.warn(
+                f"The first {_SUSPICIOUS_ZEROS} costs are all 0. If the environment gave others, they were "
+                "lost: TorchRL fills in zeros for an info key that is misspelt, or that its reader was not "
+                "given by name, as in default_info_dict_reader(['cost']).",
+                stacklevel=2,
+            )
         return tensordict
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

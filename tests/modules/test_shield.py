@@ -206,3 +206,11 @@ def test_many_candidates_are_judged_in_blocks_as_all_at_once(monkeypatch):
     monkeypatch.setattr("rl_plugins.modules.safety_critic._ROWS_AT_ONCE", 10)
     assert expected.shape == (5, 3, 7)
     assert_close(head(inputs), expected)
+
+
+def test_costs_that_are_all_zero_are_queried_once(recwarn):
+    transform, steps = CostMargins(SafetyCritic(CostModel(3, 3))), slope_steps(70)
+    steps["next", "cost"].zero_()
+    for expected in (0, 1, 1):
+        transform.inv(steps)
+        assert sum("are all 0" in str(warning.message) for warning in recwarn) == expected
