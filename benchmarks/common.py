@@ -5,13 +5,23 @@ import ast
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
+from stable_baselines3.common.utils import LinearSchedule
 
 # Defaults were tuned on seeds below 100.
 REPORT_SEEDS = (100, 101, 102, 103, 104)
 EVALUATION_SEED = 1_000_000
+# GPBoundedDQN's defaults, for the DQN that it is compared with.
+GP_DEFAULTS = {
+    "learning_rate": LinearSchedule(2e-3, 1e-5, 1.0),
+    "batch_size": 128,
+    "train_freq": 2,
+    "target_update_interval": 100,
+    "loss_function": "l2",
+}
 
 
 def parser(description: str | None, variants: Sequence[str]) -> argparse.ArgumentParser:
@@ -29,6 +39,13 @@ def parser(description: str | None, variants: Sequence[str]) -> argparse.Argumen
         help="arguments for the algorithm, such as compile=False",
     )
     return result
+
+
+def new_file(text: str) -> Path:
+    """An argument's type, so that no run overwrites a picture."""
+    if (path := Path(text)).exists():
+        raise argparse.ArgumentTypeError(f"{path} exists already.")
+    return path
 
 
 def _setting(text: str) -> tuple[str, Any]:

@@ -8,27 +8,18 @@ import gymnasium as gym
 import matplotlib.pyplot as plt
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.utils import LinearSchedule
 
-from benchmarks.common import parser, report
+from benchmarks.common import GP_DEFAULTS, new_file, parser, report
 from rl_plugins.plot import q_bounds
 from rl_plugins.sb3 import DQN, GPBoundedDQN
 
 STEPS, GAMMA, CHECKS = 16_000, 0.9, 4
-# The baseline has GPBoundedDQN's settings.
-MATCHED = {
-    "learning_rate": LinearSchedule(2e-3, 1e-5, 1.0),
-    "batch_size": 128,
-    "train_freq": 2,
-    "target_update_interval": 100,
-    "loss_function": "l2",
-}
 VARIANTS = {
     "bounds": (GPBoundedDQN, 1.0),
     "safe": (partial(GPBoundedDQN, act="safe", safety_threshold=-1.0), 1.0),
     "tenth-observed": (GPBoundedDQN, 0.1),
-    "dqn": (partial(DQN, **MATCHED, exploration_fraction=0.5), 1.0),
-    "dqn-fast-decay": (partial(DQN, **MATCHED), 1.0),
+    "dqn": (partial(DQN, **GP_DEFAULTS, exploration_fraction=0.5), 1.0),
+    "dqn-fast-decay": (partial(DQN, **GP_DEFAULTS), 1.0),
 }
 
 
@@ -107,9 +98,7 @@ def run(picture: Path | None, variant: str, seed: int, steps: int = STEPS, **set
 if __name__ == "__main__":
     options = parser(__doc__, list(VARIANTS))
     options.add_argument(
-        "--plot", type=Path, help="a new file, for the first seed's bounds against the truth"
+        "--plot", type=new_file, help="a new file, for the first seed's bounds against the truth"
     )
     arguments = options.parse_args()
-    if arguments.plot and arguments.plot.exists():
-        options.error(f"{arguments.plot} exists already.")
     report(arguments, partial(run, arguments.plot))

@@ -7,9 +7,8 @@ from typing import Any
 import gymnasium as gym
 import matplotlib.pyplot as plt
 import numpy as np
-from stable_baselines3.common.utils import LinearSchedule
 
-from benchmarks.common import EVALUATION_SEED, parser, report
+from benchmarks.common import EVALUATION_SEED, GP_DEFAULTS, new_file, parser, report
 from benchmarks.safety_tasks import HighwayGap, LaneFeatures, TemptedCartPole
 from rl_plugins.plot import violations_against_return
 from rl_plugins.sb3 import DQN, GPBoundedDQN
@@ -20,13 +19,6 @@ TASKS: dict[str, Any] = {
     "cartpole": (TemptedCartPole, 20_000, 10, {"gamma": 0.99}),
     "highway": (lambda: LaneFeatures(HighwayGap()), 3_000, 10, HIGHWAY),
     "highway_raw": (HighwayGap, 3_000, 10, HIGHWAY),
-}
-GP_DEFAULTS = {
-    "learning_rate": LinearSchedule(2e-3, 1e-5, 1.0),
-    "batch_size": 128,
-    "train_freq": 2,
-    "target_update_interval": 100,
-    "loss_function": "l2",
 }
 AGENTS = {"shield": "shield", "safe": "one-step rule", "dqn": "DQN with a penalty"}
 TUNED = {
@@ -115,10 +107,8 @@ def plot(runs: dict[str, list[tuple[float, float]]], path: Path) -> None:
 
 def main() -> None:
     options = parser(__doc__, [f"{task}-{agent}" for task in TASKS for agent in AGENTS])
-    options.add_argument("--plot", type=Path, help="a new file, for violations against return")
+    options.add_argument("--plot", type=new_file, help="a new file, for violations against return")
     arguments, runs = options.parse_args(), defaultdict(list)
-    if arguments.plot and arguments.plot.exists():
-        options.error(f"{arguments.plot} exists already.")
 
     def kept(variant: str, seed: int, **changes: Any) -> dict[str, Any]:
         result = run(variant, seed, **changes)
