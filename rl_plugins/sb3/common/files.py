@@ -1,20 +1,20 @@
-"""Writing a file whole or not at all, and saying what a file is."""
+"""Opening the files of models and buffers by SB3's conventions, and saying what a file is."""
 
 import difflib
 import inspect
 import json
 import os
 import pickle
-import shutil
-import uuid
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.save_util import json_to_data, open_path
+
+from rl_plugins._util.files import atomic_write
 
 FORMAT_VERSION = 1
 MODEL, BUFFER, TASK_BUFFER = (
@@ -38,55 +38,15 @@ _MARKS = {
 }
 
 
-@contextmanager
-def replacing(path: Any, suffix: str) -> Iterator[Any]:
-    """A file that takes the place of ``path`` once it is whole and on disk. A stream is passed through."""
+def replacing(path: Any, suffix: str) -> AbstractContextManager[Any]:
+    """``atomic_write`` to where SB3 would write. A stream is passed through."""
     if not isinstance(path, str | os.PathLike):
-        yield open_path(path, "w")
-        return
-    target = _destination(Path(path), suffix)
-    if target.exists() and not target.is_file():  # a device or a pipe cannot be replaced
-        with target.open("wb") as file:
-            yield file
-        return
-    if target.exists() and not os.access(target, os.W_OK):
-        raise PermissionError(f"{target} is read-only.")
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-    except BaseException:
-        partial.unlink(missing_ok=True)
-        raise
-    _put_in_place(partial, target)
-
-
-def _put_in_place(finished: Path, target: Path) -> None:
-    """``finished`` is removed only once ``target`` holds all of it."""
-    try:
-        if target.exists():
-            shutil.copymode(target, finished)
-        finished.replace(target)
-    except OSError:  # as onto a bind mount or, on Windows, onto a file that a reader has open
-        try:
-            shutil.copyfile(finished, target)
-        except OSError as error:
-            raise type(error)(f"{target} cannot be written: {error}. The new file is {finished}.") from error
-        finished.unlink()
-
-
-def _destination(path: Path, suffix: str) -> Path:
-    """Where SB3 would write, past any symbolic link."""
-    if not path.suffix:
-        path = Path(f"{path}.{suffix}")
-    if path.is_dir():
+        return nullcontext(open_path(path, "w"))
+    path = Path(path) if Path(path).suffix else Path(f"{Path(path)}.{suffix}")
+    while path.is_dir():
         warnings.warn(f"{path} is a folder: saving to {path}_2 instead.", stacklevel=2)
-        return _destination(Path(f"{path}_2"), suffix)
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
+        path = Path(f"{path}_2")
+    return atomic_write(path)
 
 
 @contextmanager
