@@ -1,0 +1,76 @@
+"""What ``scripts/save_fixtures.py`` saved with each release opens whole, acts the same and trains on."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from stable_baselines3.common.save_util import load_from_zip_file
+
+from rl_plugins import sb3
+from rl_plugins.recording import load_recording
+from tests.meta_support import ALGORITHMS
+from tests.sb3 import saved_cases as cases
+
+SAVED = Path(__file__).parent / "saved"
+pytestmark = pytest.mark.filterwarnings("error:Could not deserialize")
+
+
+def each(pattern):
+    paths = sorted(SAVED.glob(f"*/{pattern}"))
+    assert paths
+    return pytest.mark.parametrize("path", paths, ids=lambda path: path.relative_to(SAVED).as_posix())
+
+
+def assert_holds(found, expected, tolerance=0):
+    """``found`` may have more, which a later format added."""
+    assert expected and expected.keys() <= found.keys()
+    for name, value in expected.items():
+        np.testing.assert_allclose(found[name], value, rtol=tolerance, atol=tolerance, err_msg=name)
+
+
+def expected_beside(path, prefix=""):
+    with np.load(path.with_name("expected.npz")) as expected:
+        return {name: value for name, value in expected.items() if name.startswith(prefix)}
+
+
+def opened(path):
+    case = path.parent.name
+    return getattr(sb3, cases.CASES[case][0]).load(path, cases.environment(case, path.parent), "cpu")
+
+
+def test_the_cases_cover_every_class():
+    assert {name for name, _, _ in cases.CASES.values()} == set(ALGORITHMS)
+
+
+@each("*/model.zip")
+def test_a_model_and_its_buffer_open_whole_act_the_same_and_train_on(path):
+    model = opened(path)
+    _, parameters, variables = load_from_zip_file(path, load_data=False, device="cpu")
+    assert_holds(cases.arrays(model.get_parameters()), cases.arrays(parameters))
+    for name, value in (variables or {}).items():
+        assert torch.equal(getattr(model, name), value)
+    if hasattr(model, "load_replay_buffer"):
+        model.load_replay_buffer(path.with_name("buffer.pkl"))
+        assert_holds(cases.columns(model.replay_buffer), expected_beside(path, "stored"))
+    assert_holds(cases.outputs(path.parent.name, model), expected_beside(path, "outputs"), 1e-4)
+    before = cases.arrays(model.policy.state_dict())
+    model.learn(16, reset_num_timesteps=False)
+    assert any((before[name] != x).any() for name, x in cases.arrays(model.policy.state_dict()).items())
+
+
+@each("*/policy.pth")
+def test_a_policy_opens_whole(path):
+    policy = opened(path.with_name("model.zip")).policy
+    assert_holds(cases.arrays(type(policy).load(path, "cpu").state_dict()), cases.arrays(policy.state_dict()))
+
+
+@each("options/*.option")
+def test_an_option_opens_and_says_the_same(path):
+    found = cases.option_outputs(path.stem, sb3.Option.load(path))
+    assert_holds(found, expected_beside(path, f"{path.stem}/"), 1e-4)
+
+
+@each("recording/steps")
+def test_a_recording_opens_whole(path):
+    assert_holds(cases.arrays(load_recording(path)), expected_beside(path))
