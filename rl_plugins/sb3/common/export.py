@@ -1,5 +1,6 @@
 """A trained agent as one module, for ``torch.export`` and ONNX."""
 
+import io
 import os
 import pickle
 import warnings
@@ -16,6 +17,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from rl_plugins._observations import count_observations
+from rl_plugins._util.files import atomic_write
 from rl_plugins.functional.tensors import require_shape
 from rl_plugins.sb3.common.acting import forget_last_pass
 from rl_plugins.sb3.common.masks import mask_size
@@ -109,6 +111,10 @@ class ExportedPolicy(nn.Module):
             flags.append(torch.ones(n, mask_size(self.policy.action_space), dtype=torch.bool))
         return _program(self, _repeated(observation, self.env_spaces[0]), self.initial_state(n), *flags)
 
+    def save(self, path: str | os.PathLike[str], observation: Any) -> None:
+        """Write ``program(observation)`` as a ``.pt2`` file, which ``torch.export.load`` opens."""
+        _write_program(self.program(observation), path)
+
     def to_onnx(self, path: str | os.PathLike[str], observation: Any) -> None:
         """Write one ONNX file, with a dynamic batch. It needs ``pip install rl-plugins[onnx]``.
 
@@ -154,6 +160,10 @@ class ExportedObserver(nn.Module):
         action = torch.zeros(n, *actions.shape, dtype=dtype) + int(getattr(actions, "start", 0))
         return _program(self, self.policy.initial_state(n), before, action, torch.zeros(n), after)
 
+    def save(self, path: str | os.PathLike[str], observation: Any) -> None:
+        """As ``ExportedPolicy.save``."""
+        _write_program(self.program(observation), path)
+
     def to_onnx(self, path: str | os.PathLike[str], observation: Any) -> None:
         """As ``ExportedPolicy.to_onnx``, with the inputs ``action``, ``reward`` and ``next_observation``."""
         space, state = self.policy.env_spaces[0], self.policy.state_names
@@ -174,7 +184,18 @@ def _program(module: nn.Module, *inputs: Any) -> torch.export.ExportedProgram:
             given.values() if isinstance(given, dict) else given if isinstance(given, tuple) else [given]
         ):
             sizes[tensor] = {0: batch}
-    return torch.export.export(module, inputs, dynamic_shapes=sizes)  # type: ignore[arg-type]
+    program = torch.export.export(module, inputs, dynamic_shapes=sizes)  # type: ignore[arg-type]
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # it names this machine's folders, and quotes the source
+    return program
+
+
+def _write_program(program: torch.export.ExportedProgram, path: Any) -> None:
+    # Not straight into the file: torch's writer ends the process if the disk fills.
+    torch.export.save(program, content := io.BytesIO())
+    with atomic_write(path) as file:
+        file.write(content.getbuffer())
 
 
 def _names(name: str, space: spaces.Space) -> list[str]:
@@ -183,9 +204,11 @@ def _names(name: str, space: spaces.Space) -> list[str]:
 
 def _write_onnx(program: Any, path: Any, inputs: list[str], outputs: list[str], state: Sequence[str]) -> None:
     outputs = [*outputs, *(f"next_{name}" for name in state)]
-    torch.onnx.export(
-        program, f=path, input_names=inputs, output_names=outputs, external_data=False, verbose=False
-    )
+    converted: Any = torch.onnx.export(program, input_names=inputs, output_names=outputs, verbose=False)
+    for node in converted.model.graph.all_nodes():
+        node.metadata_props.clear()  # converting adds stack traces of its own
+    with atomic_write(path) as file:
+        file.write(converted.model_proto.SerializeToString())
 
 
 def exported(model: Any, given: Any) -> ExportedPolicy:
