@@ -151,9 +151,6 @@ class WithPrior(nn.Module):
             raise ValueError("optimism needs index_dim, and a prior_scale other than 0.")
         self.optimism = float(optimism)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state if "scales" in state["_modules"] else {"scales": None, **state})
-
     def train(self, mode: bool = True) -> "WithPrior":
         self.training = mode
         self.network.train(mode)

@@ -14,6 +14,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import ExplorationType, set_exploration_type
 
+from rl_plugins._migrations.names import loads
 from rl_plugins._observations import count_observations
 from rl_plugins.functional.option_critic import option_probabilities
 from rl_plugins.modules.agents.adapter import keys_named
@@ -89,13 +90,13 @@ class Option:
         if header != _FILE_START + _FORMAT:
             raise ValueError(f"{path} was saved in a newer format. Upgrade rl_plugins.")
         try:
-            return pickle.loads(content)
+            return loads(content)
         except (EOFError, pickle.UnpicklingError) as error:
             raise ValueError(f"{path} is truncated or damaged: {error}.") from error
 
 
 def _rebuilt(fields: bytes, heads: dict[str, Any]) -> Option:
-    return Option(**pickle.loads(fields), **heads)
+    return Option(**loads(fields), **heads)
 
 
 class Frozen(nn.Module):
@@ -104,7 +105,7 @@ class Frozen(nn.Module):
     def __init__(self, module: nn.Module | bytes) -> None:
         super().__init__()
         # Unlike deepcopy, pickling takes the tensors that a policy keeps of its last pass.
-        self.module = pickle.loads(module if isinstance(module, bytes) else cloudpickle.dumps(module))
+        self.module = loads(module if isinstance(module, bytes) else cloudpickle.dumps(module))
         self.cpu().requires_grad_(False).eval()
 
     def __reduce__(self) -> tuple[Any, ...]:

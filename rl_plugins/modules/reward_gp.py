@@ -12,6 +12,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from rl_plugins._memory import require_memory
+from rl_plugins._migrations.state_dicts import upgrade_reward_gp
 from rl_plugins.functional import sparse_gp
 from rl_plugins.functional.minimize import minimize
 from rl_plugins.functional.tensors import require_shape
@@ -30,16 +31,6 @@ _NOVEL = 0.01  # a variance, left unexplained by the inducing points, that is to
 _KNOWN, _EXPECTED = 0.25, 3.0
 _JITTER = 1e-11
 _LARGEST_BLOCK, _BACKLOG = 256, 512
-_LATER_STATE = (
-    "calibration.",
-    "backlog",
-    "n_backlog",
-    "kernel_factor",
-    "is_sparse",
-    "is_varied",
-    "checksum",
-    "variance_map",
-)
 _FEW_ROWS = 256
 _PREDICTED_AT_ONCE = 2**18  # rows times inducing points
 
@@ -126,10 +117,6 @@ class RewardGP(nn.Module):
         self.reward_scale = nn.Buffer(torch.tensor([0.0, 1.0], dtype=torch.float64))
         self.n_inducing, self.n_waiting = _zeros(dtype=torch.long), _zeros(dtype=torch.long)
         self.n_absorbed, self.last_fit = _zeros(dtype=torch.long), _zeros(dtype=torch.long)
-        self._add_later_state()
-
-    def _add_later_state(self) -> None:
-        """All that the first release's pickles and state dicts lack."""
         self.calibration = Calibration(self.input_dim)
         # Observations that are not yet in the summary.
         self.backlog, self.n_backlog = _zeros(_BACKLOG, self.input_dim + 1), _zeros(dtype=torch.long)
@@ -140,18 +127,10 @@ class RewardGP(nn.Module):
         self._basis: tuple[Any, RBFBasis] | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"widen": True, **state, "_basis": None})
-        if not hasattr(self, "calibration"):
-            self._add_later_state()
-            self.variance_factor = sparse_gp.triangular_summary(self.variance_factor)
-            self.to(self.summary.device)
+        super().__setstate__({**state, "_basis": None})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        if (factor := prefix + "variance_factor") in state_dict and prefix + "backlog" not in state_dict:
-            state_dict[factor] = sparse_gp.triangular_summary(state_dict[factor])
-            for name, value in RewardGP(self.input_dim, self.capacity).named_buffers():
-                if name.startswith(_LATER_STATE):
-                    state_dict[prefix + name] = value
+        upgrade_reward_gp(self, state_dict, prefix)
         if (waiting := state_dict.get(prefix + "waiting")) is not None and len(waiting) != len(self.waiting):
             # Saved with another update_interval. Room for both keeps every waiting row.
             self.waiting = self.waiting.new_zeros(max(len(waiting), len(self.waiting)), self.input_dim + 1)

@@ -1,12 +1,12 @@
 """The units in which an ensemble with ``prior_scale="auto"`` works."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rl_plugins._migrations.state_dicts import upgrade_scales
 from rl_plugins.functional.returns import return_size
 
 # Larger inputs drown the biases. A network then builds a constant value from |x|, and it diverges.
@@ -135,13 +135,5 @@ class Scales(_Means):
         self._prior_square = None
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        if not any(name.startswith(prefix) for name in state_dict):
-            warnings.warn(
-                "These weights were trained with a number as prior_scale, so the network goes on as with "
-                "prior_scale=5, in the environment's units. If it was another number, pass that.",
-                stacklevel=2,
-            )
-            shapes = {key: x.centre.shape for key, x in zip(self.keys, self.inputs, strict=True)}  # type: ignore[union-attr]
-            state_dict.update(Scales(shapes).state_dict(prefix=prefix))  # type: ignore[arg-type]
-            state_dict[f"{prefix}is_fixed"] = torch.tensor(True)
+        upgrade_scales(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
+from rl_plugins._migrations.state_dicts import upgrade_trial_primer
 from rl_plugins.modules.agents.adapter import StatePrimer
 
 _PLACE = "trial_place"
@@ -17,9 +18,9 @@ class TrialPrimer(StatePrimer):
     episodes first, and then starts new trials on the saved tasks.
     """
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.register_load_state_dict_pre_hook(_allow_older_state)
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        upgrade_trial_primer(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def get_extra_state(self) -> dict[str, Any]:
         if self.container is None or not hasattr(env := self.container.base_env, "get_wrapper_attr"):
@@ -60,7 +61,3 @@ class TrialPrimer(StatePrimer):
 def _each(answer: Any) -> list[Any]:
     """A batch of environments answers with a list."""
     return answer if isinstance(answer, list) else [answer]
-
-
-def _allow_older_state(primer: TrialPrimer, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    state.setdefault(f"{prefix}_extra_state", {})

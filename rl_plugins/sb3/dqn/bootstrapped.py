@@ -59,9 +59,6 @@ class BootstrappedDQN(EnsembleDQN):
     ) -> None:
         super().__init__(**pass_on(BootstrappedDQN, locals()), **kwargs)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"index_dim": None, "optimism": 1.0, **state})  # an earlier release has neither
-
     def _policy_additions(self) -> dict[str, Any]:
         shared = {} if self.index_dim is None else {"index_dim": self.index_dim}
         raised = {} if self.optimism == 1 else {"optimism": self.optimism}

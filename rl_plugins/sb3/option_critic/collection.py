@@ -83,9 +83,6 @@ class OptionCollection(OnPolicy):
         self.options = checked_options(self.options)
         super().__init__(use_sde=False, sde_sample_freq=-1, **kwargs)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"options": (), "option_duration": None, **state})  # an earlier release has neither
-
     @property
     def option_names(self) -> list[str]:
         """The learned options, and then the given ones."""

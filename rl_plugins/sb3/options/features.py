@@ -8,6 +8,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor
 
+from rl_plugins._migrations.state_dicts import upgrade_image_features
 from rl_plugins._stock import is_library_code
 from rl_plugins.sb3.common.extractors import is_small_grid
 from rl_plugins.sb3.common.policy import Features
@@ -20,7 +21,10 @@ class LogScaleFeatures(Features):
         super().__init__(space, extractor, normalize_images=True)
         self.keys = tuple(keys)
         self.uses_log_scale = torch.nn.Buffer(torch.tensor(True))
-        self.register_load_state_dict_pre_hook(_keep_linear_scale)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        upgrade_image_features(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def forward(self, observation: Any) -> Tensor:
         if not isinstance(observation, dict):
@@ -30,11 +34,6 @@ class LogScaleFeatures(Features):
     def _scaled(self, image: Tensor) -> Tensor:
         image = image.float()
         return torch.where(self.uses_log_scale, image.log1p() * (255 / 2), image)  # SB3 divides by 255 next
-
-
-def _keep_linear_scale(_module: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Weights without the flag were trained on x / 255."""
-    state.setdefault(f"{prefix}uses_log_scale", torch.tensor(False))
 
 
 def make_features(space: spaces.Space, extractor: Any, normalize_images: bool) -> Features:

@@ -9,6 +9,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
+from rl_plugins._migrations.state_dicts import upgrade_pearl_policy
 from rl_plugins.modules import (
     ContextEncoder,
     DeterministicContextEncoder,
@@ -19,7 +20,7 @@ from rl_plugins.modules.agents.belief import BeliefAgent
 from rl_plugins.modules.belief_encoder import as_encoder
 from rl_plugins.sb3.common.arguments import saved_arguments
 from rl_plugins.sb3.common.policy import Features
-from rl_plugins.sb3.meta.policy import EncoderChoice, NetArch, TaskPolicy, _GaussianHead, _Head  # noqa: F401  (older pickles name them here)
+from rl_plugins.sb3.meta.policy import EncoderChoice, NetArch, TaskPolicy
 
 _ENCODERS: dict[str | None, type[ContextEncoder]] = {
     "gaussian": GaussianContextEncoder,
@@ -91,10 +92,9 @@ class MlpPolicy(TaskPolicy):
         """z for a new episode: a draw from the posterior, or its mean."""
         return self.agent.draw(belief, deterministic)
 
-    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        """Older files have no scale of the rewards, and their models never read one."""
-        scales = {name: value for name, value in self.state_dict().items() if "reward_moments." in name}
-        return super().load_state_dict(scales | dict(state_dict), *args, **kwargs)
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        upgrade_pearl_policy(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return saved_arguments(MlpPolicy, self, **self._settings)

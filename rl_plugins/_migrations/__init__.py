@@ -1,0 +1,1 @@
+"""All that opens older files, and nothing else."""
