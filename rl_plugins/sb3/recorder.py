@@ -59,7 +59,7 @@ class VecRecorder(VecEnvWrapper):
                 "Leave room for the last rollout, which can run past the steps given to learn."
             )
         self._actions = _recorded(actions, self.action_space)
-        self.venv.step_async(actions)
+        self._true_steps.step_async(actions)
 
     def step_wait(self) -> Any:
         observation, rewards, dones, infos = self._true_steps.step_wait()

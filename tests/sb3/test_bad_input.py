@@ -3,6 +3,7 @@
 import inspect
 import math
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -227,3 +228,16 @@ def test_a_buffer_larger_than_memory_still_serves_a_short_run(monkeypatch):
     with pytest.warns(UserWarning, match="run out before it is full"):
         model = tiny(sb3.DQN)
     assert model.learn(16).learner.n_updates
+
+
+@pytest.mark.parametrize("algorithm", [sb3.DQN, sb3.PPO, sb3.PEARL], ids=lambda kind: kind.__name__)
+def test_predict_refuses_an_observation_that_is_not_finite(algorithm):
+    with pytest.raises(ValueError, match=r"observation\[1, 2\] is nan"):
+        tiny(algorithm).predict(np.float32([[0, 0, 0], [0, 0, np.nan]]))
+
+
+def test_environments_of_other_conventions_are_refused_with_the_cure():
+    with pytest.raises(TypeError, match="make_vec_env"):
+        tiny(sb3.PPO, gym.make_vec("CartPole-v1", 2, "sync"))
+    with pytest.raises(ValueError, match=r"info\['cost'\]"):
+        tiny(sb3.DQN, counters(sb3.DQN, spoil=lambda _, outcome: outcome.insert(2, 0.0))).learn(4)

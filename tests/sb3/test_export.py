@@ -132,18 +132,16 @@ def test_a_program_plays_like_predict(make):
     assert_plays_like_predict(scrambled(make()), as_program)
 
 
-def test_the_module_is_a_copy_and_needs_the_normalization_that_the_model_trained_with(tmp_path):
+def test_the_module_is_a_copy_and_holds_the_normalization_that_the_model_trained_with(tmp_path):
     model = tiny(sb3.SAC, VecNormalize(counters(sb3.SAC))).learn(16)
     model.save(tmp_path / "model"), model.env.save(tmp_path / "normalizer.pkl")
     module, inputs = model.export(), (torch.randn(5, 3), (), torch.ones(5, dtype=torch.bool))
     expected = module(*inputs)[0]
     model.learn(16)
     loaded = sb3.SAC.load(tmp_path / "model")
-    for same in (module, loaded.export(tmp_path / "normalizer.pkl")):
+    for same in (module, loaded.export(), loaded.export(tmp_path / "normalizer.pkl")):
         assert torch.equal(same(*inputs)[0], expected)
     assert not torch.equal(model.export()(*inputs)[0], expected)
-    with pytest.raises(ValueError, match="pass its VecNormalize"):
-        loaded.export()
     with pytest.raises(ValueError, match="Expected a batch"):
         module(torch.randn(5, 6), *inputs[1:])
     with pytest.raises(ValueError, match="VecNormalize outside"):
@@ -157,5 +155,5 @@ def test_statistics_are_found_under_another_normalizer_and_missed_in_a_file_of_s
     raw, inputs = np.float32([[1, 2, 3]]), ((), torch.ones(1, dtype=torch.bool))
     found = sb3.A2C.load(tmp_path / "model", model.env).export()(torch.tensor(raw), *inputs)[0]
     np.testing.assert_allclose(found, model.predict(inner.normalize_obs(raw), deterministic=True)[0], 1e-4)
-    with pytest.warns(UserWarning, match="does not say"):
+    with pytest.raises(ValueError, match="does not say"):
         sb3.A2C.load(tmp_path / "model").export()

@@ -1,6 +1,5 @@
 """Action masks, from the observation and from ``action_masks()``, for every discrete class."""
 
-import warnings
 from functools import partial
 
 import gymnasium as gym
@@ -9,11 +8,12 @@ import pytest
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.vec_env import SubprocVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from rl_plugins import sb3
 from rl_plugins.sb3.common.masks import action_sizes
@@ -66,6 +66,20 @@ class Strict(gym.Env):
         return self.observe(), float(np.sum(action)), ended and self.episode % 2 == 0, ended, {}
 
 
+class InInfo(Strict):
+    """Gives its mask as Gymnasium's Taxi does."""
+
+    def __init__(self, action_space=None):
+        super().__init__(action_space)
+        del self.action_masks
+
+    def reset(self, **kwargs):
+        return super().reset(**kwargs)[0], {"action_mask": self.mask}
+
+    def step(self, action):
+        return *super().step(action)[:4], {"action_mask": self.mask}
+
+
 def masked(algorithm, as_key=False, space=None, policy=None, **kwargs):
     env = make_vec_env(partial(Strict, space, as_key), 2)
     kwargs |= {"action_mask_key": "legal"} if as_key else {}
@@ -81,9 +95,8 @@ def test_no_action_is_illegal_in_learning_or_after_loading(algorithm, settings, 
     assert model.learner.n_graphs == 1
     assert_same(weights(masked(algorithm, as_key, **settings).learn(64)), weights(model), 1e-5)
     loaded, env = algorithm.load(tmp_path / "model"), model.get_env()
-    with loaded.masks_from(env):
-        for deterministic in (False, True):
-            assert evaluate_policy(loaded, env, 6, deterministic, return_episode_rewards=True)[1] == [3] * 6
+    for deterministic in (False, True):
+        assert evaluate_policy(loaded, env, 6, deterministic, return_episode_rewards=True)[1] == [3] * 6
     if algorithm in META:
         assert sb3.evaluate_adaptation(loaded, env, [0, 1], check_tasks=False).shape == (2, 3)
 
@@ -124,23 +137,78 @@ def test_a_target_maximizes_over_the_actions_that_were_legal_where_the_step_led(
     assert model.learner.loss(batch)["loss"].item() == pytest.approx((chosen - target).square().mean().item())
 
 
-def test_in_subprocesses_masks_are_obeyed_and_a_lost_final_one_is_named():
-    env = make_vec_env(Strict, 1, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"})
-    with pytest.warns(UserWarning, match="info\\['action_mask'\\]"):
-        assert tiny(sb3.DQN, env).learn(24).num_timesteps == 24
+@pytest.mark.parametrize("kind", [Strict, InInfo])
+@pytest.mark.parametrize("vec_env", [DummyVecEnv, SubprocVecEnv])
+def test_the_mask_at_a_time_limit_is_the_final_states_own(kind, vec_env):
+    options = {"start_method": "fork"} if vec_env is SubprocVecEnv else {}
+    env = make_vec_env(partial(kind, spaces.Discrete(9)), 2, vec_env_cls=vec_env, vec_env_kwargs=options)
+    model = tiny(sb3.DQN, env).learn(20).learn(28, reset_num_timesteps=False)
+    buffer = model.replay_buffer
+    read = (buffer.dones == buffer.timeouts)[:24]
+    assert buffer.timeouts[:24].sum() == 8
+    np.testing.assert_array_equal(buffer.next_action_masks[:24][read], buffer.next_observations[:24][read])
+    assert evaluate_policy(model, env, 5, return_episode_rewards=True)[1] == [3] * 5
     env.close()
 
 
-def test_a_reused_final_mask_from_a_subprocess_is_named():
-    class Telling(Strict):
+def test_a_vec_env_that_loses_the_final_mask_is_refused():
+    class Own(SubprocVecEnv):
+        def step_wait(self):
+            return super().step_wait()
+
+    env = Own([Strict], "fork")
+    with pytest.raises(ValueError, match="last action mask"):
+        tiny(sb3.DQN, env).learn(24)
+    env.close()
+
+
+@each([sb3.DQN, sb3.OptionDQN, sb3.PPO, sb3.OptionCritic, sb3.VariBAD])
+def test_masks_in_info_give_the_run_that_the_method_gives(algorithm):
+    model = tiny(algorithm, make_vec_env(InInfo, 2)).learn(48)
+    assert_same(weights(model), weights(masked(algorithm).learn(48)))
+    with model.masks_from(env := InInfo()):
+        with pytest.raises(ValueError, match="reset and step the environment within"):
+            model.predict(np.ones(4))
+        observation, _ = env.reset(seed=0)
+        for _ in range(3):
+            observation = env.step(model.predict(observation)[0])[0]
+    assert env.t == 3 and "step" not in vars(env)
+
+
+def test_taxi_takes_no_forbidden_action():
+    class Checked(gym.Wrapper):
         def step(self, action):
-            return *super().step(action)[:4], {"action_mask": self.mask}
+            assert self.unwrapped.action_mask(self.unwrapped.s)[action]
+            return self.env.step(action)
 
-    options = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
-    env = make_vec_env(partial(Telling, spaces.Discrete(20)), 1, **options)
-    with pytest.warns(UserWarning, match="reuses its mask array"):
-        tiny(sb3.DQN, env).learn(36)
-    env.close()
+    name = next(name for name in gym.registry if name.startswith("Taxi"))
+    model = tiny(sb3.DQN, Checked(gym.make(name, max_episode_steps=10))).learn(40)
+    assert evaluate_policy(model, Checked(gym.make(name, max_episode_steps=10)), 2, warn=False)[0] == -10
+
+
+def test_masks_that_come_and_go_are_refused():
+    class NotAtReset(InInfo):
+        def reset(self, **kwargs):
+            return super().reset(**kwargs)[0], {}
+
+        def step(self, action):
+            return super().step(self.mask.argmax())
+
+    with pytest.raises(ValueError, match="some states but not for others"):
+        tiny(sb3.A2C, NotAtReset()).learn(8)
+    model, unmasked = masked(sb3.DQN).learn(8), make_vec_env(partial(Strict, None, False), 2)
+    for env in unmasked.envs:
+        env.unwrapped.step = lambda _, env=env.unwrapped: Strict.step(env, env.mask.argmax())
+        del env.unwrapped.action_masks
+    model.set_env(unmasked)
+    with pytest.raises(ValueError, match="has neither"):
+        model.learn(8)
+    model = tiny(sb3.DQN, unmasked).learn(8)
+    model.set_env(make_vec_env(Strict, 2))
+    with pytest.raises(ValueError, match="steps without action masks"):
+        model.learn(8)
+    model.replay_buffer.reset()
+    assert model.learn(8).replay_buffer.next_action_masks[:4].any(-1).all()
 
 
 def test_a_resumed_pearl_stores_true_masks_and_names_a_change_of_masking():
@@ -176,13 +244,12 @@ def test_masks_of_several_parts_as_gymnasium_writes_them_and_in_shapes_that_only
             model.predict(np.ones((2, 4)), action_masks=np.ones(shape))
 
 
-def test_the_callback_evaluates_under_masks_and_a_forgotten_mask_is_named():
-    callback = sb3.MaskedEvalCallback(make_vec_env(Strict, 3), eval_freq=4, verbose=0)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*action_masks")
-        model = masked(sb3.OptionCritic).learn(16, callback)
+@pytest.mark.parametrize("kind", [Strict, InInfo])
+def test_sb3s_callback_evaluates_under_masks_and_a_forgotten_mask_is_refused(kind):
+    callback = EvalCallback(make_vec_env(kind, 3), eval_freq=4, verbose=0)
+    model = tiny(sb3.OptionCritic, make_vec_env(kind, 2)).learn(16, callback)
     assert callback.last_mean_reward > 0
-    with pytest.warns(UserWarning, match="predict\\(\\) got none"):
+    with pytest.raises(ValueError, match="predict\\(\\) got none"):
         model.predict(np.ones(4))
 
 
@@ -219,10 +286,13 @@ def test_masks_reach_a_users_subclasses_or_say_why_not():
     model, mask = masked(sb3.PPO, policy=OwnPolicy).learn(32), torch.tensor([[True, False, True, False]])
     assert model.predict(np.ones(4), action_masks=mask)[0] == 2
     assert model.export()(torch.ones(1, 4), (), mask[:, 0], mask)[0] == 2
-    with pytest.warns(UserWarning, match=r"OwnBuffer.get\(\) is not called"):
+    with pytest.raises(TypeError, match=r"OwnBuffer.get\(\) would leave out"):
         masked(sb3.A2C, rollout_buffer_class=OwnBuffer).learn(8)
-    OwnPredict("MlpPolicy", Strict(), learning_starts=4, buffer_size=50).learn(32)
-    with pytest.warns(UserWarning, match="without the action_masks"):
+    for env in (Strict(), InInfo()):
+        evaluate_policy(
+            OwnPredict("MlpPolicy", env, learning_starts=4, buffer_size=50).learn(32), env, warn=False
+        )
+    with pytest.raises(TypeError, match="without the action_masks"):
         OwnTrain("MlpPolicy", Strict()).learn(10)
     with pytest.raises(TypeError, match="must subclass"):
         masked(sb3.PPO, as_key=True, policy=OwnPolicy)

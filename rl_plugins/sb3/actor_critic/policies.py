@@ -1,7 +1,7 @@
 """SB3's actor-critic policies, with a state-dependent σ as an option, and as TorchRL's losses see them."""
 
-from collections.abc import Callable
-from functools import cached_property, wraps
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any
 
 from stable_baselines3.common.distributions import (
@@ -20,28 +20,28 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.distributions import Categorical
 
+from rl_plugins._observations import count_observations
 from rl_plugins.functional import pick
 from rl_plugins.functional.acting import draw_index
 from rl_plugins.functional.policy_gradient import categorical_entropy
 from rl_plugins.objectives._networks import plain
 from rl_plugins.sb3.common.extractors import make_extractor
-from rl_plugins.sb3.common.masks import check_mask_key, mask_in, masking
+from rl_plugins.sb3.common.masks import as_mask, check_mask_key, mask_in, masking, valid_mask
 from rl_plugins.sb3.common.policy import set_mode
 
+_UNMASKED = nullcontext()
 COLUMNS = ("values", "log_probs")  # what an ``ActorCriticPolicy`` returns after the action
 
 
-def within_mask(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a policy's method obey the mask in its observation."""
-
-    @wraps(method)
-    def masked(policy: Any, obs: Any, *args: Any, **kwargs: Any) -> Any:
-        if policy.action_mask_key is None:
-            return method(policy, obs, *args, **kwargs)
-        with masking(policy, policy.action_mask(obs)):
-            return method(policy, obs, *args, **kwargs)
-
-    return masked
+def within_masks(policy: Any, obs: Any, action_masks: Any = None) -> AbstractContextManager[None]:
+    """Within this, ``policy`` obeys ``action_masks`` and any mask in its observation."""
+    mask = policy.action_mask(obs)
+    if action_masks is not None:
+        if isinstance(action_masks, Tensor):
+            action_masks = action_masks.cpu()
+        given = as_mask(action_masks, policy.action_space, count_observations(obs)).to(policy.device)
+        mask = given if mask is None else valid_mask(mask & given, policy.action_space)
+    return _UNMASKED if mask is None else masking(policy, mask)
 
 
 class _Categorical(CategoricalDistribution):
@@ -71,7 +71,10 @@ class _Categorical(CategoricalDistribution):
 
 
 class MlpPolicy(ActorCriticPolicy):
-    """SB3's ``ActorCriticPolicy``. With ``state_dependent_std``, a layer beside the mean's adds to log σ."""
+    """SB3's ``ActorCriticPolicy``. With ``state_dependent_std``, a layer beside the mean's adds to log σ.
+
+    Its methods take ``action_masks``, as those of sb3-contrib's maskable policies do.
+    """
 
     action_mask_key: str | None = None
     action_mask = mask_in
@@ -84,17 +87,29 @@ class MlpPolicy(ActorCriticPolicy):
         super().__init__(*args, **kwargs)
         check_mask_key(self.observation_space, self.action_space, action_mask_key)
 
-    @within_mask
-    def forward(self, obs: Any, deterministic: bool = False) -> Any:
-        return super().forward(obs, deterministic)
+    def forward(self, obs: Any, deterministic: bool = False, action_masks: Any = None) -> Any:
+        with within_masks(self, obs, action_masks):
+            return super().forward(obs, deterministic)
 
-    @within_mask
-    def get_distribution(self, obs: Any) -> Distribution:
-        return super().get_distribution(obs)
+    def get_distribution(self, obs: Any, action_masks: Any = None) -> Distribution:
+        with within_masks(self, obs, action_masks):
+            return super().get_distribution(obs)
 
-    @within_mask
-    def evaluate_actions(self, obs: Any, actions: Tensor) -> Any:
-        return super().evaluate_actions(obs, actions)
+    def evaluate_actions(self, obs: Any, actions: Tensor, action_masks: Any = None) -> Any:
+        with within_masks(self, obs, action_masks):
+            return super().evaluate_actions(obs, actions)
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> Any:
+        tensors = None if action_masks is None else self.obs_to_tensor(observation)[0]
+        with _UNMASKED if tensors is None else within_masks(self, tensors, action_masks):
+            return super().predict(observation, state, episode_start, deterministic)
 
     def _build(self, lr_schedule: Schedule) -> None:
         if type(self.action_dist) is CategoricalDistribution:

@@ -11,7 +11,7 @@ from torch import Tensor
 from rl_plugins.modules import Agent
 from rl_plugins.modules.agents.recurrent import RecurrentAgent
 from rl_plugins.modules.memory import Memory
-from rl_plugins.sb3.actor_critic.policies import COLUMNS, MlpPolicy, within_mask
+from rl_plugins.sb3.actor_critic.policies import COLUMNS, MlpPolicy, within_masks
 from rl_plugins.sb3.common.acting import PolicyAgent
 from rl_plugins.sb3.common.arguments import take_arguments
 from rl_plugins.sb3.common.policy import AgentPolicy
@@ -62,24 +62,45 @@ class MlpLstmPolicy(AgentPolicy, MlpPolicy):
         shaped = torch.reshape(actions, (-1, *(self.action_space.shape or ())))
         return shaped, self._value(features), distribution.log_prob(actions)
 
-    @within_mask
-    def forward(self, obs: Any, deterministic: bool = False) -> Any:  # type: ignore[override]
-        return self._act_on(self._encode(obs)[0], deterministic)
+    def forward(self, obs: Any, deterministic: bool = False, action_masks: Any = None) -> Any:  # type: ignore[override]
+        with within_masks(self, obs, action_masks):
+            return self._act_on(self._encode(obs)[0], deterministic)
 
-    @within_mask
-    def get_distribution(self, obs: Any, memory: Tensor | None = None) -> Distribution:
-        return self._distribution(self._encode(obs, memory)[0])
+    def get_distribution(  # type: ignore[override]
+        self, obs: Any, memory: Any = None, episode_starts: Any = None, action_masks: Any = None
+    ) -> Any:
+        """The distribution. Given ``episode_starts`` it also returns the next state, as in sb3-contrib."""
+        features, following = self._encode(obs, self._given_memory(memory, episode_starts))
+        with within_masks(self, obs, action_masks):
+            distribution = self._distribution(features)
+        return distribution if episode_starts is None else (distribution, (following,))
 
-    def predict_values(self, obs: Any, memory: Tensor | None = None) -> Tensor:
-        return self._value(self._encode(obs, memory)[0])
+    def predict_values(self, obs: Any, memory: Any = None, episode_starts: Any = None) -> Tensor:
+        return self._value(self._encode(obs, self._given_memory(memory, episode_starts))[0])
 
-    @within_mask
-    def evaluate_actions(
-        self, obs: Any, actions: Tensor, memory: Tensor | None = None, continues: Tensor | None = None
+    def evaluate_actions(  # type: ignore[override]
+        self,
+        obs: Any,
+        actions: Tensor,
+        memory: Tensor | None = None,
+        continues: Tensor | None = None,
+        action_masks: Any = None,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         features = self._encode(obs, memory, continues)[0]
-        distribution = self._distribution(features)
+        with within_masks(self, obs, action_masks):
+            distribution = self._distribution(features)
         return self._value(features), distribution.log_prob(actions), distribution.entropy()
+
+    def _given_memory(self, memory: Any, episode_starts: Any) -> Tensor | None:
+        """``memory`` is a tensor, or the state that ``predict`` returned."""
+        if isinstance(memory, tuple | list):
+            if len(memory) != 1:
+                raise ValueError("Pass the state that predict() returned, not sb3-contrib's pair of states.")
+            memory = torch.as_tensor(memory[0], device=self.device)
+        if memory is None or episode_starts is None:
+            return memory
+        is_first = torch.as_tensor(episode_starts, device=self.device).bool()
+        return memory.masked_fill(is_first.reshape(-1, 1), 0)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | self.memory_kwargs

@@ -1,10 +1,9 @@
 """What ``PPO`` and ``A2C`` share: SB3's policies and rollout buffer, and batches from it."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from gymnasium import spaces
@@ -32,6 +31,12 @@ from rl_plugins.sb3.common.policy import prefer_fast_steps
 from rl_plugins.sb3.common.rollout_buffers import Step, add_to, sequences
 from rl_plugins.sb3.common.tensors import as_tensor, as_tensors, observation_leaves, observation_tensors
 
+Self = TypeVar("Self", bound="ActorCritic")
+_CONTRIB_POLICIES = {
+    "MaskableActorCriticPolicy": MlpPolicy,
+    "MaskableActorCriticCnnPolicy": CnnPolicy,
+    "MaskableMultiInputActorCriticPolicy": MultiInputPolicy,
+}
 _MOST_COPIED = 2**26  # bytes
 
 
@@ -52,6 +57,7 @@ class ActorCritic(OnPolicy):
     _columns_unread = False
 
     def _setup_model(self) -> None:
+        self._replace_contrib_classes()
         self._check_setup()
         given, additions = self.policy_kwargs, self._policy_arguments()
         if additions and not issubclass(self.policy_class, MlpPolicy):
@@ -65,6 +71,36 @@ class ActorCritic(OnPolicy):
             self.policy_kwargs = given
         prefer_fast_steps(self.policy.optimizer)
 
+    def _replace_contrib_classes(self) -> None:
+        """sb3-contrib's maskable policies have the same weights as ours. Its others have not."""
+        kind = self.policy_class
+        if not any(base.__module__.startswith("sb3_contrib.") for base in kind.__mro__):
+            return
+        if not kind.__module__.startswith("sb3_contrib.") or kind.__name__ not in _CONTRIB_POLICIES:
+            raise TypeError(
+                f"{kind.__name__} needs sb3-contrib's own algorithms. Here, 'MlpPolicy' obeys action masks, "
+                "and 'MlpLstmPolicy' has a memory."
+            )
+        self.policy_class = _CONTRIB_POLICIES[kind.__name__]
+        if getattr(self.rollout_buffer_class, "__module__", "").startswith("sb3_contrib."):  # a saved model
+            self.rollout_buffer_class, self._masks_from_env = None, True
+
+    def learn(self: Self, *args: Any, use_masking: bool | None = None, **kwargs: Any) -> Self:
+        """Train for ``total_timesteps``, and return the model. It takes SB3's arguments.
+
+        Args:
+            use_masking: as in sb3-contrib, True requires action masks, and False ignores them in this call.
+        """
+        if use_masking is None:
+            return super().learn(*args, **kwargs)
+        usual, self.use_masking = self.use_masking, use_masking
+        had_masks, self._masks_from_env = self._masks_from_env, self.action_mask_key is None
+        try:
+            return super().learn(*args, **kwargs)
+        finally:
+            self.use_masking = usual or use_masking
+            self._masks_from_env = had_masks if self._checked_env is None else self._checked_env.has_masks
+
     def _maybe_recommend_cpu(self, mlp_class_name: str = "ActorCriticPolicy") -> None:
         super()._maybe_recommend_cpu("MlpPolicy" if self.policy_class is MlpPolicy else mlp_class_name)
 
@@ -73,22 +109,17 @@ class ActorCritic(OnPolicy):
         return policy.agent if isinstance(policy, MlpLstmPolicy) else PolicyAgent(policy, COLUMNS, policy)
 
     def _start_rollout(self, buffer: Any, n_steps: int) -> None:
-        if type(self.policy).__module__.startswith("sb3_contrib."):
-            raise TypeError(
-                "sb3-contrib's policies need its own classes. Here, use 'MlpLstmPolicy' and its kin."
-            )
         if self._columns_unread and not is_library_code(type(self).train):
-            warnings.warn(
+            raise TypeError(
                 f"{type(self).__name__}.train() scores actions without the {' and '.join(self._columns)} "
-                "that they were chosen with. Have it call super().train(), or mask through action_mask_key.",
-                stacklevel=2,
+                "that they were chosen with. Have it call super().train(), or mask through action_mask_key."
             )
         kept = {"action_masks": self._masks_from_env, "memory": isinstance(self.policy, MlpLstmPolicy)}
         self._columns, self._columns_unread = {name: [] for name, is_kept in kept.items() if is_kept}, False
         if self._columns and not is_library_code(buffer.get):
-            warnings.warn(
-                f"{type(buffer).__name__}.get() is not called: it would leave out {list(self._columns)}.",
-                stacklevel=2,
+            raise TypeError(
+                f"{type(buffer).__name__}.get() would leave out the {' and '.join(self._columns)}. Use SB3's "
+                "own get(), or mask through action_mask_key."
             )
         buffer.reset()
 

@@ -1,8 +1,9 @@
 """What every algorithm adds to its SB3 base class: an agent that acts, and a learner that trains."""
 
+import json
 import os
 import time
-import warnings
+import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -29,11 +30,28 @@ from rl_plugins.modules import Agent
 from rl_plugins.sb3.common import drop_in, files, masks
 from rl_plugins.sb3.common import spaces as tidy
 from rl_plugins.sb3.common.acting import Actor, Choice, predicting_agent
-from rl_plugins.sb3.common.checks import VecCheckFinite, check_action_space, check_before_learning
+from rl_plugins.sb3.common.checks import (
+    VecCheckFinite,
+    check_action_space,
+    check_before_learning,
+    require_finite_observation,
+)
 from rl_plugins.sb3.common.export import ExportedPolicy, exported
 from rl_plugins.sb3.common.interruption import Interruption
-from rl_plugins.sb3.common.normalization import observation_normalizers, original_observation, with_finals
+from rl_plugins.sb3.common.normalization import (
+    normalizers,
+    observation_normalizers,
+    original_observation,
+    with_finals,
+)
 from rl_plugins.sb3.common.policy import AgentPolicy, Observation, State, predict
+from rl_plugins.sb3.common.saved_statistics import (
+    Normalization,
+    is_unused,
+    normalizes_observations,
+    require_same_normalization,
+)
+from rl_plugins.sb3.common.serving import Served, evaluated_env, watching
 from rl_plugins.sb3.common.settings import POSITIVE, UNIT, WEIGHT, WHOLE_FROM_0, check_settings, setting
 from rl_plugins.sb3.common.tensors import CPU
 from rl_plugins.sb3.common.training import Training, Updating
@@ -59,7 +77,8 @@ class Algorithm(BaseAlgorithm):
         "_checked_env",
         "_interruption",
         "_is_mid_step",
-        "_mask_source",
+        "_served",
+        "_normalization",
     )
 
     learning_rate = setting(WEIGHT)
@@ -74,8 +93,10 @@ class Algorithm(BaseAlgorithm):
     _original_spaces: tuple[spaces.Space, spaces.Space] | None = None
     _checked_env: VecCheckFinite | None = None
     _interruption = Interruption()
-    _is_mid_step = _masks_from_env = _normalizes_observations = False
-    _mask_source: Any = None
+    _is_mid_step = _masks_from_env = False
+    _served: Served | None = None
+    _normalizes_observations: bool | None  # None for a file of SB3's that does not tell
+    _statistics: Any = ()  # as they were saved
 
     def __init__(
         self,
@@ -150,6 +171,8 @@ class Algorithm(BaseAlgorithm):
         checked_mode(self.compile)
         drop_in.restore_policy_class(self)
         check_settings(self)
+        self._normalizes_observations = normalizes_observations(self)
+        self._restore_normalization(self.env)
         self._follow_env_spaces()
         if "action_mask_key" in self.policy_kwargs:
             raise ValueError(f"Pass action_mask_key to {type(self).__name__} itself, not in policy_kwargs.")
@@ -179,6 +202,7 @@ class Algorithm(BaseAlgorithm):
         return self.env if (wrapper := tidy.tidy_wrapper(self.env)) is None else wrapper.venv
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
+        self._restore_normalization(env)
         with tidy.keeping_observations(self.observation_space):
             super().set_env(env, force_reset)
         self._follow_env_spaces()
@@ -192,18 +216,22 @@ class Algorithm(BaseAlgorithm):
         **kwargs: Any,
     ) -> Any:
         resets, normalizer = reset_num_timesteps or self._last_obs is None, self._vec_normalize_env
-        self._normalizes_observations = bool(observation_normalizers(self.env))
+        self._use_normalization()
         check_before_learning(self.policy, normalizer, self._mask_key)
         result = super()._setup_learn(
             plain_scalars(total_timesteps), callback, reset_num_timesteps, *args, **kwargs
         )
-        checked = self._checked_env = self._checked(self.env)
-        self._masks_from_env = checked.has_masks
+        checked = self._checked(self.env)
         if resets:
             self._last_state, self._last_obs = None, checked.after_reset(self._last_obs)
             self._last_original_obs = original_observation(normalizer, self._last_obs)
         else:
+            checked.continue_from(self._checked_env)
             checked.check_observation(self._last_obs)
+        self._checked_env = checked
+        if self._expects_masks and not checked.has_masks:
+            raise ValueError(masks.NOT_OFFERED)
+        self._masks_from_env = checked.has_masks
         return result
 
     def _checked(self, env: Any) -> VecCheckFinite:
@@ -213,6 +241,48 @@ class Algorithm(BaseAlgorithm):
         if self._checked_env is None or self._checked_env.venv is not env:
             self._checked_env = self._checked(env)
         return self._checked_env
+
+    # Normalization
+
+    @cached_property
+    def _normalization(self) -> Normalization:
+        return Normalization(self._statistics, self.observation_space)
+
+    def get_normalizer(self) -> VecNormalize | None:
+        """The ``VecNormalize`` statistics that belong to the weights, or None if there are none.
+
+        A model that was loaded without an environment has them too. ``predict`` takes what their
+        ``normalize_obs`` gives.
+        """
+        layers = self._normalization.layers or normalizers(self.env)
+        if len(found := [layer for layer in layers if layer.norm_obs]) > 1:
+            raise ValueError("Observations pass through more than one VecNormalize.")
+        return next(iter(found or layers), None)
+
+    def _restore_normalization(self, env: Any) -> None:
+        """Raise unless ``env`` normalizes as the weights expect, and give it their statistics."""
+        if env is None or isinstance(getattr(env, "envs", [None])[0], tidy.SpacesOnly):
+            return
+        require_same_normalization(self._normalizes_observations, self._n_updates > 0, env)
+        if self._normalization.layers:
+            self._normalization.attach(env)
+
+    def _use_normalization(self) -> None:
+        """Before training: from here on, the environment's statistics are the model's."""
+        require_same_normalization(self._normalizes_observations, self._n_updates > 0, self.env)
+        wrappers = observation_normalizers(self.env)
+        if self._n_updates and not self._normalization.layers and any(map(is_unused, wrappers)):
+            raise ValueError(
+                "This model's file holds no statistics, and this VecNormalize is new. Restore the one that "
+                "it trained with, by VecNormalize.load."
+            )
+        self._normalization.attach(self.env)
+        self._normalizes_observations = bool(wrappers)
+
+    def _normalize_like(self, env: Any) -> bool:
+        """Give an environment for evaluation the model's statistics. Returns whether they differed."""
+        require_same_normalization(self._normalizes_observations, self._n_updates > 0, env)
+        return self._normalization.copy_to(env)
 
     # Acting
 
@@ -228,25 +298,47 @@ class Algorithm(BaseAlgorithm):
 
         ``action_masks`` marks the valid actions, as in sb3-contrib.
         """
-        if action_masks is None and self._mask_source is not None:
-            action_masks = masks.read_masks(self._mask_source)
+        served = evaluated_env()
+        env = served.env if served is not None and served.is_first_step else None
+        if env is not None and self._normalize_like(env) and isinstance(env, VecNormalize):
+            observation = env.normalize_obs(env.get_original_obs())
+        served = served or self._served
+        if action_masks is None and served is not None and self.use_masking:
+            action_masks = served.read_masks()
         if action_masks is None and self._expects_masks:
-            warnings.warn(masks.FORGOTTEN, stacklevel=2)
+            raise ValueError(masks.FORGOTTEN)
         seen = self._tidy(observation)
-        actions, state = self._predict(seen, state, episode_start, deterministic, action_masks)
+        require_finite_observation(self.policy, seen, self._padding)
+        with self._serving(served):
+            actions, state = self._predict(seen, state, episode_start, deterministic, action_masks)
         if seen is observation or self._original_spaces is None:
             return actions, state
         return tidy.original_action(actions, self._original_spaces[1]), state
 
     @contextmanager
     def masks_from(self, env: Any) -> Iterator[None]:
-        """Within this, ``predict`` asks ``env`` for its ``action_masks()``, if it has that."""
-        previous = self._mask_source
-        self._mask_source = env if self.use_masking and masks.offers_masks(env) else None
+        """Within this, ``predict`` obeys the ``action_masks()`` or ``info["action_mask"]`` of ``env``.
+
+        Masks in ``info`` are known from the first ``reset`` or ``step`` within the block.
+        """
+        with watching(env) as served, self._serving(served):
+            yield
+
+    @contextmanager
+    def _serving(self, served: Served | None) -> Iterator[None]:
+        previous, self._served = self._served, served
         try:
             yield
         finally:
-            self._mask_source = previous
+            self._served = previous
+
+    def _served_env(self) -> Any:
+        """The environment that ``predict`` is acting in, as far as that is known."""
+        return self.env if self._served is None else self._served.env
+
+    @property
+    def _padding(self) -> Any:
+        return self._check_options().get("padding", (None, None))
 
     def observe(
         self,
@@ -417,13 +509,37 @@ class Algorithm(BaseAlgorithm):
         self, path: Any, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
         """As in SB3. If this fails or is cut short, a file that was at ``path`` is still whole."""
+        self._note_statistics()
         with files.replacing(path, "zip") as file:
             super(Algorithm, drop_in.for_saving(self)).save(file, exclude, include)
+
+    def _note_statistics(self) -> None:
+        self._statistics = self._normalization.state(self.env)
+        if self._statistics:
+            self._normalizes_observations = any(layer["observations"] for layer in self._statistics)
+
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto"
+    ) -> None:
+        """As in SB3. The weights of a file come with its ``VecNormalize`` statistics."""
+        if isinstance(load_path_or_dict, dict):
+            return super().set_parameters(load_path_or_dict, exact_match, device)
+        with files.reading(load_path_or_dict, "zip", files.MODEL) as file:
+            with zipfile.ZipFile(file) as archive:
+                saved = json.loads(archive.read("data"))
+            normalized = saved.get("_normalizes_observations")
+            if self.env is not None:
+                require_same_normalization(normalized, bool(saved.get("_n_updates")), self.env)
+            super().set_parameters(file, exact_match, device)
+        if saved.get("_statistics"):
+            self._statistics, self._normalizes_observations = saved["_statistics"], normalized
+            vars(self).pop("_normalization", None)
+            self._restore_normalization(self.env)
 
     def export(self, vec_normalize: VecNormalize | str | os.PathLike[str] | None = None) -> ExportedPolicy:
         """The deterministic policy as a module of its own, with any normalization of observations inside.
 
-        ``vec_normalize`` is the environment's by default; it may be the path of a saved one.
+        ``vec_normalize``, or the path of a saved one, is needed only for a file that holds no statistics.
         """
         return exported(self, vec_normalize)
 
@@ -451,5 +567,6 @@ class Algorithm(BaseAlgorithm):
         return {name for base in cls.__mro__ for name in vars(base).get("_unsaved", ())}
 
     def __getstate__(self) -> dict[str, Any]:
+        self._note_statistics()
         unsaved = self._all_unsaved()
         return {name: value for name, value in vars(self).items() if name not in unsaved}

@@ -16,6 +16,8 @@ from rl_plugins._stock import is_library_code
 from rl_plugins.sb3.common.normalization import FINAL, ORIGINAL_FINAL
 from rl_plugins.sb3.common.stepping import VecTrueSteps
 
+Padding = tuple[str | None, str | None]
+_NO_PADDING = (None, None)
 _WIDEST = 2.0**24  # beyond this, float32 cannot tell actions that are 1 apart
 _FEW = 64  # up to about this many numbers, Python's sum is faster than a NumPy reduction
 
@@ -66,16 +68,17 @@ class VecCheckFinite(VecTrueSteps):
         policy: its features extractor may give NaN a meaning, such as a missing reading.
         padding: a part of the observation that may hold anything in the rows that another part marks false.
         reads_terminal: whether the observation at which an episode terminated is an input.
-        fills_rewards: whether a reward that is marked as not observed may hold anything.
+        fills_rewards: whether a reward that is marked as not observed may hold anything. With False, such a
+            reward is refused; with None, the mark is not read.
     """
 
     def __init__(
         self,
         venv: VecEnv,
         policy: BasePolicy,
-        padding: tuple[str | None, str | None] = (None, None),
+        padding: Padding = _NO_PADDING,
         reads_terminal: bool = False,
-        fills_rewards: bool = False,
+        fills_rewards: bool | None = None,
         **options: Any,
     ) -> None:
         super().__init__(venv, **options)
@@ -93,6 +96,12 @@ class VecCheckFinite(VecTrueSteps):
         if not math.isfinite(sum(rewards.tolist())):
             self._check_rewards(rewards, infos)
         for info in infos:
+            if self.fills_rewards is False and not info.get("reward_observed", True):
+                raise ValueError(
+                    "The environment marks a reward as not observed, and this algorithm would learn it as a "
+                    "real one. Use GPBoundedDQN, which fills such rewards in, or drop "
+                    "info['reward_observed'] in a wrapper. Nothing of that step was stored."
+                )
             if FINAL in info and not _seems_finite(info[FINAL]):
                 self._check_final_observation(info)
         return observation, rewards, dones, infos
@@ -129,37 +138,50 @@ class VecCheckFinite(VecTrueSteps):
         info[FINAL] = _map(lambda x: np.nan_to_num(x, posinf=0, neginf=0), info[FINAL])
 
     def _fault(self, observations: Any) -> tuple[str, tuple[int, ...], float] | None:
-        """The name, index and value of a batch's first entry that is not finite and would reach a network."""
-        parts = observations if isinstance(observations, dict) else {None: observations}
-        padded_key, mask_key = self.padding
-        for key, part in parts.items():
-            bad = ~np.isfinite(part)
-            is_padded = key is not None and key == padded_key
-            if is_padded:
-                bad &= parts[mask_key][..., None] != 0
-            if bad.any() and (is_padded or not self._extractor_copes_with(observations)):
-                index = tuple(np.argwhere(bad)[0].tolist())
-                return "observation" if key is None else f"observation[{key!r}]", index, float(part[index])
-        return None
-
-    @torch.no_grad()
-    def _extractor_copes_with(self, observations: Any) -> bool:
-        extractor = next((x for x in self.policy.modules() if isinstance(x, BaseFeaturesExtractor)), None)
-        if extractor is None or is_library_code(type(extractor)):
-            return False
-        tensors = self.policy.obs_to_tensor(observations)[0]
-        was_training = extractor.training
-        features = extractor.eval()(
-            preprocess_obs(tensors, self.observation_space, self.policy.normalize_images)
-        )
-        extractor.train(was_training)
-        return bool(features.isfinite().all())
+        return _first_non_finite(self.policy, observations, self.padding)
 
     def _not_finite(self, what: str, where: str) -> ValueError:
         message = f"The environment gave {what} that is not finite: {where}. Nothing of that step was stored."
         if self.normalizer is not None and self.normalizer.training:
             message += " VecNormalize saw it first: reload its statistics before going on."
         return ValueError(message)
+
+
+def require_finite_observation(policy: BasePolicy, observation: Any, padding: Padding = _NO_PADDING) -> None:
+    """For ``predict``, where a NaN would choose an action in silence."""
+    if isinstance(observation, tuple) or _seems_finite(observation):  # SB3 explains what a tuple is
+        return
+    if (fault := _first_non_finite(policy, _map(np.asarray, observation), padding)) is not None:
+        name, index, value = fault
+        raise ValueError(f"predict() needs a finite observation, but {name}{list(index)} is {value}.")
+
+
+def _first_non_finite(
+    policy: BasePolicy, observations: Any, padding: Padding
+) -> tuple[str, tuple[int, ...], float] | None:
+    """The name, index and value of the first entry that is not finite and would reach a network."""
+    parts = observations if isinstance(observations, dict) else {None: observations}
+    padded_key, mask_key = padding
+    for key, part in parts.items():
+        bad = ~np.isfinite(part)
+        is_padded = key is not None and key == padded_key
+        if is_padded:
+            bad &= parts[mask_key][..., None] != 0
+        if bad.any() and (is_padded or not _extractor_copes_with(policy, observations)):
+            index = tuple(np.argwhere(bad)[0].tolist())
+            return "observation" if key is None else f"observation[{key!r}]", index, float(part[index])
+    return None
+
+
+@torch.no_grad()
+def _extractor_copes_with(policy: BasePolicy, observations: Any) -> bool:
+    extractor = next((x for x in policy.modules() if isinstance(x, BaseFeaturesExtractor)), None)
+    if extractor is None or is_library_code(type(extractor)):
+        return False
+    tensors, was_training = policy.obs_to_tensor(observations)[0], extractor.training
+    features = extractor.eval()(preprocess_obs(tensors, policy.observation_space, policy.normalize_images))
+    extractor.train(was_training)
+    return bool(features.isfinite().all())
 
 
 def _seems_finite(observation: Any) -> bool:

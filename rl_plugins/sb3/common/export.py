@@ -3,7 +3,6 @@
 import io
 import os
 import pickle
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from rl_plugins.functional.tensors import require_shape
 from rl_plugins.sb3.common.acting import forget_last_pass
 from rl_plugins.sb3.common.masks import mask_size
 from rl_plugins.sb3.common.normalization import observation_normalizers
+from rl_plugins.sb3.common.saved_statistics import normalizes_observations, same_observation_statistics
 from rl_plugins.sb3.common.spaces import parts_of
 from rl_plugins.sb3.common.statistics import normalization_statistics, normalized
 from rl_plugins.sb3.common.tensor_spaces import agent_action, env_action, model_observation
@@ -229,22 +229,24 @@ def find_normalizer(model: Any, given: Any, caller: str) -> VecNormalize | None:
         given = pickle.loads(Path(given).read_bytes())
     if not isinstance(given, VecNormalize | None):
         raise TypeError(f"vec_normalize must be a VecNormalize, not a {type(given).__name__}.")
-    found = observation_normalizers(model.env) if given is None else observation_normalizers(given) or [given]
+    env, is_ours = given or model.env, hasattr(model, "get_normalizer")
+    found = observation_normalizers(env) or ([given] if given else [])
     if len(found) > 1:
         raise ValueError("Observations pass through more than one VecNormalize; an export holds only one.")
+    if is_ours and model._normalization.layers and (own := model.get_normalizer()).norm_obs:
+        if given is not None and not same_observation_statistics(own, found[0]):
+            raise ValueError(
+                f"These statistics differ from those that the model trained with. Leave them out of {caller}."
+            )
+        return own
     if found:
         return found[0]
-    if getattr(model, "_normalizes_observations", False):
+    if normalized := normalizes_observations(model):
         raise ValueError(f"This model trained on normalized observations: pass its VecNormalize to {caller}.")
-    if (
-        model.env is None
-        and "_normalizes_observations" not in vars(model)
-        and model._last_original_obs is not None
-    ):
-        warnings.warn(
+    if normalized is None and model.env is None:
+        raise ValueError(
             "This model's file does not say whether it trained on normalized observations. If it did, pass "
-            f"its VecNormalize to {caller}.",
-            stacklevel=4,
+            f"its VecNormalize to {caller}; if not, pass its environment to load()."
         )
     return None
 

@@ -16,10 +16,19 @@ from rl_plugins.functional.acting import require_valid_action
 from rl_plugins.functional.tensors import require_shape
 from rl_plugins.sb3.common.spaces import module_name
 
-METHOD = "action_masks"
+METHOD, INFO_KEY = "action_masks", "action_mask"
 FORGOTTEN = (
-    "This model learned with its environment's action_masks(), and predict() got none, so the action may be "
-    "illegal. Pass action_masks=, predict within `with model.masks_from(env):`, or use MaskedEvalCallback."
+    "This model learned with its environment's action masks, and predict() got none. Pass action_masks=, or "
+    "reset and step the environment within `with model.masks_from(env):`. To act without masks, set "
+    "model.use_masking = False."
+)
+NOT_OFFERED = (
+    f"This model needs action masks, and the environment has neither {METHOD}() nor info[{INFO_KEY!r}]. To "
+    "train without masks, set use_masking=False."
+)
+MISSING_FROM_INFO = (
+    f"The environment gives info[{INFO_KEY!r}] for some states but not for others. Give it in every info, "
+    "including that of reset(), or pass use_masking=False."
 )
 _NEVER = 1e8  # not infinite, since SB3's entropies multiply a logit by its probability
 
@@ -122,6 +131,26 @@ def read_masks(env: Any) -> Any:
         raise RuntimeError(
             "A worker died on being asked for action_masks(). If that is no method, pass use_masking=False."
         ) from error
+
+
+def present_infos(env: VecEnv, dones: Any = None, infos: Any = None) -> list[dict[str, Any]]:
+    """The info of the state that each environment is in, after a reset or the step that gave ``infos``."""
+    resets = getattr(env.unwrapped, "reset_infos", [{}] * env.num_envs)
+    if infos is None:
+        return list(resets)
+    return [reset if done else info for reset, done, info in zip(resets, dones, infos, strict=True)]
+
+
+def infos_have_masks(env: Any, infos: Any) -> bool:
+    """Whether the environment gives its masks in ``info``, as Gymnasium's Taxi does."""
+    return any(INFO_KEY in (info or ()) for info in infos) and bool(action_sizes(env.action_space))
+
+
+def masks_in(infos: Any) -> list[np.ndarray]:
+    """Copies, because some environments reuse their arrays."""
+    if not all(INFO_KEY in info for info in infos):
+        raise ValueError(MISSING_FROM_INFO)
+    return [np.array(_joined(info[INFO_KEY])).ravel() for info in infos]
 
 
 @contextmanager

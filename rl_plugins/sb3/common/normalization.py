@@ -33,12 +33,15 @@ def _as_floats(space: spaces.Space) -> spaces.Space:
     return space if np.dtype(space.dtype).kind == "f" else spaces.Box(-np.inf, np.inf, space.shape)
 
 
+def normalizers(env: Any) -> list[VecNormalize]:
+    """An environment's ``VecNormalize`` wrappers, outermost first."""
+    inner = normalizers(env.venv) if isinstance(env, VecEnvWrapper) else []
+    return [env, *inner] if isinstance(env, VecNormalize) else inner
+
+
 def observation_normalizers(env: Any) -> list[VecNormalize]:
     """Those of an environment's wrappers that normalize observations."""
-    if not isinstance(env, VecEnvWrapper):
-        return []
-    inner = observation_normalizers(env.venv)
-    return [env, *inner] if isinstance(env, VecNormalize) and env.norm_obs else inner
+    return [layer for layer in normalizers(env) if layer.norm_obs]
 
 
 def original_observation(normalizer: VecNormalize | None, latest: Any) -> Any:

@@ -1,11 +1,10 @@
 """The off-policy loop: SB3's, with an agent's state and columns, timings, and no false transitions."""
 
 import time
-import warnings
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import save_to_pkl
@@ -26,7 +25,23 @@ from rl_plugins.sb3.common.settings import COUNT, FREQUENCY, FROM_1, NUMBER, UNI
 from rl_plugins.sb3.common.sizes import check_replay_sizes
 
 Self = TypeVar("Self", bound="OffPolicy")
+_STOCK_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
 _NEXT_MASK = ("next", "action_mask")
+
+
+def require_room_for_masks(buffer: Any) -> None:
+    """A target takes the best of the actions that were allowed, so every stored step needs its mask."""
+    if not (isinstance(buffer, IndexedReplayBuffer) or type(buffer) in _STOCK_BUFFERS):
+        raise TypeError(
+            f"A {type(buffer).__name__} cannot keep the environment's action masks, which the targets need. "
+            "Put the mask in the observation and pass action_mask_key, or pass use_masking=False."
+        )
+    if buffer.size() and not hasattr(buffer, "next_action_masks"):
+        raise ValueError(
+            "The replay buffer holds steps without action masks, so their targets would count forbidden "
+            "actions. Give the log its masks, empty the buffer with model.replay_buffer.reset(), or set "
+            "use_masking=False."
+        )
 
 
 class OffPolicy(Algorithm, OffPolicyAlgorithm):
@@ -67,13 +82,7 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
         return buffer.columns_at(draw)
 
     def _on_stored(self, infos: list[dict[str, Any]]) -> None:
-        for info in infos:
-            if not info.get("reward_observed", True):
-                warnings.warn(
-                    f"The environment marks rewards as not observed, but {type(self).__name__} trains on "
-                    "them as they come. GPBoundedDQN fills them in.",
-                    stacklevel=2,
-                )
+        """Runs once a step is in the buffer."""
 
     def _log_extras(self) -> dict[str, str]:
         """What a log may have beside the transitions: its name here, and its key in a step's info."""
@@ -86,7 +95,7 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
         """Does whatever steps of the environment would have caused."""
 
     def _check_options(self) -> dict[str, Any]:
-        return super()._check_options() | {"stores_originals": True}
+        return super()._check_options() | {"stores_originals": True, "fills_rewards": False}
 
     def _check_sizes(self) -> None:
         check_replay_sizes(self)
@@ -115,7 +124,7 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
             self._prioritization(),
             self.balanced,
             self._buffer_settings(),
-            self._masks_from_env,
+            self._expects_masks,
         )
         if self._adopted != (self.replay_buffer, wanted):
             self._adopt_buffer(self.replay_buffer)
@@ -124,26 +133,20 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
 
     def _adopt_buffer(self, buffer: Any) -> None:
         """Make a new or loaded buffer this model's. It may come from SB3, or from other settings."""
+        if self._expects_masks:
+            require_room_for_masks(buffer)
         buffer = replay.adopted(
             self, buffer, self._prioritization(), self.balanced, needs_columns=bool(self._buffer_settings())
         )
         if isinstance(buffer, IndexedReplayBuffer):
             self._declare_columns(buffer)
-            if self._masks_from_env:  # steps that were stored without a mask allow every action
-                size = mask_size(self.action_space)
-                column = Column(_NEXT_MASK, bool, (size,), lambda infos: np.ones((len(infos), size), bool))
-                buffer.declare(next_action_masks=column)
-        elif self._masks_from_env:
-            warnings.warn(
-                f"A {type(buffer).__name__} cannot keep the environment's action masks: actions obey them, "
-                "but targets do not. Put the mask in the observation, and pass action_mask_key.",
-                stacklevel=2,
-            )
+            if self._expects_masks:
+                buffer.declare(next_action_masks=Column(_NEXT_MASK, bool, (mask_size(self.action_space),)))
         self.replay_buffer = buffer
 
     @property
     def _stores_masks(self) -> bool:
-        return self._masks_from_env and "next_action_masks" in getattr(self.replay_buffer, "columns", ())
+        return self._expects_masks and "next_action_masks" in getattr(self.replay_buffer, "columns", ())
 
     def save_replay_buffer(self, path: Any) -> None:
         """As in SB3. If this fails or is cut short, a file that was at ``path`` is still whole."""

@@ -10,7 +10,6 @@ from stable_baselines3.common.utils import configure_logger
 from rl_plugins._plain import plain_scalars
 from rl_plugins.sb3.common.log_storage import checked_steps, store_steps, trajectory_ends
 from rl_plugins.sb3.common.logs import Log, read_log
-from rl_plugins.sb3.common.normalization import observation_normalizers
 from rl_plugins.sb3.common.off_policy import OffPolicy
 from rl_plugins.sb3.common.settings import COUNT, WEIGHT, WHOLE_FROM_0, require
 
@@ -43,10 +42,7 @@ def learn_offline(
     require("pessimism", pessimism, WEIGHT)
     if log_interval is not None:
         require("log_interval", log_interval, COUNT)
-    normalizes = bool(observation_normalizers(self.env))
-    if self._normalizes_observations and not normalizes:
-        raise ValueError("This model trained on normalized observations: load it with its VecNormalize env.")
-    self._normalizes_observations = normalizes
+    self._use_normalization()
     updates: Iterable[int] = range(1, gradient_steps + 1)
     if progress_bar:
         from tqdm.auto import tqdm

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from rl_plugins._memory import require_memory
 from rl_plugins.sb3.common.algorithm import Algorithm
-from rl_plugins.sb3.common.normalization import store_as_floats
+from rl_plugins.sb3.common.normalization import normalizers, store_as_floats
 from rl_plugins.sb3.common.policy import clip_actions
 from rl_plugins.sb3.common.rollout_buffers import Step
 from rl_plugins.sb3.common.settings import COUNT, FINITE, UNIT, WEIGHT, setting
@@ -53,6 +53,14 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
             (self.n_steps or 0) * self.n_envs * transition_bytes(self.observation_space, self.action_space, 1)
         )
         require_memory(needed, f"A rollout of n_steps={self.n_steps}")
+
+    def _restore_normalization(self, env: Any) -> None:
+        if self._normalizes_observations is None and env is not None and not normalizers(env):
+            raise ValueError(
+                "This model trained under VecNormalize, and its file holds no statistics. Wrap the "
+                "environment with VecNormalize.load."
+            )
+        super()._restore_normalization(env)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
         if self._vec_normalize_env is not None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Env, spaces
+from gymnasium.vector import VectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize, unwrap_vec_wrapper
 
@@ -153,6 +154,11 @@ def tidy_wrapper(env: VecEnv | None) -> VecTidySpaces | None:
 
 def wrap_env(env: Any, verbose: int, monitor_wrapper: bool, rescales_actions: bool) -> VecEnv:
     """``env`` as SB3 wraps it, and then under tidy spaces if its own are not."""
+    if isinstance(env, VectorEnv):
+        raise TypeError(
+            f"SB3 takes its own VecEnv, not Gymnasium's {type(env).__name__}. Build one with "
+            "stable_baselines3.common.env_util.make_vec_env."
+        )
     if isinstance(space := getattr(env, "observation_space", None), spaces.Space):
         _check_observation_space(space)
     wrapped = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)

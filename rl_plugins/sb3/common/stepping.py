@@ -1,23 +1,30 @@
-"""Stepping a ``VecEnv`` so that what comes back is true, and stays so, whatever it reuses."""
+"""Stepping a ``VecEnv`` while keeping what a reset would overwrite: final observations, infos and masks."""
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, unwrap_vec_normalize
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecEnv,
+    VecEnvWrapper,
+    unwrap_vec_normalize,
+)
 from stable_baselines3.common.vec_env.util import dict_to_obs
 from torch import Tensor
 
 from rl_plugins._stock import is_library_code, is_untouched
 from rl_plugins.sb3.common import masks
 from rl_plugins.sb3.common.normalization import FINAL, ORIGINAL_FINAL, require_outermost
-from rl_plugins.sb3.common.spaces import tidy_wrapper
+from rl_plugins.sb3.common.spaces import parts_of, tidy_wrapper
 
-_SUSPICIOUS_ENDS = 5
+_FINAL_MASK = "terminal_action_mask"
 _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
 
 
@@ -25,7 +32,8 @@ class VecTrueSteps(VecEnvWrapper):
     """The loops step through this. It is not in ``model.env``, whose wrappers callbacks compare with theirs.
 
     Args:
-        reads_masks: whether to use the environments' ``action_masks()``, if they have it.
+        reads_masks: whether to use the environments' ``action_masks()`` or ``info["action_mask"]``.
+            ``has_masks`` says whether they have either, from the first reset on.
         mask_key: the part of the observation that is used in its place.
         stores_originals: whether data is stored as ``VecNormalize`` got it, to be normalized when sampled.
         keeps_finals: whether an info also gets its final observation as ``VecNormalize`` got it.
@@ -46,16 +54,16 @@ class VecTrueSteps(VecEnvWrapper):
         self.normalizer = unwrap_vec_normalize(venv)
         is_offered = reads_masks and masks.offers_masks(venv)
         self.has_masks, self._mask_key = is_offered and mask_key is None, mask_key if is_offered else None
+        self._has_method = self.has_masks
+        self._reads_infos = reads_masks and mask_key is None and not is_offered
+        self._info_masks: Any = None
+        self._workers: Any = layers[-1] if _has_stock_workers(layers[-1]) else None
         self._in_process: Any = layers[-1] if isinstance(layers[-1], DummyVecEnv) else None
         self._copies = not all(map(is_library_code, layers))
         self._is_tidied = tidy_wrapper(venv) is not None  # which makes new arrays, and knows them by identity
         self._compares = stores_originals and self.normalizer not in (None, venv)
         self._below_normalizer = self.normalizer.venv if keeps_finals and self.normalizer else None
-        self._final_masks: dict[int, Any] = {}
         self._summaries: dict[int, Any] = {}
-        self._previous: Any = None
-        self._previous_masks: Any = None
-        self._n_suspicious: dict[str, int] = {}
 
     def reset(self) -> Any:
         return self.after_reset(self.venv.reset())
@@ -65,41 +73,85 @@ class VecTrueSteps(VecEnvWrapper):
             require_outermost(self.normalizer, observation)
         if self._mask_key is not None:
             self._require_same_masks(observation)
-        self._previous = deepcopy(observation) if self._copies and not self._is_tidied else observation
-        return self._previous
+        if self._reads_infos:
+            infos = masks.present_infos(self.venv)
+            self.has_masks = masks.infos_have_masks(self, infos)
+            self._info_masks = masks.masks_in(infos) if self.has_masks else None
+        return deepcopy(observation) if self._copies and not self._is_tidied else observation
+
+    def continue_from(self, earlier: "VecTrueSteps | None") -> None:
+        """Go on without a reset. Masks that came in infos are known only to whoever took the last step."""
+        if self._reads_infos and masks.infos_have_masks(self, masks.present_infos(self.venv)):
+            if earlier is None or earlier._info_masks is None:
+                raise ValueError(
+                    "The environment's present action masks are unknown. Start new episodes, with "
+                    "model.set_env(env) or force_reset=True."
+                )
+            self.has_masks, self._info_masks = True, earlier._info_masks
 
     def step(self, actions: np.ndarray) -> Any:
-        if is_untouched(venv := self.venv, DummyVecEnv) and "step" not in vars(venv):
-            self._in_process.actions = actions
-            return self._settled(*self._step_members())
-        return self._settled(*self._watching_members(self.venv.step, actions))
+        try:
+            if is_untouched(venv := self.venv, DummyVecEnv) and "step" not in vars(venv):
+                self._in_process.actions = actions
+                outcome = self._step_members()
+            else:
+                outcome = self._watching_members(self.venv.step, actions)
+        except ValueError as error:
+            if str(error).startswith("too many values to unpack (expected 5"):
+                raise ValueError(
+                    "step() must return five values. If it also returns a cost, as in Safety-Gymnasium, put "
+                    "that in info['cost'], as safety_gymnasium.wrappers.SafetyGymnasium2Gymnasium does."
+                ) from error
+            raise
+        return self._settled(*outcome)
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._watching_members(lambda: self.venv.step_async(actions))
 
     def step_wait(self) -> Any:
         # Looked up late, since it may be stood in for.
         return self._settled(*self._watching_members(lambda: self.venv.step_wait()))
 
     def _watching_members(self, step: Callable[..., Any], *arguments: Any) -> Any:
-        """A ``DummyVecEnv`` and ``VecNormalize`` both change episodes' ends before anyone sees them."""
-        replaced: list[tuple[dict[str, Any], str, Any]] = []
-
-        def stand_in(owner: Any, name: str, function: Any) -> None:
-            replaced.append((vars(owner), name, vars(owner).get(name)))
-            vars(owner)[name] = function
-
-        if is_untouched(inner := self._in_process, DummyVecEnv):
-            stand_in(inner, "step_wait", self._step_members)
+        """SB3's ``VecEnv``s and ``VecNormalize`` all change episodes' ends before anyone sees them."""
+        methods: list[tuple[Any, str, Any]] = []
+        if (workers := self._workers) is not None and "step_wait" not in vars(workers):
+            methods += [(workers, "step_async", self._start_workers)]
+            methods += [(workers, "step_wait", self._finish_workers)]
+        elif is_untouched(inner := self._in_process, DummyVecEnv):
+            methods.append((inner, "step_wait", self._step_members))
         elif inner is not None:
             for index, env in enumerate(inner.envs):
-                stand_in(env, "step", partial(self._step_member, index, env, env.step))
-        if (below := self._below_normalizer) is not None:
-            stand_in(below, "step_wait", partial(_keeping_finals, below.step_wait))
-        try:
-            return step(*arguments)
-        finally:
-            for attributes, name, own in reversed(replaced):
-                del attributes[name]
-                if own is not None:
-                    attributes[name] = own
+                methods.append((env, "step", partial(self._step_member, index, env, env.step)))
+        with standing_in(methods):
+            if (below := self._below_normalizer) is None:
+                return step(*arguments)
+            with standing_in([(below, "step_wait", partial(_keeping_finals, below.step_wait))]):
+                return step(*arguments)
+
+    def _start_workers(self, actions: np.ndarray) -> None:
+        """Have the workers step without resetting, which their own command for a step does at once."""
+        workers = self._workers
+        for remote, action in zip(workers.remotes, actions, strict=True):
+            remote.send(("env_method", ("step", (action,), {})))
+        workers.waiting = True
+
+    def _finish_workers(self) -> Any:
+        """What a ``SubprocVecEnv``'s ``step_wait`` gives."""
+        workers = self._workers
+        observations, rewards, terminated, truncated, infos = zip(
+            *(remote.recv() for remote in workers.remotes), strict=True
+        )
+        workers.waiting, seen, dones = False, list(observations), np.logical_or(terminated, truncated)
+        for index, info in enumerate(infos):
+            info["TimeLimit.truncated"] = truncated[index] and not terminated[index]
+            if self._has_method and info["TimeLimit.truncated"]:
+                info[_FINAL_MASK] = workers.env_method(masks.METHOD, indices=index)[0]
+        ended, workers.reset_infos = np.flatnonzero(dones).tolist(), list(workers.reset_infos)
+        for index, start in zip(ended, workers.env_method("reset", indices=ended), strict=True):
+            infos[index][FINAL] = seen[index]
+            seen[index], workers.reset_infos[index] = start
+        return _stacked(seen, workers.observation_space), np.stack(rewards), dones, infos
 
     def _step_members(self) -> Any:
         """What a ``DummyVecEnv``'s ``step_wait`` gives. Its deep copies take as long as a simple step."""
@@ -130,8 +182,10 @@ class VecTrueSteps(VecEnvWrapper):
         info = dict(info)
         if terminated or truncated:
             observation, self._summaries[index] = deepcopy(observation), info.get("episode")
-            if self.has_masks and not terminated:
-                self._final_masks[index] = np.array(masks.read_masks(env))
+            if self._has_method and not terminated:
+                info[_FINAL_MASK] = deepcopy(masks.read_masks(env))
+            elif masks.INFO_KEY in info:
+                info[masks.INFO_KEY] = deepcopy(info[masks.INFO_KEY])
         elif "episode" in info and any(info["episode"] is x for x in self._summaries.values()):
             del info["episode"]  # Monitor left it in a dict that the environment reuses
         return observation, reward, terminated, truncated, info
@@ -148,23 +202,11 @@ class VecTrueSteps(VecEnvWrapper):
             if FINAL in info and not dones[index]:  # left over from an earlier episode
                 del info[FINAL]
                 info.pop("episode", None)
-            elif FINAL in info and info.get("TimeLimit.truncated"):
-                self._note_end("observation", info[FINAL], observation, self._previous, index)
-        self._previous = observation
+        if self._info_masks is not None:
+            self._info_masks = masks.masks_in(masks.present_infos(self.venv, dones, infos))
+        elif self._reads_infos and masks.INFO_KEY in infos[0] and masks.infos_have_masks(self, infos):
+            raise ValueError(masks.MISSING_FROM_INFO)
         return observation, rewards, dones, infos
-
-    def _note_end(self, what: str, final: Any, latest: Any, previous: Any, index: int) -> None:
-        """In another process, a reset that overwrites an episode's last array can only be noticed."""
-        if self._in_process is not None or previous is None:
-            return
-        is_suspicious = _is_row(final, latest, index) and not _is_row(final, previous, index)
-        self._n_suspicious[what] = self._n_suspicious.get(what, 0) + 1 if is_suspicious else 0
-        if self._n_suspicious[what] == _SUSPICIOUS_ENDS:
-            warnings.warn(
-                f"Each episode's final {what} equals the next one's first. If the environment reuses its "
-                f"{what} array, reset() has overwritten it: return a copy from step().",
-                stacklevel=2,
-            )
 
     def _require_same_masks(self, observation: Any) -> None:
         """The mask in the observation is the one that is used."""
@@ -179,26 +221,45 @@ class VecTrueSteps(VecEnvWrapper):
         """The actions that the environments allow now."""
         if not self.has_masks:
             return None
-        return masks.as_mask(masks.read_masks(self.venv), self.action_space, self.num_envs)
+        given = masks.read_masks(self.venv) if self._has_method else self._info_masks
+        return masks.as_mask(given, self.action_space, self.num_envs)
 
     def next_masks(self, dones: np.ndarray, infos: Any) -> Tensor:
         """The actions that were allowed where the last step led, even if an episode ended there."""
-        latest = masks.as_mask(masks.read_masks(self.venv), self.action_space, self.num_envs).numpy()
-        found, previous, self._previous_masks = latest.copy(), self._previous_masks, latest
+        found = self.action_masks().numpy().copy()  # type: ignore[union-attr]
         for index in np.flatnonzero(dones).tolist():
-            final = self._final_masks.pop(index, infos[index].get("action_mask"))
-            if not infos[index].get("TimeLimit.truncated", False):
-                final = None  # no target reads it
-            elif final is None:
-                warnings.warn(
-                    "At a time limit the environment was reset before action_masks() could be called, so "
-                    "that step's target allows every action. Put a copy of the mask in info['action_mask'].",
-                    stacklevel=2,
+            info, found[index] = infos[index], True  # no target reads the mask of a terminal state
+            if not info.get("TimeLimit.truncated", False):
+                continue
+            if (final := info.get(_FINAL_MASK, info.get(masks.INFO_KEY))) is None:
+                raise ValueError(
+                    f"A {type(self.unwrapped).__name__} resets at a time limit before the last action mask "
+                    f"can be read, and the target needs it. Put a copy in info[{masks.INFO_KEY!r}]."
                 )
-            else:
-                self._note_end("mask", np.ravel(final) != 0, latest, previous, index)
-            found[index] = np.ravel(final) if np.any(final) else 1
+            if (allowed := masks.masks_in([{masks.INFO_KEY: final}])[0]).any():
+                found[index] = allowed
         return torch.from_numpy(found)
+
+
+@contextmanager
+def standing_in(methods: Sequence[tuple[Any, str, Any]]) -> Iterator[None]:
+    """Within this, each ``(owner, name, function)`` replaces a method of one object."""
+    replaced = []
+    for owner, name, function in methods:
+        replaced.append((vars(owner), name, vars(owner).get(name)))
+        vars(owner)[name] = function
+    try:
+        yield
+    finally:
+        for attributes, name, own in reversed(replaced):
+            del attributes[name]
+            if own is not None:
+                attributes[name] = own
+
+
+def _has_stock_workers(env: VecEnv) -> bool:
+    names = ("step_async", "step_wait")
+    return all(getattr(getattr(env, x), "__func__", None) is getattr(SubprocVecEnv, x) for x in names)
 
 
 def _keeping_finals(step_wait: Callable[[], Any]) -> Any:
@@ -209,7 +270,8 @@ def _keeping_finals(step_wait: Callable[[], Any]) -> Any:
     return outcome
 
 
-def _is_row(single: Any, batch: Any, index: int) -> bool:
-    if isinstance(batch, dict):
-        return all(_is_row(single[key], part, index) for key, part in batch.items())
-    return np.array_equal(single, batch[index])
+def _stacked(observations: Sequence[Any], space: spaces.Space) -> Any:
+    if (parts := parts_of(space)) is None:
+        return np.stack(observations)
+    stacked = {key: np.stack([each[key] for each in observations]) for key in parts}
+    return tuple(stacked.values()) if isinstance(space, spaces.Tuple) else stacked

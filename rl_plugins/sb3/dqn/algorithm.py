@@ -25,6 +25,7 @@ from rl_plugins.sb3.common.masks import action_space_for, as_mask, batch_key, ra
 from rl_plugins.sb3.common.off_policy import OffPolicy
 from rl_plugins.sb3.common.policy import State
 from rl_plugins.sb3.common.replay import Prioritization
+from rl_plugins.sb3.common.serving import Served
 from rl_plugins.sb3.common.settings import DISTANCE, FROM_0, SCALE, UNIT, WEIGHT, one_of, setting
 from rl_plugins.sb3.common.spaces import module_name
 from rl_plugins.sb3.dqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
@@ -306,7 +307,7 @@ class DQN(OffPolicy, stable_baselines3.DQN):
         inputs: Any = (self._last_obs, state, self._last_episode_starts)
         if not self._masks_from_env:
             return self.predict(*inputs)
-        with self.masks_from(self.env):
+        with self._serving(Served(self.env, self._present_mask)):
             return self.predict(*inputs)
 
     def _acts_at_every_step(self) -> bool:

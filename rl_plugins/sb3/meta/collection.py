@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv
 from tensordict import TensorDictBase
 
 from rl_plugins.sb3.common.files import TASK_BUFFER, name_of, reading, replacing
@@ -140,8 +140,7 @@ class TrialCollection(OffPolicy):
                 f"The model is for {self.observation_space} and {self.action_space}, but this environment "
                 f"has {wrapped.observation_space} and {wrapped.action_space}."
             )
-        if self._normalizes_observations and unwrap_vec_normalize(wrapped) is None:
-            raise ValueError("The model was trained under VecNormalize: wrap this environment in it too.")
+        self._normalize_like(wrapped)
         if self.trains_on(wrapped):
             self._end_trial()
         return wrapped
