@@ -41,7 +41,8 @@ def main(steps: int = 2000, compile: bool = False, rows: int = 10_000) -> None:
         seed=0,
         compile=compile,
     )
-    model.learn_offline(log, steps, progress_bar=True)
+    # The items were shown at random, so all were tried, and pessimism would only bias the expected clicks.
+    model.learn_offline(log, steps, pessimism=0, progress_bar=True)
 
     print(f"The log has {shown['click'].sum()} clicks in {n} rows: too few to rank items or agents.")
     slate = {"user": users[0].numpy(), "items": items[:5].numpy(), "available": np.ones(5)}

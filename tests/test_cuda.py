@@ -91,7 +91,7 @@ def test_a_torchrl_pipeline():
     heads = modules.EnsembleQNetwork(4, 2, 2, copies=3).cuda()
     network = TensorDictModule(heads, ["observation"], ["action_value"])
     actor = TensorDictSequential(network, modules.SelectBound(), modules.MemberPerEpisode(env.action_spec))
-    transforms = data.BootstrapMask(2, copies=3), data.NStep(2, 0.9), data.GPRewardBounds(model, n_members=2)
+    transforms = data.BootstrapMask(2, copies=3), data.NStep(2, 0.99), data.GPRewardBounds(model, n_members=2)
     buffer = TensorDictReplayBuffer(
         storage=LazyTensorStorage(99, device="cuda"),
         sampler=data.PrioritizedSampler(99),

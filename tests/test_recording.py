@@ -1,9 +1,11 @@
 """Recording from both front ends, and training on the result."""
 
+import gc
+import os
 import shutil
+import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 from unittest.mock import patch
 
 import gymnasium as gym
@@ -11,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 from tensordict import NonTensorStack, TensorDict
 from torchrl.collectors import Collector
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
@@ -173,7 +176,7 @@ def test_a_kill_at_any_moment_keeps_each_finished_write(tmp_path):
 def test_a_failed_write_changes_nothing_and_can_be_repeated(tmp_path, before):
     recorder = Recorder(tmp_path, np.int64(9))
     recorder.extend(numbered(0, before))
-    with patch.object(Path, "replace", side_effect=OSError("full")), pytest.raises(OSError, match="full"):
+    with patch("os.fsync", side_effect=OSError("full")), pytest.raises(OSError, match="full"):
         recorder.extend(numbered(before, 6))
     assert len(recorder) == before and (not before or counts(tmp_path) == [0, 1, 2])
     recorder.extend(numbered(before, 6))
@@ -218,3 +221,96 @@ def test_a_name_that_is_taken_is_refused(tmp_path, name, info_keys):
     env = make_vec_env(lambda: Toy(gym.spaces.Dict({name: gym.spaces.Box(0, 1)})))
     with pytest.raises(ValueError, match=f"already has entries named .'{[name, *info_keys][-1]}'"):
         sb3.VecRecorder(env, tmp_path, 9, info_keys)
+
+
+def length_on_disk(folder):
+    buffer = ReplayBuffer(storage=LazyTensorStorage(9))
+    buffer.loads(folder)
+    return len(buffer)
+
+
+def test_steps_are_kept_without_close(tmp_path):
+    env = sb3.VecRecorder(make_vec_env(Walk), tmp_path, 9)
+    env.reset()
+    env.step(np.array([0]))
+    assert len(load_recording(tmp_path)) == 1
+    env.step(np.array([0]))
+    del env
+    gc.collect()
+    assert length_on_disk(tmp_path) == 2
+
+
+def test_steps_are_kept_when_a_script_ends_in_an_error(tmp_path):
+    script = (
+        "import sys, numpy; from rl_plugins.recording import Recorder, StepRecorder\n"
+        "steps = StepRecorder(Recorder(sys.argv[1], 9)); steps.add({'action': numpy.zeros(3)}); 1 / 0"
+    )
+    result = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
+    assert "ZeroDivisionError" in result.stderr and length_on_disk(tmp_path) == 3
+
+
+class MaskInInfo(Walk):
+    """Action 2 is allowed after an odd number of steps. The second step's reward is not observed."""
+
+    action_space = gym.spaces.Discrete(3)
+
+    def mask(self):
+        return np.array([1, 1, self.count[0] % 2], np.int8)
+
+    def mask_info(self):
+        return {"action_mask": self.mask()}
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], self.mask_info()
+
+    def step(self, action):
+        outcome = super().step(action)[:4]
+        hidden = {"reward_observed": False} if self.count[0] == 2 else {}
+        return *outcome, {"risk": 10 * int(self.count[0]), "note": "text", **hidden, **self.mask_info()}
+
+
+class MaskByMethod(MaskInInfo):
+    action_masks = MaskInInfo.mask
+
+    def mask_info(self):
+        return {}
+
+
+@pytest.mark.parametrize(
+    ("kind", "vectorize"),
+    [
+        (MaskInInfo, DummyVecEnv),
+        (MaskByMethod, DummyVecEnv),
+        (MaskByMethod, partial(SubprocVecEnv, start_method="fork")),
+    ],
+)
+def test_costs_masks_and_unobserved_rewards_reach_a_model_by_default(kind, vectorize, tmp_path):
+    env = sb3.VecRecorder(vectorize([kind]), tmp_path, 99)
+    env.reset()
+    for _ in range(4):
+        env.step(np.array([0]))
+    data = load_recording(tmp_path)
+    assert data["action_mask"][:, 2].tolist() == [False, True, False, False]
+    pair = (env.observation_space, env.action_space)
+    model = sb3.GPBoundedDQN("MlpPolicy", pair, cost_key="risk", buffer_size=4).learn_offline(tmp_path, 0)
+    buffer = model.replay_buffer
+    assert buffer.next_action_masks[:, 0, 2].tolist() == [True, False, True, True]  # the third step times out
+    assert buffer.costs.ravel().tolist() == [10, 20, 30, 10]
+    assert buffer.reward_observed.ravel().tolist() == [True, False, True, True]
+
+    online = sb3.GPBoundedDQN("MlpPolicy", env, buffer_size=40, seed=0).learn(40).replay_buffer
+    env.close()
+    recorded = load_recording(tmp_path)[4:]
+    np.testing.assert_equal(recorded["next", "action_mask"].numpy(), online.next_action_masks[:, 0])
+
+
+def test_a_recording_opens_no_pickle(tmp_path):
+    class Note:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "opened"),)
+
+    Recorder(tmp_path / "log", 3).extend(numbered(0, 3))
+    numbered(0, 3).set_non_tensor("note", Note()).memmap(tmp_path / "log" / "storage")
+    with pytest.raises(ValueError, match="tensors only"):
+        load_recording(tmp_path / "log")
+    assert not (tmp_path / "opened").exists()

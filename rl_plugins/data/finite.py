@@ -1,11 +1,14 @@
 """Keeping NaN and infinite rewards and observations out of TorchRL's buffers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import Transform
+
+from rl_plugins.data.layout import OBSERVED_KEY
+from rl_plugins.data.padding import real_steps
 
 _NAMES = ("observation", "reward")
 
@@ -45,10 +48,9 @@ def require_finite(data: TensorDictBase, names: Sequence[str] = _NAMES) -> None:
         if set(path).isdisjoint(names) or not isinstance(leaf, Tensor) or leaf.isfinite().all():
             continue
         bad = ~leaf.isfinite()
-        for flag, exempt_when in _exemptions(path):
-            if (flags := data.get(flag, None)) is not None:
-                rows = flags.reshape(*data.shape, -1).bool().eq(exempt_when).all(-1)
-                bad = torch.where(rows.reshape(*data.shape, *[1] * (bad.ndim - data.ndim)), False, bad)
+        for rows in _exempt_steps(data, path):
+            rows = rows.to(bad.device).reshape(*data.shape, *[1] * (bad.ndim - data.ndim))
+            bad = torch.where(rows, False, bad)
         if bad.any():
             index = bad.nonzero()[0].tolist()
             raise ValueError(
@@ -56,9 +58,11 @@ def require_finite(data: TensorDictBase, names: Sequence[str] = _NAMES) -> None:
             )
 
 
-def _exemptions(path: tuple[str, ...]) -> list[tuple[tuple[str, ...], bool]]:
-    """The flags that say that no loss reads an entry, each with the value at which it says so."""
-    padding = (("collector", "mask"), False)
+def _exempt_steps(data: TensorDictBase, path: tuple[str, ...]) -> Iterator[Tensor]:
+    """The steps at which no loss reads the entry at ``path``, for each reason that applies."""
+    yield ~real_steps(data)
     if path[-1] == "reward":
-        return [padding, ((*path[:-1], "reward_observed"), False)]
-    return [padding, (("next", "terminated"), True)] if path[0] == "next" else [padding]
+        if (observed := data.get((*path[:-1], OBSERVED_KEY), None)) is not None:
+            yield ~observed.reshape(*data.shape, -1).bool().any(-1)
+    elif path[0] == "next" and (terminated := data.get(("next", "terminated"), None)) is not None:
+        yield terminated.reshape(*data.shape, -1).bool().all(-1)

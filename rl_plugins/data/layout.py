@@ -9,7 +9,9 @@ from tensordict import TensorDictBase
 OUTCOMES = ("reward", "done", "terminated", "truncated")
 DISCOUNT_KEY = "n_step_discount"
 LENGTH_KEY = "steps_to_next_obs"
-_RESERVED = (*OUTCOMES, "action", "is_init", "collector", "next", "priority_weight", DISCOUNT_KEY, LENGTH_KEY)
+OBSERVED_KEY = "reward_observed"
+FILLED_KEY = "gp_observed"  # written by the transform that fills in the rewards that were not observed
+RESERVED = (*OUTCOMES, "action", "is_init", "collector", "next", "priority_weight", DISCOUNT_KEY, LENGTH_KEY)
 
 
 def is_n_step(data: TensorDictBase) -> bool:
@@ -18,7 +20,7 @@ def is_n_step(data: TensorDictBase) -> bool:
 
 def require_free_names(names: Iterable[str], taken: Iterable[str] = ()) -> None:
     """Raise if a part of an observation or an info would overwrite another entry of a transition."""
-    if clashes := sorted({*_RESERVED, *taken}.intersection(names)):
+    if clashes := sorted({*RESERVED, *taken}.intersection(names)):
         raise ValueError(
             f"A transition already has entries named {clashes}. Rename that part of the observation or info."
         )

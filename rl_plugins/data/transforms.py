@@ -9,13 +9,14 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torchrl.envs import Transform
 
 from rl_plugins._plain import plain_arguments
-from rl_plugins.data.layout import DISCOUNT_KEY, LENGTH_KEY
+from rl_plugins.data.layout import DISCOUNT_KEY, FILLED_KEY, LENGTH_KEY, OBSERVED_KEY
+from rl_plugins.data.padding import real_steps
 from rl_plugins.functional import bootstrap_mask, n_step_window
 from rl_plugins.functional.returns import discounted_sum, n_step_discount, trajectory_ends
 
 STEPS_KEY = "steps"
 GP_INPUT_KEY = "gp_input"
-GP_OBSERVED_KEY = "gp_observed"
+GP_OBSERVED_KEY = FILLED_KEY
 
 
 class BootstrapMask(Transform):
@@ -49,8 +50,7 @@ class NStep(Transform):
     ``n_steps - 1`` steps wait for the next batch, and are saved with the buffer. Batches of several
     environments need a storage with ``ndim=2``.
 
-    This package's losses read the discount from ``n_step_discount``. TorchRL's raise their own γ to the power
-    ``steps_to_next_obs``, so give them the same ``gamma``.
+    Give the loss the same ``gamma``. This package's losses, and any loss under a ``Learner``, refuse another.
 
     ``step_keys`` that are present are also kept for every step of the window, under ``steps``.
     """
@@ -111,6 +111,9 @@ class NStep(Transform):
         stored = data[..., :ready].clone(False)
         stored["next"] = data["next"].gather(-1, last)
         stored["next", "reward"] = discounted_sum(steps["next", "reward"], weights)
+        if (observed := data.get(("next", OBSERVED_KEY), None)) is not None:  # known if all its terms are
+            known = observed.reshape(*data.shape, -1).bool()[..., window, :] | (weights == 0).unsqueeze(-1)
+            stored["next", OBSERVED_KEY] = known.all(-2).view_as(stored["next", OBSERVED_KEY]).to(observed)
         stored[DISCOUNT_KEY] = n_step_discount(length, self.gamma)
         stored[LENGTH_KEY] = length.unsqueeze(-1)  # DistributionalDQNLoss needs the reward's shape
         if any(key in steps.keys(True) for key in self.step_keys):
@@ -123,8 +126,10 @@ class NStep(Transform):
 
     @staticmethod
     def _ends(data: TensorDictBase) -> torch.Tensor:
-        """Steps that the next one does not continue: episode ends, and resets."""
+        """Steps that the next one does not continue: episode ends, resets, and those beside padding."""
         done = data["next", "done"].reshape(data.shape)
         marks = (data.get(key, None) for key in (("collector", "traj_ids"), "is_init"))
         trajectory, is_init = (x if x is None else x.reshape(data.shape).to(done.device) for x in marks)
-        return trajectory_ends(done, trajectory, is_init, -1)
+        is_padding = ~real_steps(data).to(done.device)
+        is_init = is_padding if is_init is None else is_init.bool() | is_padding
+        return trajectory_ends(done | is_padding, trajectory, is_init, -1)

@@ -7,12 +7,14 @@ from numbers import Real
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 from torch.optim import Optimizer
 from torchrl.envs import exploration_type, set_exploration_type
 from torchrl.objectives import CQLLoss, LossModule
 
 from rl_plugins._plain import plain_arguments
+from rl_plugins.data.layout import is_n_step
 from rl_plugins.learner.batch import Batch, FlatBatch, as_tensordict
 from rl_plugins.learner.gradients import (
     Gradients,
@@ -23,6 +25,9 @@ from rl_plugins.learner.gradients import (
 )
 from rl_plugins.learner.result import UpdateResult, Weights
 from rl_plugins.learner.targets import TargetPairs
+from rl_plugins.objectives._contract import TemporalDifferenceLoss
+from rl_plugins.objectives._stock_n_step import suits_stock_loss
+from rl_plugins.objectives._task import TaskLoss
 
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _Saved = list[tuple[Tensor, Tensor]]  # each tensor, and a copy from before
@@ -80,10 +85,20 @@ class Step:
         key = priority_key(self.loss)
         if key is not None and (not isinstance(given, FlatBatch) or key in given.leaves):
             batch.pop(key, None)
-        parameters = optimized_parameters(self.optimizer)
+        parameters, verdicts = optimized_parameters(self.optimizer), self._check_n_step(batch)
         # A loss sets TorchRL's exploration type, which would otherwise be that of every thread.
         with set_exploration_type(exploration_type(), thread_local=True):
-            return compute_gradients(self.loss, batch, parameters, self.weights, *self.clipping, may_read)
+            found = compute_gradients(self.loss, batch, parameters, self.weights, *self.clipping, may_read)
+        for fits in verdicts:  # a graph cannot raise
+            found = found._replace(health=torch.where(fits, found.health, torch.nan))
+        return found
+
+    def _check_n_step(self, batch: TensorDictBase) -> list[Tensor]:
+        """``suits_stock_loss`` for the loss and any that it wraps. Our own losses check for themselves."""
+        if isinstance(self.loss, TemporalDifferenceLoss | TaskLoss) or not is_n_step(batch):
+            return []
+        losses = [part for part in self.loss.modules() if isinstance(part, LossModule)]
+        return [fits for loss in losses if (fits := suits_stock_loss(loss, batch)) is not None]
 
     @contextmanager
     def keeping_statistics_on_error(self) -> Iterator[_Saved]:

@@ -11,12 +11,14 @@ from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.common import AUTO_LOSS_MASK_KEYS
 from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator
 
+from rl_plugins.data.layout import FILLED_KEY, OBSERVED_KEY
+from rl_plugins.data.padding import bare_padding_mask
 from rl_plugins.functional.acting import require_all, valid_actions
-from rl_plugins.functional.returns import trajectory_ends
+from rl_plugins.functional.returns import n_step_discount, trajectory_ends
 from rl_plugins.functional.tensors import masked_reduce, require_shape
 from rl_plugins.modules.agents.adapter import find_mask_key
 from rl_plugins.objectives._estimators import TRACEABLE, estimate_returns, is_stock_td0
-from rl_plugins.objectives._multi_step import multi_step_discount
+from rl_plugins.objectives._multi_step import MULTI_STEP_DISCOUNT_KEY, has_end_flags, has_same_gamma
 from rl_plugins.objectives._networks import LiveNetwork, Role, frozen, live_networks, run
 from rl_plugins.objectives._time import OUT_OF_ORDER, as_sequences, find_time_dim, jumps, memory_keys
 
@@ -24,6 +26,10 @@ Reduction = Literal["mean", "sum", "none"]
 Distance = Literal["l2", "smooth_l1", "l1"]
 # An episode's start, what a buffer reads and writes, and a key that is given in full.
 _NOT_IN_A_GROUP = ("is_init", "priority", "priority_weight", "discount", "action_mask")
+_UNOBSERVED = (
+    "The batch marks rewards as not observed, in ('next', 'reward_observed'). Give the buffer a "
+    "GPRewardBounds, which fills them in. If you filled them in yourself, exclude that entry."
+)
 
 
 class TemporalDifferenceLoss(LossModule):
@@ -210,6 +216,9 @@ class TemporalDifferenceLoss(LossModule):
             if chosen != "auto" or data.get(key, None) is not None:
                 mask = self._read_per_item(data, key, shape).bool()
                 valid = mask if valid is None else valid & mask
+        if chosen == "auto" and (bare := bare_padding_mask(data)) is not None:
+            mask = bare.bool().reshape((*data.shape, *[1] * (len(shape) - data.ndim))).expand(shape)
+            valid = mask if valid is None else valid & mask
         return valid
 
     def _read_weight(self, data: TensorDictBase, shape: Sequence[int]) -> Tensor | None:
@@ -234,7 +243,7 @@ class TemporalDifferenceLoss(LossModule):
     ) -> Tensor:
         """The value estimator's returns for ``reward`` and ``next_value``, both ``[*shape, heads]``."""
         keys, estimator = self.tensor_keys, self.value_estimator
-        shape = next_value.shape[:-1]
+        shape, reward = next_value.shape[:-1], self._require_observed(data, reward, valid)
         terminated = self._read_per_item(data, ("next", keys.terminated), shape).bool()
         done = self._read_per_item(data, ("next", keys.done), shape)
         cut = (terminated if valid is None else terminated | ~valid).unsqueeze(-1).expand_as(reward)
@@ -288,17 +297,35 @@ class TemporalDifferenceLoss(LossModule):
 
     def _read_discount(self, data: TensorDictBase, shape: Sequence[int]) -> Tensor | None:
         """Each transition's own discount, if the batch holds n-step transitions."""
-        if data.get(self.tensor_keys.discount, None) is not None:
-            return self._read_per_item(data, self.tensor_keys.discount, shape)
-        key, keys = self.value_estimator.tensor_keys.steps_to_next_obs, self.tensor_keys
-        if data.get(key, None) is None:
-            return None
-        steps, valid = self._read_per_item(data, key, shape), self._read_valid(data, shape)
-        ended = torch.zeros_like(steps).bool() if valid is None else ~valid
-        for flag in (keys.done, keys.terminated, "truncated"):
-            if data.get(("next", flag), None) is not None:
-                ended = ended | self._read_per_item(data, ("next", flag), shape).bool()
-        return multi_step_discount(steps, ended, self.value_estimator.gamma)
+        keys, estimator = self.tensor_keys, self.value_estimator
+
+        def read(key: NestedKey) -> Tensor | None:
+            return None if data.get(key, None) is None else self._read_per_item(data, key, shape)
+
+        discount, steps = read(keys.discount), read(estimator.tensor_keys.steps_to_next_obs)
+        if steps is None:
+            return discount
+        valid = self._read_valid(data, shape)
+        fits = torch.ones_like(steps).bool()
+        if discount is None:  # one of TorchRL's transforms stored these
+            ended, discount = ~fits if valid is None else ~valid, read(MULTI_STEP_DISCOUNT_KEY)
+            for flag in (keys.done, keys.terminated, "truncated"):
+                if (flags := read(("next", flag))) is not None:
+                    ended = ended | flags.bool()
+            fits = has_end_flags(steps, ended)
+        if discount is not None:
+            fits = fits & has_same_gamma(discount, steps, estimator.gamma, valid)
+        return torch.where(fits, n_step_discount(steps, estimator.gamma), torch.nan)
+
+    def _require_observed(self, data: TensorDictBase, reward: Tensor, valid: Tensor | None) -> Tensor:
+        """``reward``, once it is known to hold no placeholder. In a graph, a placeholder becomes NaN."""
+        key = ("next", OBSERVED_KEY)
+        if data.get(key, None) is None or data.get(FILLED_KEY, None) is not None:
+            return reward
+        observed = self._read_per_item(data, key, reward.shape[:-1]).bool()
+        observed = observed if valid is None else observed | ~valid
+        require_all(observed, _UNOBSERVED)
+        return torch.where(observed.unsqueeze(-1), reward, torch.nan)
 
     def _reduce(self, loss: Tensor, valid: Tensor | None, weight: Tensor | None) -> Tensor:
         """mean(w·ℓ), as in Schaul et al. (2016); TorchRL's own losses divide by Σw."""

@@ -16,6 +16,7 @@ from rl_plugins.data.padding import real_steps
 from rl_plugins.functional.tensors import require_shape
 from rl_plugins.modules.belief_encoder import BeliefEncoder
 from rl_plugins.modules.moments import RunningMoments
+from rl_plugins.objectives._stock_n_step import suits_stock_loss
 from rl_plugins.objectives._time import memory_keys
 
 Self = TypeVar("Self", bound="TaskLoss")
@@ -186,6 +187,9 @@ class TaskLoss(LossModule):
 
     def _run(self, batch: TensorDictBase, data: TensorDictBase) -> TensorDictBase:
         """The wrapped loss's outputs on ``batch``. Its priorities go into ``data``."""
+        if (fits := suits_stock_loss(self.loss, batch)) is not None:  # a graph cannot raise
+            key = ("next", self.loss.tensor_keys.reward)
+            batch.set(key, torch.where(fits, batch[key], torch.nan))
         output = self.loss(batch)
         if (priority := batch.get(self.loss.tensor_keys.priority, None)) is not None:
             data.set(self.tensor_keys.priority, priority)

@@ -26,12 +26,15 @@ from rl_plugins.objectives._networks import LiveNetwork
 from rl_plugins.sb3.common import offline
 from rl_plugins.sb3.common.acting import PolicyAgent
 from rl_plugins.sb3.common.arguments import by_name, pass_on
+from rl_plugins.sb3.common.defaults import Default
 from rl_plugins.sb3.common.extractors import make_extractor
 from rl_plugins.sb3.common.off_policy import OffPolicy
 from rl_plugins.sb3.common.policy import set_mode
+from rl_plugins.sb3.common.replay import require_same_gamma
 from rl_plugins.sb3.common.settings import FINITE_OR_TEXT, WEIGHT, setting
 from rl_plugins.sb3.common.soft import PENALTIES, parse_ent_coef, tanh_gaussian_actor
 
+_LEARNING_RATE = Default(3e-4)
 _SB3_LOG_NAMES = {"ent_coef": "alpha", "actor_loss": "loss_actor", "critic_loss": "loss_qvalue"}
 
 
@@ -93,7 +96,7 @@ class SAC(OffPolicy, stable_baselines3.SAC):
         self,
         policy: str | type[SACPolicy],
         env: GymEnv | str | tuple[spaces.Space, spaces.Space],
-        learning_rate: float | Schedule = 3e-4,
+        learning_rate: float | Schedule = _LEARNING_RATE,
         buffer_size: int = 1_000_000,
         learning_starts: int = 100,
         batch_size: int = 256,
@@ -132,6 +135,10 @@ class SAC(OffPolicy, stable_baselines3.SAC):
     ) -> None:
         if not parse_ent_coef(ent_coef)[1] and ent_coef_learning_rate is not None:
             raise ValueError(f"ent_coef={ent_coef!r} is fixed, so ent_coef_learning_rate would do nothing.")
+        require_same_gamma(gamma, replay_buffer_kwargs)
+        self._default_rate = None
+        if isinstance(learning_rate, Default):  # learn_offline has a default of its own
+            self._default_rate = learning_rate = float(learning_rate)
         super().__init__(**pass_on(SAC, locals()))
 
     def _setup_model(self) -> None:

@@ -1,16 +1,19 @@
 """N-step transitions between this package and TorchRL, in both directions."""
 
-import warnings
+from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 from tensordict.nn import TensorDictModule
 from torch.testing import assert_close
 from torchrl import objectives
 from torchrl.data import Categorical, LazyMemmapStorage, LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.envs import GymEnv
 from torchrl.envs.transforms import MultiStepTransform
-from torchrl.modules import DistributionalQValueActor, QValueActor
+from torchrl.modules import MLP, DistributionalQValueActor, QValueActor, ValueOperator
 
+from rl_plugins.builders import build_sac
 from rl_plugins.data import NStep
 from rl_plugins.learner import Learner
 from rl_plugins.objectives import DQNLoss
@@ -80,21 +83,64 @@ def test_sampling_keeps_the_discount_for_any_gamma(gamma):
     assert_close(gamma ** old["steps_to_next_obs"][:, 0], stored["n_step_discount"])
 
 
-@pytest.mark.parametrize("compile", [False, "trace", True])
-def test_lost_end_flags_are_refused_in_every_mode(compile, trace_only):
-    loss = dqn(DQNLoss)
+@pytest.mark.parametrize(
+    ("kind", "compile"),
+    [
+        (DQNLoss, False),
+        (DQNLoss, "trace"),
+        (DQNLoss, True),
+        (objectives.DQNLoss, False),
+        (objectives.DQNLoss, "trace"),
+    ],
+)
+def test_lost_end_flags_and_another_gamma_are_refused_in_every_mode(kind, compile, trace_only):
+    loss = dqn(kind)
     learner = Learner(loss, torch.optim.SGD(loss.parameters(), 0.0), compile=compile)
-    for _ in range(3):
-        learner.update(MultiStepTransform(3, 0.5).inv(steps(-1, -1)))
-    assert learner.n_graphs == bool(compile)
+    for transform in (MultiStepTransform, NStep):
+        for _ in range(3):
+            learner.update(transform(3, 0.5).inv(steps(-1, -1)))
+        with pytest.raises(ValueError, match="another gamma"):
+            learner.update(transform(3, 0.501).inv(steps(-1, -1)))
+    assert learner.n_graphs == 2 * bool(compile)
     with pytest.raises(ValueError, match="done_keys"):
         learner.update(MultiStepTransform(3, 0.5).inv(steps()))
+    with pytest.raises(ValueError, match=r"Two-step.*NStep"):
+        learner.update(MultiStepTransform(2, 0.5).inv(steps()))
 
 
-def test_two_step_transitions_warn_unless_they_show_their_end_flags():
-    with pytest.warns(UserWarning, match="done_keys"):
-        dqn(DQNLoss)(MultiStepTransform(2, 0.5).inv(steps()))
-    loss = dqn(DQNLoss)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Two-step")
-        loss(MultiStepTransform(2, 0.5, done_keys=["done"]).inv(steps()))
+@pytest.mark.parametrize("kind", [objectives.IQLLoss, objectives.REDQLoss, objectives.SACLoss])
+def test_a_stock_loss_is_refused_exactly_if_it_ignores_the_length(kind):
+    env = GymEnv("Pendulum-v1")
+    critic = TensorDictModule(MLP(4, 1, num_cells=[4]), ["observation", "action"], ["state_action_value"])
+    value = [ValueOperator(MLP(3, 1, num_cells=[4]))] * (kind is objectives.IQLLoss)
+    entropy = {} if value else {"target_entropy": -1.0}
+    loss = kind(build_sac(env, hidden=[4])[0], critic, *value, **entropy)
+    loss.make_value_estimator(gamma=0.5)
+    learner, rollout = Learner(loss, torch.optim.SGD(loss.parameters(), 0.0)), env.rollout(6)
+    batch, found = NStep(3, 0.5).inv(rollout.clone()), []
+    for each in (batch.clone(), batch.exclude("steps_to_next_obs")):
+        torch.manual_seed(0)
+        np.random.seed(0)
+        found.append(loss(each)["loss_qvalue"].item())
+    ignores = found[0] == found[1]
+    assert ignores == (kind is not objectives.SACLoss)
+    with pytest.raises(ValueError, match="not by γⁿ") if ignores else nullcontext():
+        learner.update(batch)
+    learner.update(NStep(1, 0.5).inv(rollout))
+
+
+def test_a_window_stops_before_padding():
+    stored = NStep(3, 0.5).inv(steps(-1, -1).set("mask", (torch.arange(10) < 4).long()))
+    assert stored["next", "reward"][:4, 0].tolist() == [1.75, 1.75, 1.5, 1.0]
+
+
+@pytest.mark.parametrize("compile", [False, "trace"])
+def test_a_return_with_an_unobserved_reward_is_refused(compile):
+    loss, observed = dqn(DQNLoss), torch.ones(10, dtype=torch.bool)
+    learner = Learner(loss, torch.optim.SGD(loss.parameters(), 0.0), compile=compile)
+    for _ in range(3):
+        learner.update(NStep(3, 0.5).inv(steps().set(("next", "reward_observed"), observed)))
+    stored = NStep(3, 0.5).inv(steps().set(("next", "reward_observed"), torch.arange(10) != 4))
+    assert stored["next", "reward_observed"].tolist() == [index != 4 for index in range(8)]
+    with pytest.raises(ValueError, match="GPRewardBounds"):
+        learner.update(stored)

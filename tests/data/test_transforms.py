@@ -123,7 +123,7 @@ def test_one_bound_serves_a_stock_loss_and_the_gp_is_saved_with_the_buffer(tmp_p
 
 @pytest.mark.parametrize("shape", [(40,), (2, 20)])
 def test_everything_combines_in_one_compiled_update(shape, trace_only):
-    transforms = (BootstrapMask(2, copies=3), NStep(3, 0.9), GPRewardBounds(RewardModel(3, 2), n_members=2))
+    transforms = (BootstrapMask(2, copies=3), NStep(3, 0.99), GPRewardBounds(RewardModel(3, 2), n_members=2))
     buffer = make_buffer(*transforms, ndim=len(shape), sampler=PrioritizedSampler(2000))
     buffer.extend(half_observed(shape))
     loss = EnsembleDQNLoss(EnsembleQNetwork(3, 2, 2, copies=3, noisy=True, dueling=True), double_dqn=True)

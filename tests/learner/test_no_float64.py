@@ -25,7 +25,7 @@ def test_storing_sampling_and_updating_make_none(compile, monkeypatch, trace_onl
         monkeypatch.setattr(f"rl_plugins.{module}.widest_float", lambda _: widest_float(torch.device("mps")))
     learner = dqn_learner(compile)
     buffer = TensorDictReplayBuffer(
-        storage=LazyTensorStorage(20), sampler=PrioritizedSampler(20), transform=NStep(3, 0.9)
+        storage=LazyTensorStorage(20), sampler=PrioritizedSampler(20), transform=NStep(3, 0.99)
     )
     with NoDoubles():
         buffer.extend(transitions((20,)))

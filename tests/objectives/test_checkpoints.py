@@ -78,7 +78,7 @@ def test_priorities_masks_waiting_steps_and_the_gp_resume_with_the_buffer(format
     def build():
         model = RewardModel(3, 2, capacity=8, update_interval=4, fit_interval=None)
         transform = Compose(
-            BootstrapMask(2, copies=3), NStep(2, 0.9), GPRewardBounds(model, n_members=2), RequireFinite()
+            BootstrapMask(2, copies=3), NStep(2, 0.99), GPRewardBounds(model, n_members=2), RequireFinite()
         )
         buffer = TensorDictReplayBuffer(
             storage=LazyTensorStorage(16), sampler=PrioritizedSampler(16), transform=transform

@@ -33,7 +33,7 @@ def test_one_hot_and_index_actions_train_alike_from_the_environment_on():
         actor = QValueActor(q_network(3, 2, [4]), spec=env.action_spec)
         bounds = GPRewardBounds(RewardModel(3, 2, capacity=8, fit_interval=None), bound="upper")
         buffer = TensorDictReplayBuffer(
-            storage=LazyTensorStorage(20), transform=Compose(NStep(2, 0.9), bounds)
+            storage=LazyTensorStorage(20), transform=Compose(NStep(2, 0.99), bounds)
         )
         with torch.no_grad():
             buffer.extend(rollout := env.rollout(12, actor, break_when_any_done=False))

@@ -206,7 +206,7 @@ def test_slices_single_steps_and_n_step_transitions_start_from_their_stored_stat
     loss, memoryless, embedded = make_loss(memory), make_loss(None), recomputed(memory, batch)[0].detach()
     buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(14), sampler=SliceSampler(slice_len=2))
     buffer.extend(embedded.reshape(-1))
-    for sample in (buffer.sample(12), embedded.flip(-1).reshape(-1, 1), NStep(3, 0.9).inv(embedded)):
+    for sample in (buffer.sample(12), embedded.flip(-1).reshape(-1, 1), NStep(3, 0.99).inv(embedded)):
         assert_close(errors(loss, sample.clone()), errors(memoryless, sample))
     with pytest.raises(ValueError, match="time as the last dimension"):
         loss(batch.transpose(0, 1))

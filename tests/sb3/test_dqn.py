@@ -39,7 +39,7 @@ class CustomBuffer(ReplayBuffer):
         {"n_steps": 3, "tau": 0.3, "gradient_steps": -1, "max_grad_norm": 0.1},
         {"train_freq": (1, "episode"), "gradient_steps": 2, "learning_rate": lambda left: 1e-3 * left},
         {"optimize_memory_usage": True, "replay_buffer_kwargs": {"handle_timeout_termination": False}},
-        {"replay_buffer_class": NStepReplayBuffer, "replay_buffer_kwargs": {"n_steps": 2, "gamma": 0.5}},
+        {"replay_buffer_class": NStepReplayBuffer, "replay_buffer_kwargs": {"n_steps": 2, "gamma": 0.99}},
         {"replay_buffer_class": CustomBuffer},
         {"replay_buffer_class": HerReplayBuffer},
     ],

@@ -41,7 +41,7 @@ def values(model):
 )
 def test_values_look_far_ahead_and_training_goes_on_online(make, tmp_path):
     model = make("MlpPolicy", CHAIN, **TINY | {"learning_rate": lambda left: 1e-2 * left})
-    model.learn_offline(chain(), 200)
+    model.learn_offline(chain(), 200, pessimism=0)
     np.testing.assert_allclose(values(model), np.c_[[0.729, 0.81, 0.9, 1]].repeat(2, 1), atol=0.05)
     assert make is not GPBoundedDQN or model.reward_model.gp.n_absorbed == 8
     with pytest.raises(ValueError, match="set_env"):
@@ -115,6 +115,60 @@ def test_a_minari_data_set(tmp_path, monkeypatch):
     assert_same_steps(model.replay_buffer, expected.replay_buffer)
 
 
+def test_minari_infos_that_only_some_episodes_have_and_observations_of_another_kind(tmp_path, monkeypatch):
+    minari = pytest.importorskip("minari")
+    from minari.data_collector import EpisodeBuffer
+
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    step = {"actions": [0], "rewards": [1.0], "terminations": [False], "truncations": [True]}
+
+    def dataset(name, infos, observations=(0, 1), space=CHAIN[0]):
+        episodes = [EpisodeBuffer(observations=observations, infos=x, **step) for x in infos]
+        own = {"observation_space": space, "action_space": CHAIN[1]}
+        return minari.create_dataset_from_buffers(f"{name}-v0", episodes, **own)
+
+    model = GPBoundedDQN("MlpPolicy", CHAIN, **SMALL)
+    model.learn_offline(dataset("hidden", [{}, {"reward_observed": np.zeros(2, bool)}], [0, 1]), 0)
+    assert model.replay_buffer.reward_observed[:2, 0].tolist() == [True, False]
+    with pytest.raises(ValueError, match="episode 0 lack 'action_mask'"):
+        model.learn_offline(dataset("masked", [{}, {"action_mask": np.ones((2, 2), bool)}], [0, 1]), 0)
+    with pytest.raises(ValueError, match=r"observations have the parts \['x'\]"):
+        model.learn_offline(dataset("parts", [{}], {"x": np.arange(2)}, spaces.Dict(x=CHAIN[0])), 0)
+
+
+def test_the_defaults_carry_a_reward_back_and_keep_to_the_log():
+    model = DQN("MlpPolicy", CHAIN, buffer_size=4, seed=0, compile="trace").learn_offline(chain([1]), 300)
+    assert values(model)[0, 1] > 0.9 and values(model).argmax(-1).all()
+
+
+@pytest.mark.parametrize(("kind", "online"), [(DQN, 1e-4), (SAC, 3e-4)])
+def test_only_a_learning_rate_that_nobody_chose_is_replaced(kind, online, tmp_path):
+    log = chain() if kind is DQN else chain().set("action", torch.zeros(8, 1))
+    pair = (CHAIN[0], CHAIN[1] if kind is DQN else spaces.Box(-1, 1, (1,)))
+    for given, expected in (({}, 1e-3), ({"learning_rate": online}, online)):
+        kind("MlpPolicy", pair, policy_kwargs={"net_arch": [4]}, **SMALL, **given).save(tmp_path / "model")
+        model = kind.load(tmp_path / "model").learn_offline(log, 1)
+        assert model.learner.optimizer.param_groups[0]["lr"] == expected and model.lr_schedule(1) == online
+
+
+def test_unobserved_rewards_in_a_loaded_buffer_are_refused(tmp_path):
+    log = chain().set(("next", "reward_observed"), torch.arange(8) > 0)
+    GPBoundedDQN("MlpPolicy", CHAIN, **SMALL).learn_offline(log, 0).save_replay_buffer(tmp_path / "buffer")
+    model = DQN("MlpPolicy", CHAIN, **SMALL)
+    model.load_replay_buffer(tmp_path / "buffer")
+    with pytest.raises(ValueError, match="replay buffer marks 1 rewards"):
+        model.learn_offline(None, 1)
+
+
+def test_logs_with_and_without_masks_are_not_mixed():
+    masked = chain().set(("next", "action_mask"), torch.ones(8, 2))
+    for first, second in ((masked, chain()), (chain(), masked)):
+        model = DQN("MlpPolicy", CHAIN, **SMALL).learn_offline(first, 0)
+        with pytest.raises(ValueError, match="action masks"):
+            model.learn_offline(second, 0)
+        assert model.learn_offline(None, 1).replay_buffer.size() == 8
+
+
 def test_a_torchrl_rollout_with_one_hot_values():
     log = GymEnv("FrozenLake-v1").rollout(20, break_when_any_done=False)
     buffer = DQN("MlpPolicy", "FrozenLake-v1", **SMALL).learn_offline(log.reshape(2, 10), 0).replay_buffer
@@ -178,6 +232,8 @@ def test_vec_normalize_learns_its_statistics_from_the_log(tmp_path):
         ("action", torch.ones(8, 2), "not one-hot in row 0"),
         ("action_mask", torch.tensor([[1, 0]] * 8), "mask forbids in row 4"),
         (("next", "action_mask"), torch.zeros(8, 2), "allow no action in row 0"),
+        ("action_mask", torch.ones(8, 2), r"no \('next', 'action_mask'\)"),
+        (("next", "reward_observed"), torch.arange(8) > 2, "3 rewards as not observed.*GPBoundedDQN"),
         ("n_step_discount", torch.ones(8), "n-step"),
     ],
 )
@@ -211,11 +267,10 @@ def test_bad_arguments_are_named(arguments, error, message):
         DQN("MlpPolicy", CHAIN, **SMALL).learn_offline(**{"data": chain(), "gradient_steps": 1, **arguments})
 
 
-def test_logs_progress_and_a_target_that_cannot_move(tmp_path, capsys):
+def test_logs_and_progress(tmp_path, capsys):
     model = DQN("MlpPolicy", gym.make("FrozenLake-v1"), **{**SMALL, "target_update_interval": 12})
     model.set_logger(configure(str(tmp_path), ["csv"]))
-    with pytest.warns(UserWarning, match="only 2 steps ahead"):
-        model.learn_offline(chain(), 5, log_interval=2, progress_bar=True)
+    model.learn_offline(chain(), 5, log_interval=2, progress_bar=True)
     logs = np.genfromtxt(tmp_path / "progress.csv", delimiter=",", names=True)
     assert logs["trainn_updates"].tolist() == [2, 4, 5] and "5/5" in capsys.readouterr().err
     with pytest.warns(UserWarning, match="learn_offline"):

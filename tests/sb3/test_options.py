@@ -312,7 +312,9 @@ def test_option_dqn_learns_from_a_buffer_that_knew_no_options(tmp_path):
     tiny(sb3.DQN, make_vec_env(Toy, 2)).learn(100).save_replay_buffer(tmp_path / "buffer")
     model = tiny(OptionDQN, make_vec_env(Toy, 2), options=[Option(lambda x: 1)], gamma=0, learning_rate=0.03)
     model.load_replay_buffer(tmp_path / "buffer")
-    assert model.learn_offline(None, 100).inspect_options(np.zeros(3)).value[0] == pytest.approx(1, abs=0.2)
+    assert model.learn_offline(None, 100, pessimism=0).inspect_options(np.zeros(3)).value[0] == pytest.approx(
+        1, abs=0.2
+    )
     assert model.learn_offline(None, 1, pessimism=1)._last_update.outputs["loss_pessimism"] > 0
 
 

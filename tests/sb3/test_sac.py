@@ -8,7 +8,7 @@ import stable_baselines3
 import torch
 from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.buffers import NStepReplayBuffer
+from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.noise import NormalActionNoise
@@ -114,15 +114,38 @@ def test_her_relabels_what_the_loss_sees(trace_only):
     assert model.learner.n_graphs == 1
 
 
+class OwnNStepBuffer(NStepReplayBuffer):
+    pass
+
+
 @pytest.mark.parametrize(
     "settings",
     [
-        {"n_steps": 3, "gamma": 0.5},
-        {"replay_buffer_class": NStepReplayBuffer, "replay_buffer_kwargs": {"n_steps": 3, "gamma": 0.5}},
+        {"n_steps": 3},
+        {"replay_buffer_class": NStepReplayBuffer, "replay_buffer_kwargs": {"n_steps": 3}},
+        {"replay_buffer_class": OwnNStepBuffer, "replay_buffer_kwargs": {"n_steps": 3}},
     ],
 )
 def test_n_step_discounts_reach_the_loss(settings):
-    assert make(**settings).learn(30)._last_batch["n_step_discount"].min() == 0.125
+    assert make(gamma=0.5, **settings).learn(30)._last_batch["n_step_discount"].min() == 0.125
+
+
+@pytest.mark.parametrize(("discount", "message"), [(0.9**3, "not powers"), (None, "need `discounts`")])
+def test_a_buffer_with_another_discount_is_refused(discount, message):
+    class Own(ReplayBuffer):
+        n_steps = 3
+
+        def sample(self, batch_size, env=None):
+            return (
+                super()
+                .sample(batch_size, env)
+                ._replace(discounts=discount and torch.full((batch_size, 1), discount))
+            )
+
+    with pytest.raises(ValueError, match=message):
+        make(gamma=0.5, replay_buffer_class=Own).learn(30)
+    with pytest.raises(ValueError, match="one discount"):
+        make(replay_buffer_class=NStepReplayBuffer, replay_buffer_kwargs={"n_steps": 3, "gamma": 0.5})
 
 
 @pytest.mark.parametrize("moving", ["actor", "critic", "ent_coef"])

@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rl_plugins.sb3.common import replay
-from rl_plugins.sb3.common.logs import Field, Log, refuse_rows, shaped
+from rl_plugins.sb3.common.datasets import Field, Log, refuse_rows, shaped
 from rl_plugins.sb3.common.masks import mask_size
 
 _SLACK = 1e-5  # of an action's range, for rounding
@@ -39,22 +39,25 @@ def checked_steps(model: Any, log: Log) -> dict[str, Any]:
 
 
 def _checked_masks(model: Any, fields: Any, steps: dict[str, Any]) -> dict[str, Any]:
-    """The column of next masks, if the log has one outside its observations."""
+    """The columns of masks, if the log has them outside its observations."""
     n, key = len(steps["actions"]), model._mask_key
     if key is None:
         now, following = (fields.get(name) for name in ("action_masks", "next_action_masks"))
     else:
         now, following = (fields[name][key] for name in ("observations", "next_observations"))
+    shape, masks = (mask_size(model.action_space),) if now or following else (), {}
     if now is not None:
-        taken = shaped(now, n, (mask_size(model.action_space),)).rows[np.arange(n), steps["actions"]]
-        refuse_rows(fields["actions"], taken == 0, "hold one that the mask forbids")
-    if following is None:
-        return {}
-    allowed = (shaped(following, n, (mask_size(model.action_space),)).rows != 0) | steps["terminated"][
-        :, None
-    ]
-    refuse_rows(following, ~allowed.any(-1), "allow no action")
-    return {"next_action_masks": allowed} if key is None else {}
+        masks["action_masks"] = shaped(now, n, shape).rows != 0
+        is_forbidden = ~masks["action_masks"][np.arange(n), steps["actions"]]
+        advice = "To ignore the log's masks, pass use_masking=False." if key is None else ""
+        refuse_rows(fields["actions"], is_forbidden, "hold one that the mask forbids", advice)
+        if following is None:
+            raise ValueError("The log has 'action_mask' but no ('next', 'action_mask'), which targets need.")
+    if following is not None:
+        allowed = (shaped(following, n, shape).rows != 0) | steps["terminated"][:, None]
+        refuse_rows(following, ~allowed.any(-1), "allow no action")
+        masks["next_action_masks"] = allowed
+    return masks if key is None else {}
 
 
 def store_steps(model: Any, steps: dict[str, Any]) -> None:
@@ -73,8 +76,9 @@ def store_steps(model: Any, steps: dict[str, Any]) -> None:
                 info[key] = value
         step = [row[name] for name in ("observations", "next_observations", "actions", "rewards")]
         buffer.add(*step, done[rows], infos)
-        if "next_action_masks" in row and model._stores_masks:
-            buffer.next_action_masks[buffer.pos - 1] = row["next_action_masks"]
+        for name in ("action_masks", "next_action_masks"):
+            if name in row and name in getattr(buffer, "columns", ()):
+                getattr(buffer, name)[buffer.pos - 1] = row[name]
 
 
 def trajectory_ends(steps: dict[str, Any]) -> np.ndarray:

@@ -1,19 +1,21 @@
 """Learning from a log, with no environment. An algorithm that can takes ``learn_offline`` as a method."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import numpy as np
-from stable_baselines3.common.utils import configure_logger
+from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.utils import FloatSchedule, configure_logger
 
 from rl_plugins._plain import plain_scalars
+from rl_plugins.sb3.common.datasets import Log, read_log
 from rl_plugins.sb3.common.log_storage import checked_steps, store_steps, trajectory_ends
-from rl_plugins.sb3.common.logs import Log, read_log
-from rl_plugins.sb3.common.off_policy import OffPolicy
+from rl_plugins.sb3.common.off_policy import OffPolicy, require_room_for_masks
+from rl_plugins.sb3.common.replay import check_stored_rewards, require_observed_rewards
 from rl_plugins.sb3.common.settings import COUNT, WEIGHT, WHOLE_FROM_0, require
 
 Self = TypeVar("Self", bound=OffPolicy)
+_LEARNING_RATE = 1e-3  # SB3's rates suit long online runs, and barely fit a log in thousands of updates
 
 
 def learn_offline(
@@ -21,20 +23,23 @@ def learn_offline(
     data: Any,
     gradient_steps: int,
     *,
-    pessimism: float = 0.0,
+    pessimism: float = 1.0,
     log_interval: int | None = 1000,
     tb_log_name: str | None = None,
     progress_bar: bool = False,
 ) -> Self:
     """Add a log to the replay buffer, take ``gradient_steps`` updates, and return the model.
 
-    Schedules run from start to end over these updates. ``learn`` can follow, and keeps the log.
+    Schedules run from start to end over these updates. ``learn`` can follow, and keeps the log. A ``DQN`` or
+    ``SAC`` that was given no ``learning_rate`` uses 0.001 here. The DQN family's target moves as often as
+    online, or about 100 times in the call if that is more often.
 
     Args:
         data: a TensorDict in TorchRL's layout, the folder of a recording or a Minari data set; or None to
             train on what the buffer holds. Values are in the environment's own units, but a TensorDict counts
             discrete ones from 0. If any of it is malformed, none is stored.
-        pessimism: how strongly to keep to the actions that the log took; 1 is a good start.
+        pessimism: how strongly to keep to the actions that the log took. It biases the values, so pass 0
+            to estimate returns from a log that tries every action.
         log_interval: the updates between two logs.
     """
     gradient_steps, pessimism, log_interval = plain_scalars((gradient_steps, pessimism, log_interval))
@@ -49,6 +54,7 @@ def learn_offline(
 
         updates = tqdm(updates)
     with self._interruptible():
+        check_stored_rewards(self)
         if data is not None:
             steps = store_log(self, read_log(self, data, self._log_extras()))
             if (normalizer := self._vec_normalize_env) is not None and normalizer.training:
@@ -58,7 +64,8 @@ def learn_offline(
         if not self._custom_logger:
             name = tb_log_name or f"{self._name}_offline"
             self._logger = configure_logger(self.verbose, self.tensorboard_log, name)
-        self._pessimism = pessimism
+        schedule = self.lr_schedule
+        self._pessimism, self.lr_schedule = pessimism, _offline_schedule(self)
         try:
             self._start_offline(gradient_steps)
             for done in updates:
@@ -71,20 +78,28 @@ def learn_offline(
                     self._record_diagnostics()
                     self.logger.dump(self._n_updates)
         finally:
-            self._pessimism = 0.0
+            self._pessimism, self.lr_schedule = 0.0, schedule
     return self
+
+
+def _offline_schedule(model: Any) -> Schedule:
+    """The model's own, unless the user has never chosen a learning rate."""
+    is_default = model.learning_rate == model._default_rate == model.lr_schedule(0.5)
+    return FloatSchedule(_LEARNING_RATE) if is_default else model.lr_schedule
 
 
 def store_log(model: OffPolicy, log: Log) -> dict[str, Any]:
     """Store all of ``log`` or, if any of it is malformed, none."""
     steps = checked_steps(model, log)
-    if not (np.all(steps.get("reward_observed", True)) or model._check_options().get("fills_rewards")):
-        warnings.warn(
-            f"The log marks rewards as not observed, but {type(model).__name__} trains on them as they "
-            "are. GPBoundedDQN fills them in.",
-            stacklevel=3,
+    require_observed_rewards(model, steps.get("reward_observed", True), "log")
+    if "next_action_masks" in steps:
+        require_room_for_masks(model._own_buffer())
+        model._masks_from_env = True
+    elif model._stores_masks:
+        raise ValueError(
+            "This model learns with action masks, and the log has no ('next', 'action_mask'). Give the log "
+            "its masks, or set model.use_masking = False."
         )
-    model._masks_from_env |= "next_action_masks" in steps
     store_steps(model, steps)
     return steps
 

@@ -4,18 +4,24 @@ import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 from stable_baselines3.her import HerReplayBuffer
+from torch import Tensor
 
+from rl_plugins.data.layout import DISCOUNT_KEY
 from rl_plugins.functional import anneal
 from rl_plugins.learner.batch import FlatBatch
+from rl_plugins.objectives._multi_step import is_discount_of
 from rl_plugins.sb3.common.files import check_format, name_of
 from rl_plugins.sb3.common.replay_buffers import IndexedReplayBuffer, as_indexed
 from rl_plugins.sb3.common.sizes import stores_plain_arrays
 from rl_plugins.sb3.common.tensors import as_tensor, observation_leaves, observation_tensors
+
+_LONGEST_WINDOW = 100  # for a custom buffer that has no n_steps attribute
 
 
 class Prioritization(NamedTuple):
@@ -36,18 +42,18 @@ def adopted(
     needs_columns: bool,
 ) -> Any:
     """``buffer`` with the model's window and way of sampling: one of ours, if it can be."""
-    window = (model.n_steps, model.gamma)
-    if isinstance(buffer, NStepReplayBuffer) and model.n_steps == 1 and model.replay_buffer_class:
-        window = (buffer.n_steps, buffer.gamma)
+    n_steps = model.n_steps
+    if isinstance(buffer, NStepReplayBuffer) and n_steps == 1 and model.replay_buffer_class:
+        n_steps = buffer.n_steps
     if type(buffer) in (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer):
-        if model.replay_buffer_class and window[0] != getattr(buffer, "n_steps", 1):
+        if model.replay_buffer_class and n_steps != getattr(buffer, "n_steps", 1):
             warnings.warn(
                 f"`n_steps={model.n_steps}` is used, though SB3 ignores it given a replay_buffer_class.",
                 stacklevel=2,
             )
-        buffer = as_indexed(buffer, window[0])
+        buffer = as_indexed(buffer, n_steps)
     if isinstance(buffer, IndexedReplayBuffer):
-        buffer.configure(*window, priorities and priorities[:2], balanced)
+        buffer.configure(n_steps, model.gamma, priorities and priorities[:2], balanced)
     elif priorities or balanced or needs_columns:
         raise TypeError(
             f"A {type(buffer).__name__} cannot give {type(model).__name__} priorities, balance or columns of "
@@ -59,7 +65,34 @@ def adopted(
             f"(`{type(buffer).__name__}`) was passed. Set any window in replay_buffer_kwargs.",
             stacklevel=2,
         )
+    if isinstance(buffer, NStepReplayBuffer):  # it sums rewards when it is sampled, by default with 0.99
+        buffer.gamma = model.gamma
     return buffer
+
+
+def require_same_gamma(gamma: float, buffer_kwargs: dict[str, Any] | None) -> None:
+    """Raise if a constructor was given one discount for the model, and another for its n-step buffer."""
+    given = buffer_kwargs or {}
+    if "n_steps" in given and given.get("gamma", gamma) != gamma:
+        raise ValueError(
+            f"replay_buffer_kwargs has gamma={given['gamma']}, but the model has gamma={gamma}. An n-step "
+            "return needs one discount: give both the same."
+        )
+
+
+def require_observed_rewards(model: Any, observed: Any, source: str) -> None:
+    """Raise if ``model`` would train on placeholders as if they were rewards."""
+    if not (np.all(observed) or model._check_options().get("fills_rewards")):
+        raise ValueError(
+            f"The {source} marks {np.size(observed) - np.count_nonzero(observed)} rewards as not observed, "
+            f"and {type(model).__name__} cannot fill them in. Use GPBoundedDQN, or leave those steps out."
+        )
+
+
+def check_stored_rewards(model: Any) -> None:
+    """As ``require_observed_rewards``, for a buffer that another model may have filled."""
+    if isinstance(buffer := model._own_buffer(), IndexedReplayBuffer):
+        require_observed_rewards(model, buffer.reward_observed[: buffer.size()], "replay buffer")
 
 
 def check_fits(model: OffPolicyAlgorithm, buffer: ReplayBuffer, file: Any) -> None:
@@ -118,8 +151,26 @@ def as_batch(model: OffPolicyAlgorithm, samples: Any, extra: dict[Any, Any]) -> 
         ("next", "done"): terminated,
         ("next", "terminated"): terminated,
     }
-    if getattr(samples, "discounts", None) is not None:
-        leaves["n_step_discount"] = samples.discounts
+    discounts = getattr(samples, "discounts", None)
+    if not isinstance(model.replay_buffer, IndexedReplayBuffer):
+        _check_discounts(model.replay_buffer, discounts, model.gamma)
+    if discounts is not None:
+        leaves[DISCOUNT_KEY] = discounts
     for key, value in extra.items():
         leaves[key] = as_tensor(value, device)
     return FlatBatch(leaves, shape)
+
+
+def _check_discounts(buffer: Any, discounts: Tensor | None, gamma: float) -> None:
+    """Raise unless a custom buffer's sample is discounted by whole powers of the model's ``gamma``."""
+    name = type(buffer).__name__
+    if discounts is None:
+        if (n_steps := getattr(buffer, "n_steps", 1)) > 1:
+            raise ValueError(f"{name} has n_steps={n_steps}, so its samples need `discounts`, which is γⁿ.")
+        return
+    lengths = torch.arange(1, getattr(buffer, "n_steps", _LONGEST_WINDOW) + 1, device=discounts.device)
+    found = discounts.reshape(-1, 1)
+    if not (is_discount_of(found, lengths, gamma) | (found == 0)).any(-1).all():
+        raise ValueError(
+            f"{name}'s discounts are not powers of the model's gamma={gamma}. Give both the same gamma."
+        )

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import stable_baselines3
@@ -21,23 +21,21 @@ from rl_plugins.objectives import DQNLoss
 from rl_plugins.objectives._networks import LiveNetwork
 from rl_plugins.sb3.common import offline
 from rl_plugins.sb3.common.arguments import by_name, pass_on
+from rl_plugins.sb3.common.defaults import Default
 from rl_plugins.sb3.common.masks import action_space_for, as_mask, batch_key, random_actions
 from rl_plugins.sb3.common.off_policy import OffPolicy
 from rl_plugins.sb3.common.policy import State
-from rl_plugins.sb3.common.replay import Prioritization
+from rl_plugins.sb3.common.replay import Prioritization, require_same_gamma
 from rl_plugins.sb3.common.serving import Served
 from rl_plugins.sb3.common.settings import DISTANCE, FROM_0, SCALE, UNIT, WEIGHT, one_of, setting
 from rl_plugins.sb3.common.spaces import module_name
 from rl_plugins.sb3.dqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 
-
-class Default(float):
-    """A default ε, which noisy layers replace by 0. The same number passed by the user is kept."""
-
-
+_LEARNING_RATE = Default(1e-4)
 _INITIAL_EPS, _FINAL_EPS = Default(1.0), Default(0.05)
 _MOST_IN_A_GRAPH = 2**17
 _FEW_TARGET_MOVES = 5
+_OFFLINE_TARGET_MOVES, _SHORTEST_OFFLINE_INTERVAL = 100, 10
 
 
 class DQN(OffPolicy, stable_baselines3.DQN):
@@ -83,6 +81,7 @@ class DQN(OffPolicy, stable_baselines3.DQN):
     dueling: bool = setting(fixed=True)
     noisy: bool = setting(fixed=True)
     candidate_key: str | None = setting(fixed=True)
+    _unsaved: ClassVar[tuple[str, ...]] = ("_offline_target_interval",)
     _reward_size = 1.0
     _policy_settings: tuple[str, ...] = ("dueling", "noisy", "action_mask_key", "candidate_key")
 
@@ -90,7 +89,7 @@ class DQN(OffPolicy, stable_baselines3.DQN):
         self,
         policy: str | type[DQNPolicy],
         env: GymEnv | str | tuple[spaces.Space, spaces.Space],
-        learning_rate: float | Schedule = 1e-4,
+        learning_rate: float | Schedule = _LEARNING_RATE,
         buffer_size: int = 1_000_000,
         learning_starts: int = 100,
         batch_size: int = 32,
@@ -133,6 +132,10 @@ class DQN(OffPolicy, stable_baselines3.DQN):
     ) -> None:
         if not prioritized and (prioritized_alpha, prioritized_beta, prioritized_eps) != (0.6, 0.4, 1e-6):
             raise ValueError("prioritized_alpha, prioritized_beta and prioritized_eps need prioritized=True.")
+        require_same_gamma(gamma, replay_buffer_kwargs)
+        self._default_rate = None
+        if isinstance(learning_rate, Default):  # learn_offline has a default of its own
+            self._default_rate = learning_rate = float(learning_rate)
         epsilons = (exploration_initial_eps, exploration_final_eps)
         if noisy and all(isinstance(epsilon, Default) for epsilon in epsilons):
             epsilons = (0.0, 0.0)
@@ -247,18 +250,12 @@ class DQN(OffPolicy, stable_baselines3.DQN):
         buffer = self.replay_buffer
         rewards = abs(buffer._normalize_reward(buffer.rewards[: buffer.size()], self._vec_normalize_env))
         self._reward_size = float(rewards[rewards > 0].mean()) if (rewards > 0).any() else 1.0
-        n_moves = (self._n_updates + gradient_steps) // self._updates_per_target
-        bootstraps = self.gamma and not (buffer.dones > buffer.timeouts)[: buffer.size()].all()
-        if gradient_steps and bootstraps and n_moves < _FEW_TARGET_MOVES:
-            warnings.warn(
-                f"With target_update_interval={self.target_update_interval} the target moves every "
-                f"{self._updates_per_target} updates, so the values will look only {n_moves + 1} steps "
-                "ahead. Lower it, or take more gradient_steps.",
-                stacklevel=3,
-            )
+        # Each move of the target carries values one step further, so a short run needs frequent ones.
+        longest = max(gradient_steps // _OFFLINE_TARGET_MOVES, _SHORTEST_OFFLINE_INTERVAL)
+        self._offline_target_interval = min(self._updates_per_target, longest)
 
     def _after_offline_update(self) -> None:
-        if self._n_updates % self._updates_per_target == 0:
+        if self._n_updates % self._offline_target_interval == 0:
             self.learner.update_targets(self.tau)
 
     def _agent(self) -> Agent:

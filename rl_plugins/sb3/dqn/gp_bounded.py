@@ -18,8 +18,8 @@ from rl_plugins.functional.bounds import BOUNDS, head_rewards, require_beta
 from rl_plugins.modules import Agent, CostModel, RewardModel, SafetyCritic
 from rl_plugins.sb3.common.arguments import pass_on
 from rl_plugins.sb3.common.columns import Column
+from rl_plugins.sb3.common.datasets import from_arrays
 from rl_plugins.sb3.common.export import ExportedPolicy
-from rl_plugins.sb3.common.logs import from_arrays
 from rl_plugins.sb3.common.offline import store_log
 from rl_plugins.sb3.common.policy import Observation
 from rl_plugins.sb3.common.replay_buffers import Draw, IndexedReplayBuffer

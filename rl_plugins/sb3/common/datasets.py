@@ -67,6 +67,7 @@ def _from_minari(model: Any, dataset: Any, extras: Mapping[str, str]) -> Log:
     episodes = []
     for episode in dataset.iterate_episodes():
         n, infos = len(episode.rewards), episode.infos or {}
+        _require_same_kind(model, episode.observations, episode.actions)
         arrays = {
             "observations": _slice(episode.observations, 0, n),
             "next_observations": _slice(episode.observations, 1, n + 1),
@@ -74,17 +75,38 @@ def _from_minari(model: Any, dataset: Any, extras: Mapping[str, str]) -> Log:
             "rewards": episode.rewards,
             "terminated": episode.terminations,
             "done": np.arange(n) == n - 1,
+            "reward_observed": np.ones(n, bool),  # as online, unless the infos say otherwise
         }
-        episodes.append(arrays | {name: infos[key][-n:] for name, key in extras.items() if key in infos})
+        arrays |= {name: infos[key][-n:] for name, key in extras.items() if key in infos}
+        if "next_action_masks" in arrays and len(masks := infos[extras["next_action_masks"]]) > n:
+            arrays["action_masks"] = masks[:n]  # the first info is that of the reset
+        arrays["reward_observed"] = np.ravel(arrays["reward_observed"])
+        episodes.append(arrays)
     if not episodes:
         raise ValueError("The log has no steps.")
+    for name in {name for arrays in episodes for name in arrays}:
+        if lacking := [index for index, arrays in enumerate(episodes) if name not in arrays]:
+            raise ValueError(
+                f"The infos of episode {lacking[0]} lack {extras.get(name, 'action_mask')!r} at some steps, "
+                "though those of other episodes have it."
+            )
     return from_arrays(model, _joined(episodes))
+
+
+def _require_same_kind(model: Any, observations: Any, actions: Any) -> None:
+    """Raise if the log's values have parts where the model's have none, or the other way round."""
+    own = model._original_spaces or (model.observation_space, model.action_space)
+    for name, value, space in zip(("observations", "actions"), (observations, actions), own, strict=True):
+        has_parts = isinstance(value, dict | tuple)
+        if has_parts != isinstance(space, spaces.Dict | spaces.Tuple):
+            found = f"the parts {list(_slice(value, 0, 0))}" if has_parts else "no parts"
+            raise ValueError(f"The log's {name} have {found}, but the model's are in {space}.")
 
 
 def _slice(value: Any, start: int, stop: int) -> Any:
     if isinstance(value, dict | tuple):
         parts = value.items() if isinstance(value, dict) else enumerate(value)
-        return {key: part[start:stop] for key, part in parts}
+        return {key: _slice(part, start, stop) for key, part in parts}
     return value[start:stop]
 
 
@@ -149,9 +171,9 @@ def _as_indices(field: Field, space: spaces.Space | None) -> Field:
     return field._replace(rows=np.stack([part.argmax(-1) for part in parts], -1))
 
 
-def refuse_rows(field: Field, is_bad: np.ndarray, problem: str) -> None:
+def refuse_rows(field: Field, is_bad: np.ndarray, problem: str, advice: str = "") -> None:
     if len(bad := np.argwhere(is_bad)):
-        raise ValueError(f"The log's {field.name} {problem} in row {bad[0, 0]}.")
+        raise ValueError(f"The log's {field.name} {problem} in row {bad[0, 0]}. {advice}".rstrip())
 
 
 def shaped(field: Field, n: int, space: spaces.Space | tuple[int, ...] = ()) -> Field:
