@@ -3,9 +3,11 @@
 import ast
 import importlib
 import inspect
+from argparse import Namespace
 from pathlib import Path
 
 import stable_baselines3
+from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.callbacks import EventCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
@@ -28,7 +30,8 @@ SUBCLASS_NAMES = {
     "_total_timesteps _update_info_buffer _update_learning_rate _vec_normalize_env "
     "_update_current_progress_remaining _wrap_env _last_original_obs _stats_window_size _custom_logger",
     "on_policy": "_maybe_recommend_cpu",
-    "callback": "_init_callback _on_event _on_step _on_training_start",
+    "callback": "_init_callback _on_event _on_step _on_training_start _on_rollout_start",
+    "zoo_manager": "_hyperparams _maybe_normalize _preprocess_action_noise _preprocess_hyperparams",
     "policy": "_build _dummy_schedule _get_constructor_parameters _predict",
     "actor_critic_policy": "_build_mlp_extractor _get_action_dist_from_latent",
     "buffer": "_normalize_obs _normalize_reward",
@@ -62,6 +65,7 @@ def test_the_subclass_names_exist():
         "loss": DQNLoss,
         "sac_loss": SACLoss(*sac_networks(stacked=False)),
         "callback": EventCallback,
+        "zoo_manager": ExperimentManager(Namespace(), "a2c", "CartPole-v1", "logs"),
         "sampler": PrioritizedSampler,
         "transform": Transform,
     }

@@ -1,4 +1,4 @@
-"""The ``rl-plugins`` command: RL Zoo's scripts with this package's algorithms. Needs the ``zoo`` extra."""
+"""The ``rl-plugins`` command: RL Zoo with this package's algorithms. It needs the ``zoo`` extra."""
 
 from rl_plugins.zoo.cli import main
 

@@ -4,6 +4,8 @@ from functools import partial
 from typing import Any
 
 import optuna
+import rl_zoo3
+from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from rl_plugins import sb3
@@ -21,6 +23,7 @@ ALGORITHMS: dict[str, type[BaseAlgorithm]] = {
     "ppo": sb3.PPO,
     "a2c": sb3.A2C,
 }
+ALL_ALGORITHMS = rl_zoo3.ALGOS | ALGORITHMS
 
 # A list holds choices, and a pair is a range on a log scale. The other four algorithms use RL Zoo's spaces.
 _COMMON: dict[str, Any] = {"learning_rate": (1e-4, 5e-3), "gamma": [0.8, 0.9, 0.95, 0.98, 0.99, 0.995]}
@@ -70,6 +73,8 @@ def _sample(space: dict[str, Any], trial: optuna.Trial, *_: Any) -> dict[str, An
     }
 
 
-SAMPLERS = {name: partial(_sample, space) for name, space in SEARCH_SPACES.items()}
+SAMPLERS: dict[str, Any] = HYPERPARAMS_SAMPLER | {
+    name: partial(_sample, space) for name, space in SEARCH_SPACES.items()
+}
 # A trial's parameters are the algorithm's arguments as they stand.
-CONVERTERS = dict.fromkeys(SEARCH_SPACES, dict)
+CONVERTERS: dict[str, Any] = HYPERPARAMS_CONVERTER | dict.fromkeys(SEARCH_SPACES, dict)

@@ -3,7 +3,9 @@
 import argparse
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 
 from rl_plugins import __version__
 from rl_plugins.zoo.errors import UsageError
@@ -12,7 +14,7 @@ COMMANDS = ("train", "report", "enjoy", "video", "export", "plot_train", "all_pl
 HELP = """\
 usage: rl-plugins COMMAND [flags]
 
-Runs RL Zoo's scripts with the algorithms of rl_plugins.
+Trains and runs the algorithms of rl_plugins, with RL Zoo's flags and settings files.
 
 algorithms:
   option_critic  proximal_option_critic  option_dqn  pearl  varibad  bootstrapped_dqn  gp_bounded_dqn
@@ -21,14 +23,14 @@ algorithms:
 train: train, resume or tune
   --algo NAME --env ID         such as: --algo option_critic --env CartPole-v1
   --n-timesteps N --seed N
-  --seeds N ... --jobs N       several runs side by side; run it again to finish what is missing
+  --seeds N ... --jobs N       several runs side by side; run it again to go on where they stopped
   --ray [ADDRESS]              the same, on a Ray cluster
   --log-folder FOLDER          where runs go (logs)
   --hyperparams KEY:VALUE ...  change settings, such as: n_options:8 compile:True
   --conf-file FILE             a settings file in place of the packaged one
   --gym-packages MODULE ...    modules that register your environments
   --tensorboard-log FOLDER
-  --trained-agent FILE.zip     resume; see also --save-replay-buffer
+  --trained-agent FILE.zip     a new run from this model; see also --save-replay-buffer
   --optimize-hyperparameters   search with Optuna; see also --n-trials and --storage
 
 report: a table, curves and pictures of all runs in a folder
@@ -70,24 +72,36 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit("rl-plugins: RL Zoo is missing. In a clone of this project, run: pip install '.[zoo]'")
 
     try:
-        _run(command, ["--help" if flag == "--help-all" else flag for flag in arguments[1:]])
+        with _importing_from_here():
+            _run(command, ["--help" if flag == "--help-all" else flag for flag in arguments[1:]])
     except UsageError as error:
         sys.exit(f"rl-plugins: {error}")
 
 
+@contextmanager
+def _importing_from_here() -> Iterator[None]:
+    """As with ``python -m``, modules in the working directory can be imported."""
+    sys.path.append(directory := str(Path.cwd()))
+    try:
+        yield
+    finally:
+        del sys.path[-1 - sys.path[::-1].index(directory)]
+
+
 def _run(command: str, flags: list[str]) -> None:
-    if command == "report":
+    if command == "train":
+        from rl_plugins.zoo import experiment
+
+        experiment.run(flags)
+    elif command == "report":
         from rl_plugins.zoo import report
 
-        return report.run(flags)
-    if command in ("video", "export"):
+        report.run(flags)
+    elif command in ("enjoy", "video", "export"):
         from rl_plugins.zoo import trained
 
-        return getattr(trained, command)(flags)
-    from rl_plugins.zoo import experiment, scripts
+        getattr(trained, command)(flags)
+    else:
+        from rl_plugins.zoo import zoo_plots
 
-    if command == "train" and "--help" in flags:
-        print(experiment.parser().format_help())
-    elif command == "train" and {"--seeds", "--jobs", "--ray"} & {flag.partition("=")[0] for flag in flags}:
-        return experiment.run(flags)
-    scripts.run(command, flags)
+        zoo_plots.run(command, flags)

@@ -2,9 +2,11 @@
 
 import argparse
 import csv
+import html
+import io
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,11 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from rl_plugins import plot
+from rl_plugins._util.files import atomic_write, write_text
 from rl_plugins.scores import interquartile_mean
-from rl_plugins.zoo.results import Run, find_runs
+from rl_plugins.zoo.results import Run, find_runs, unused_name
 
+Found = dict[str, dict[str, list[Run]]]
 _ENOUGH_SEEDS, _MOST_PANELS = 5, 6
 _METHOD = (
     "A seed's score is the mean return of its last evaluation. IQM is the mean of the middle half of the "
@@ -33,32 +37,54 @@ def run(flags: list[str]) -> None:
         parser.error(f"--confidence must be between 0 and 1, got {given.confidence}")
     found, notes = find_runs(given.folder)
     output = given.output or given.folder / "report"
-    output.mkdir(parents=True, exist_ok=True)
 
-    lines = [*_table(found, given.confidence), "", _METHOD.format(given.confidence)]
-    if any(len(runs) < _ENOUGH_SEEDS for groups in found.values() for runs in groups.values()):
-        lines.append(f"With fewer than {_ENOUGH_SEEDS} seeds, such an interval is much too narrow.")
-    lines += ["", "Left out:", "", *(f"- {note}" for note in notes)] if notes else []
-    print("\n".join(lines))
-    with (output / "scores.csv").open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows(_rows(found))
+    print("\n".join(_summary(found, notes, given.confidence, str)))
+    lines = _summary(found, notes, given.confidence, _markdown)
+    csv.writer(table := io.StringIO()).writerows(map(_as_cell, row) for row in _rows(found))
+    write_text(output / "scores.csv", table.getvalue())
+    stems: set[str] = set()
     for env, groups in found.items():
         try:
             for name, figure in _pictures(groups, given.confidence):
-                figure.suptitle(env)
-                stem = re.sub(r"[^\w.=-]+", "-", f"{env}-{name}")[:200]
+                figure.suptitle(_without_math(env))
+                stems.add(
+                    stem := unused_name(re.sub(r"[^\w.=-]+", "-", f"{env}-{name}", flags=re.A)[:200], stems)
+                )
                 for suffix in given.formats:
-                    figure.savefig(output / f"{stem}.{suffix}", dpi=150)
+                    with atomic_write(output / f"{stem}.{suffix}") as file:
+                        figure.savefig(file, format=suffix, dpi=150)
                 plt.close(figure)
-                lines += ["", f"![{env}: {name}]({stem}.{given.formats[0]})"]
+                lines += ["", f"![{_markdown(f'{env}: {name}')}]({stem}.{given.formats[0]})"]
         except ValueError as error:  # as when seeds were evaluated at different steps
-            lines += ["", f"Pictures of {env} are missing: {error}"]
-            print(lines[-1])
-    (output / "report.md").write_text("\n".join(lines) + "\n", "utf-8")
+            print(note := f"Pictures of {env} are missing: {error}")
+            lines += ["", _markdown(note)]
+    write_text(output / "report.md", "\n".join(lines) + "\n")
     print(f"\nWrote report.md, scores.csv and the pictures to {output}.")
 
 
-def _table(found: dict[str, dict[str, list[Run]]], confidence: float) -> Iterator[str]:
+def _markdown(text: str) -> str:
+    """An underscore within a word marks nothing, and stays as it is."""
+    marks = r"[\\`*\[\]|$~]|(?<![^\W_])_|_(?![^\W_])"
+    return html.escape(re.sub(marks, r"\\\g<0>", " ".join(text.splitlines())), quote=False)
+
+
+def _as_cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{value}" if isinstance(value, str) and re.match(r"\s*[-+=@]", value) else value
+
+
+def _without_math(text: str) -> str:
+    return text.replace("$", r"\$")
+
+
+def _summary(found: Found, notes: list[str], confidence: float, escape: Callable[[str], str]) -> list[str]:
+    lines = [*_table(found, confidence, escape), "", _METHOD.format(confidence)]
+    if any(len(runs) < _ENOUGH_SEEDS for groups in found.values() for runs in groups.values()):
+        lines.append(f"With fewer than {_ENOUGH_SEEDS} seeds, such an interval is much too narrow.")
+    return lines + (["", "Left out:", "", *(f"- {escape(note)}" for note in notes)] if notes else [])
+
+
+def _table(found: Found, confidence: float, escape: Callable[[str], str]) -> Iterator[str]:
     yield "| Environment | Algorithm | Steps | Seeds | IQM | Interval | Each seed |"
     yield "|---|---|---|---|---|---|---|"
     for env, groups in found.items():
@@ -68,8 +94,8 @@ def _table(found: dict[str, dict[str, list[Run]]], confidence: float) -> Iterato
             interval = f"{low:.4g} to {high:.4g}" if len(runs) > 1 else "none"
             each, reached = ", ".join(f"{x:.4g}" for x in scores), dict.fromkeys([min(steps), max(steps)])
             cells = [
-                env,
-                label,
+                escape(env),
+                escape(label),
                 " to ".join(f"{x:,}" for x in reached),
                 len(runs),
                 f"{value:.4g}",
@@ -79,17 +105,18 @@ def _table(found: dict[str, dict[str, list[Run]]], confidence: float) -> Iterato
             yield f"| {' | '.join(map(str, cells))} |"
 
 
-def _rows(found: dict[str, dict[str, list[Run]]]) -> Iterator[list[Any]]:
+def _rows(found: Found) -> Iterator[list[Any]]:
     yield ["environment", "algorithm", "seed", "steps", "score", "folder"]
     for env, groups in found.items():
         for label, runs in groups.items():
             yield from (
-                [env, label, x.arguments["seed"], *(part[-1] for part in x.curve), x.folder] for x in runs
+                [env, label, x.record.seed, *(part[-1] for part in x.curve), str(x.folder)] for x in runs
             )
 
 
 def _pictures(groups: dict[str, list[Run]], confidence: float) -> Iterator[tuple[str, Any]]:
     """Each kind is drawn for the runs that have recorded what it needs."""
+    groups = {_without_math(label): runs for label, runs in groups.items()}
     style: dict[str, Any] = {"statistic": "iqm", "confidence": confidence}
     yield (
         "returns",
@@ -98,13 +125,13 @@ def _pictures(groups: dict[str, list[Run]], confidence: float) -> Iterator[tuple
     if adapting := _having(groups, lambda run: run.evaluations.get("by_episode")):
         returns = {label: [episodes[-1].mean(0) for episodes in seeds] for label, seeds in adapting.items()}
         yield "adaptation", plot.adaptation_curve(returns, **style)
-    if counts := _having(groups, lambda run: run.logged("safety/violations")):
+    if counts := _having(groups, lambda run: run.logs.get("safety/violations")):
         pairs = {
             x: [(n[-1], run.curve[1][-1]) for (_, n), run in zip(counts[x], groups[x], strict=True)]
             for x in counts
         }
         yield "violations", plot.violations_against_return(pairs)
-    for label in _having(groups, lambda run: run.logged("options/mean_duration")):
+    for label in _having(groups, lambda run: run.logs.get("options/mean_duration")):
         yield f"options-{label}", _option_use(label, groups[label][:_MOST_PANELS])
 
 
@@ -119,10 +146,9 @@ def _option_use(label: str, runs: list[Run]) -> Any:
         1, len(runs), figsize=(1 + 3.5 * len(runs), 3.5), layout="constrained", squeeze=False
     )
     for run, ax in zip(runs, axes[0], strict=True):
-        steps, durations = run.logged("options/mean_duration")  # type: ignore[misc]
-        shares: Any = itertools.takewhile(bool, (run.logged(f"options/use_{i}") for i in itertools.count()))
-        plot.option_use(
-            steps, np.reshape([values for _, values in shares], (-1, len(steps))).T, durations, ax=ax
-        )
-        ax.set_title(f"{label}, seed {run.arguments['seed']}", size=10)
+        steps, durations = run.logs["options/mean_duration"]
+        names = itertools.takewhile(run.logs.__contains__, (f"options/use_{i}" for i in itertools.count()))
+        shares = [run.logs[name][1] for name in names]
+        plot.option_use(steps, np.reshape(shares, (-1, len(steps))).T, durations, ax=ax)
+        ax.set_title(f"{label}, seed {run.record.seed}", size=10)
     return figure

@@ -1,113 +1,123 @@
 """Finding finished runs, and grouping the seeds of each setting."""
 
 import csv
-import zlib
+import zipfile
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import yaml
+from rl_zoo3.utils import EnvironmentName
 
 from rl_plugins.zoo.errors import UsageError
-from rl_plugins.zoo.runs import LOGS, PLAN, is_finished
+from rl_plugins.zoo.identity import as_text, short_digest
+from rl_plugins.zoo.runs import DAMAGE, LOGS, RECORD, Record, final_model, is_finished
+
+_LONGEST_VALUE = 80
+_DRAWN_LOGS = ("safety/violations", "options/")
 
 
 @dataclass
 class Run:
-    """What ``rl-plugins train`` or RL Zoo wrote to ``folder``. Settings are kept as text."""
+    """What ``rl-plugins train`` or RL Zoo wrote to ``folder``.
+
+    Attributes:
+        logs: the steps and values of each figure that the report draws from the training logs.
+    """
 
     folder: Path
-    arguments: dict[str, Any]
-    settings: dict[str, Any]
+    record: Record
+    evaluations: dict[str, np.ndarray]
+    logs: dict[str, np.ndarray]
 
-    @cached_property
-    def evaluations(self) -> dict[str, np.ndarray]:
-        with np.load(self.folder / "evaluations.npz") as arrays:
-            return dict(arrays)
+    @staticmethod
+    def read(folder: Path) -> "Run":
+        """Reads all that the report needs, and raises one of ``DAMAGE`` if any of it is unusable."""
+        record = Record.read(folder)
+        if not zipfile.is_zipfile(final_model(folder, EnvironmentName(record.env))):
+            raise ValueError("its final model is not whole")
+        with (folder / "evaluations.npz").open("rb") as file, np.load(file) as arrays:
+            evaluations = dict(arrays)
+        steps, results = evaluations["timesteps"], evaluations["results"]
+        if results.ndim != 2 or not results.size or steps.shape != results.shape[:1]:
+            raise ValueError(
+                f"evaluations.npz has steps of shape {steps.shape} and results of {results.shape}"
+            )
+        if not all(
+            np.isfinite(evaluations.get(name, 0)).all() for name in ("timesteps", "results", "by_episode")
+        ):
+            raise ValueError("an evaluation's return is not finite")
+        return Run(folder, record, evaluations, _read_logs(folder / LOGS))
 
     @property
     def curve(self) -> tuple[np.ndarray, np.ndarray]:
         return self.evaluations["timesteps"], self.evaluations["results"].mean(1)
 
-    @cached_property
-    def _rows(self) -> list[dict[str, str]]:
-        if not (self.folder / LOGS).exists():
-            return []
-        with (self.folder / LOGS).open(newline="") as file:
-            return list(csv.DictReader(file))
 
-    def logged(self, name: str) -> tuple[np.ndarray, np.ndarray] | None:
-        """The steps and values of a figure in the training logs."""
-        rows = [(row["time/total_timesteps"], row[name]) for row in self._rows if row.get(name)]
-        return tuple(np.array(rows, float).T) if rows else None  # type: ignore[return-value]
+def _read_logs(path: Path) -> dict[str, np.ndarray]:
+    found = defaultdict(list)
+    for row in csv.DictReader(path.read_text(errors="replace").splitlines() if path.exists() else []):
+        for name, value in row.items():
+            if value and str(name).startswith(_DRAWN_LOGS):
+                found[name].append((float(row["time/total_timesteps"]), float(value)))
+    return {name: np.array(rows).T for name, rows in found.items()}
 
 
 def find_runs(folder: Path) -> tuple[dict[str, dict[str, list[Run]]], list[str]]:
     """The runs under ``folder`` by environment and label, and a note on each that is left out."""
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder. Name the one that `train` wrote to, by default logs.")
-    groups: dict[tuple[str, str, str], dict[str, Run]] = defaultdict(dict)
+    groups: dict[tuple[str, str, str], dict[int, Run]] = defaultdict(dict)
     notes = []
-    started = {x.parents[1] for x in folder.rglob("args.yml")} | {x.parent for x in folder.rglob(PLAN)}
+    started = {x.parents[1] for x in folder.rglob("args.yml")} | {x.parent for x in folder.rglob(RECORD)}
     for path in sorted(started, key=lambda x: (len(x.name), x)):
-        if not is_finished(path):
-            notes.append(f"{path} is unfinished.")
+        if isinstance(run := _run_or_reason(path), str):
+            notes.append(f"{path} {run}.")
             continue
-        arguments, settings = _arguments_and_settings(path)
-        if not (path / "evaluations.npz").exists():
-            notes.append(f"{path} was never evaluated: see --eval-freq.")
-            continue
-        seeds = groups[arguments["env"], arguments["algo"], repr(sorted(settings.items()))]
-        if (earlier := seeds.get(arguments["seed"])) is not None:
+        seeds = groups[run.record.env, run.record.algo, as_text(run.record.settings)]
+        if (earlier := seeds.get(run.record.seed)) is not None:
             notes.append(f"{earlier.folder} has the settings and the seed of {path}, which is used.")
-        seeds[arguments["seed"]] = Run(path, arguments, settings)
+        seeds[run.record.seed] = run
     if not groups:
         raise UsageError("\n".join([f"There is no finished, evaluated run under {folder}.", *notes]))
     found: dict[str, dict[str, list[Run]]] = defaultdict(dict)
     for (env, algo, _), seeds in sorted(groups.items()):
-        runs = [seeds[seed] for seed in sorted(seeds, key=int)]
-        peers = [next(iter(x.values())).settings for key, x in groups.items() if key[:2] == (env, algo)]
-        found[env][_label(algo, runs[0].settings, peers)] = runs
+        runs = [seeds[seed] for seed in sorted(seeds)]
+        peers = [
+            next(iter(x.values())).record.settings for key, x in groups.items() if key[:2] == (env, algo)
+        ]
+        found[env][unused_name(_label(algo, runs[0].record.settings, peers), found[env])] = runs
     return found, notes
 
 
-def _arguments_and_settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The settings gain whatever flags change what a score means."""
-    arguments, settings = (_read(next(folder.glob(f"*/{name}.yml"))) for name in ("args", "config"))
-    if arguments["n_timesteps"].isdecimal():
-        settings["n_timesteps"] = arguments["n_timesteps"]
-    names = [
-        "env_kwargs",
-        "eval_env_kwargs",
-        "trained_agent",
-        *["eval_episodes"] * ("test_tasks" in settings),
-    ]
-    flags = {name: arguments[name] for name in names if arguments.get(name) not in (None, "", "null")}
-    if (agent := flags.get("trained_agent")) and (
-        earlier := next(Path(agent).parent.glob("*/config.yml"), None)
-    ):
-        # Seeds that went on from runs of one setting belong together.
-        flags["trained_agent"] = f"{Path(agent).stem} of {zlib.crc32(earlier.read_bytes()):08x}"
-    return arguments, flags | settings
+def _run_or_reason(folder: Path) -> Run | str:
+    try:
+        if not is_finished(folder):
+            return "is unfinished"
+        if not (folder / "evaluations.npz").exists():
+            return "was never evaluated: see --eval-freq"
+        return Run.read(folder)
+    except DAMAGE as error:
+        return f"is damaged: {str(error).rstrip('.')}"
 
 
-class _TextLoader(yaml.BaseLoader):
-    """Builds no Python objects. A class or a function is read as its name."""
+def unused_name(name: str, taken: Container[str]) -> str:
+    """``name``, with a number after it if it is ``taken``."""
+    result, number = name, 1
+    while result in taken:
+        result = f"{name}-{(number := number + 1)}"
+    return result
 
 
-_TextLoader.add_multi_constructor("tag:yaml.org,2002:python/name:", lambda _loader, name, _node: name)
-
-
-def _read(path: Path) -> dict[str, Any]:
-    """RL Zoo dumps an OrderedDict, which is a list of pairs."""
-    (pairs,) = yaml.load(path.read_bytes(), _TextLoader)
-    return dict(pairs)
-
-
-def _label(algo: str, settings: dict[str, Any], peers: list[dict[str, Any]]) -> str:
+def _label(algo: str, settings: dict[str, str], peers: list[dict[str, str]]) -> str:
     """The algorithm, and the settings in which its runs differ."""
     differing = [name for name in settings if any(peer.get(name) != settings[name] for peer in peers)]
-    return " ".join([algo, *(f"{name}={settings[name]}".replace("'", "") for name in differing)])
+    return " ".join([algo, *(f"{name}={_shortened(settings[name])}" for name in differing)])
+
+
+def _shortened(text: str) -> str:
+    plain = text.replace("'", "")
+    return (
+        plain if len(plain) <= _LONGEST_VALUE else f"{plain[: _LONGEST_VALUE // 2]}...#{short_digest(text)}"
+    )

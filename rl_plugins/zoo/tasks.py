@@ -72,17 +72,11 @@ class TaskEvaluation(AdaptationCallback):
         return proceed and not self.is_pruned
 
 
-class AdaptedAgent:
-    """A saved model that has adapted to one test task, chosen by ``seed``, for RL Zoo's ``enjoy``."""
-
-    def __init__(self, model: MetaAlgorithm, env: VecEnv, settings: dict[str, Any], seed: int) -> None:
-        _, tasks = split_tasks(settings, lambda *given: env.env_method("sample_tasks", *given, indices=0)[0])
-        task = tasks[seed % len(tasks)]
-        print(f"Adapting to the test task {task} for {_CONTEXT_EPISODES} episodes")
-        self.model = model
-        adapted = model.adapt(env, task, _CONTEXT_EPISODES, seed=seed)
-        self.state = tuple(part.repeat(env.num_envs, 0) for part in adapted)
-
-    def predict(self, observation: Any, state: Any, **kwargs: Any) -> Any:
-        """As the model's ``predict``, starting from the adapted state."""
-        return self.model.predict(observation, self.state if state is None else state, **kwargs)
+def adapted_state(model: MetaAlgorithm, env: VecEnv, settings: dict[str, Any], seed: int) -> Any:
+    """The ``state`` for ``predict``, after adapting to one test task, which ``seed`` picks."""
+    _, tasks = split_tasks(settings, lambda *given: env.env_method("sample_tasks", *given, indices=0)[0])
+    task = tasks[seed % len(tasks)]
+    print(f"Adapting to the test task {task} for {_CONTEXT_EPISODES} episodes")
+    return tuple(
+        part.repeat(env.num_envs, 0) for part in model.adapt(env, task, _CONTEXT_EPISODES, seed=seed)
+    )

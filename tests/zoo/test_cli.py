@@ -1,5 +1,6 @@
 """The command, run in this process."""
 
+import argparse
 import re
 import subprocess
 import sys
@@ -11,12 +12,14 @@ import numpy as np
 import optuna
 import pytest
 import rl_zoo3
+import rl_zoo3.enjoy
+import rl_zoo3.train
 import stable_baselines3
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from rl_plugins import sb3
 from rl_plugins.learner import NonFiniteError
-from rl_plugins.zoo import cli, main
+from rl_plugins.zoo import cli, flags, main
 from rl_plugins.zoo.algorithms import ALGORITHMS, SAMPLERS, SEARCH_SPACES
 from tests.sb3.test_masks import Strict
 from tests.support import Toy
@@ -41,17 +44,9 @@ SMALL = {
 }
 
 
-@pytest.fixture(autouse=True)
-def scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with plt.rc_context():
-        yield
-    plt.close("all")
-
-
-def train(algo, flags="", settings="", env=None):
+def train(algo, more="", settings="", env=None):
     default_env, small = SMALL[algo]
-    line = f"train --algo {algo} --env {env or default_env} -n 40 --seed 1 --eval-episodes 1 {flags}"
+    line = f"train --algo {algo} --env {env or default_env} -n 40 --seed 1 --eval-episodes 1 {more}"
     main(f"{line} --hyperparams {small} {settings}".split())
 
 
@@ -124,7 +119,7 @@ def test_search_then_train_with_a_trial(algo, monkeypatch):
     assert np.isfinite(trial.value) and trial.intermediate_values
 
     train(algo, f"{study} --trial-id 0 --eval-freq -1")
-    assert ALGORITHMS[algo].load(model_file(algo, 2)).lr_schedule(1) == trial.params["learning_rate"]
+    assert ALGORITHMS[algo].load(model_file(algo)).lr_schedule(1) == trial.params["learning_rate"]
 
 
 def test_traced_trials_in_threads_all_complete(monkeypatch):
@@ -138,15 +133,6 @@ def test_traced_trials_in_threads_all_complete(monkeypatch):
     assert (
         re.findall("PRUNED|COMPLETE|FAIL", next(Path().rglob("report*.csv")).read_text()) == ["COMPLETE"] * 4
     )
-
-
-@pytest.fixture
-def registered(monkeypatch):
-    def register(make):
-        monkeypatch.setitem(gym.registry, "Own-v0", gym.envs.registration.EnvSpec("Own-v0", make))
-        return "Own-v0"
-
-    return register
 
 
 def test_a_small_grid_gets_a_cnn(registered):
@@ -164,6 +150,17 @@ def test_training_searching_and_enjoying_obey_masks(registered, monkeypatch, cap
     assert "Mean episode length: 3.00" in capsys.readouterr().out
     train("option_critic", "-optimize --n-trials 1 --no-optim-plots", env="Own-v0")
     assert "COMPLETE" in next(Path().rglob("report*.csv")).read_text()
+
+
+def test_masks_in_info_hold_in_evaluating_and_enjoying(registered, capsys):
+    class Legal(gym.Wrapper):
+        def step(self, action):
+            assert self.unwrapped.action_mask(self.unwrapped.s)[action]
+            return super().step(action)
+
+    train("a2c", env=registered(lambda: Legal(gym.make("Taxi-v4", max_episode_steps=10))))
+    main(["enjoy", "--algo", "a2c", "--env", "Own-v0", "--no-render", "-n", "30", "--stochastic"])
+    assert "3 Episodes" in capsys.readouterr().out
 
 
 def test_a_diverging_trial_is_pruned(monkeypatch):
@@ -212,7 +209,9 @@ def test_an_environment_without_settings_gets_the_fallback_and_a_policy_that_fit
         ("train --algo dqn --hyperparams policy_kwargs:dict(", "is not Python"),
         ("train --gym-packages my_env.py", "cannot import 'my_env.py'"),
         ("train --algo dqn --trial-id 0", "needs --storage"),
-        ("enjoy --algo option_critic", "logs/option_critic folder was not found"),
+        ("enjoy --algo option_critic", "no such run in logs/option_critic"),
+        ("train --algo dqn a2c", "need --seeds"),
+        ("train --trained-agent missing.zip", "must be a model's .zip"),
     ],
 )
 def test_mistakes_are_named(line, message):
@@ -236,6 +235,26 @@ def test_the_short_help_lists_real_flags(command, capsys):
     (section,) = [part for part in cli.HELP.split("\n\n") if part.startswith(f"{command}:")]
     short, full = (set(re.findall(r"--[\w-]+", text)) for text in (section, capsys.readouterr().out))
     assert short and short <= full
+
+
+@pytest.mark.parametrize(
+    ("script", "parser", "differing"),
+    [
+        (rl_zoo3.train.train, flags.train_parser, {"algo", "env", "eval_freq"}),
+        (rl_zoo3.enjoy.enjoy, flags.enjoy_parser, {"folder"}),
+    ],
+)
+def test_every_flag_of_the_zoo_is_taken_with_its_default(script, parser, differing, monkeypatch):
+    def stop(theirs):
+        raise LookupError(theirs)
+
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", stop)
+    with pytest.raises(LookupError) as caught:
+        script()
+    ours = {flag: action for action in parser()._actions for flag in action.option_strings}
+    pairs = [(x, ours[flag]) for x in caught.value.args[0]._actions for flag in x.option_strings]
+    assert all(theirs.dest == own.dest for theirs, own in pairs)
+    assert {own.dest for theirs, own in pairs if theirs.default != own.default} == differing
 
 
 def test_plots_of_too_few_runs_say_so():

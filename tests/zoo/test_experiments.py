@@ -7,7 +7,8 @@ import shutil
 import subprocess
 import sys
 import time
-from collections import OrderedDict
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -16,17 +17,17 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-import yaml
 from filelock import FileLock
 
 from rl_plugins import sb3
-from rl_plugins.zoo import experiment, main, worker
-from rl_plugins.zoo.runs import Plan, is_finished, steps_done
-from tests.zoo.test_cli import SMALL, model_file, scratch, train  # noqa: F401
+from rl_plugins.zoo import checkpoints, experiment, main, worker
+from rl_plugins.zoo.runs import Record, is_finished, steps_done
+from tests.zoo.test_cli import SMALL, model_file, train
 
 LINE = "train --algo a2c --env CartPole-v1 -n 40 --eval-episodes 1 --hyperparams n_envs:2"
 RUNS = Path("logs/a2c")
 OWN_ENV = """
+import os
 import gymnasium
 from gymnasium.envs.classic_control import CartPoleEnv
 
@@ -36,6 +37,7 @@ class Fragile(CartPoleEnv):
             raise RuntimeError("the simulator is down")
         return super().reset(seed=seed)
 
+print("GPUs:", os.environ.get("CUDA_VISIBLE_DEVICES"))
 gymnasium.register("Fragile-v0", Fragile, max_episode_steps=20)
 """
 COSTLY = """
@@ -78,11 +80,32 @@ class InProcess:
         return ""
 
 
-@pytest.fixture
-def quick(monkeypatch):
-    monkeypatch.setattr(experiment, "LocalRun", InProcess)
-    monkeypatch.setattr(experiment, "_POLL_SECONDS", 0)
-    monkeypatch.setattr(experiment, "_EVALUATIONS", 2)
+class Killed(BaseException):
+    pass
+
+
+@contextmanager
+def killed_at(step, monkeypatch):
+    """Training ends at that step, with no chance to save anything."""
+    on_step = checkpoints.Checkpoints._on_step
+
+    def dying(callback):
+        if callback.num_timesteps >= step:
+            raise Killed
+        return on_step(callback)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(checkpoints.Checkpoints, "_on_step", dying)
+        yield
+
+
+def planned(line, monkeypatch):
+    """The folders of an experiment whose runs have yet to start."""
+    folders = []
+    with monkeypatch.context() as patch:
+        patch.setattr(experiment, "_run_all", lambda plans, *_: folders.extend(plans))
+        main(line.split())
+    return folders
 
 
 def test_a_failed_run_is_reported_and_the_others_finish():
@@ -94,10 +117,8 @@ def test_a_failed_run_is_reported_and_the_others_finish():
     assert [is_finished(RUNS / f"Fragile-v0_{i}") for i in (1, 2)] == [False, True]
 
 
-def test_a_worker_ends_when_its_parent_is_killed():
-    folder = Plan("a2c", "CartPole-v1", 0, 10**9, f"{LINE} -n {10**9}".split()[1:], "x").folder_in(
-        Path("logs")
-    )
+def test_a_worker_ends_when_its_parent_is_killed(monkeypatch):
+    (folder,) = planned(f"{LINE} -n {10**9} --seeds 0", monkeypatch)
     reader, writer = os.pipe()  # the worker inherits the writer, which closes when it ends
     with subprocess.Popen(
         [sys.executable, "-c", PARENT, folder], stdin=subprocess.PIPE, pass_fds=[writer]
@@ -118,7 +139,6 @@ def test_running_again_finishes_only_what_is_missing(quick, capsys):
         np.load(second / "evaluations.npz")["results"],
     )
     (second / "unfinished").write_text("7")
-    (second / "best_model.zip").write_text("cut short")
     main(f"{LINE} n_envs:1+1 --verbose 0 --seeds 3 2 1".split())
     assert "1 of 3 runs are finished already" in capsys.readouterr().out
     assert (first / "CartPole-v1.zip").stat().st_mtime_ns == stamp and is_finished(second)
@@ -153,31 +173,41 @@ def test_the_last_evaluation_is_of_the_final_policy(quick, monkeypatch):
         ("--seeds 1 -optimize", "cannot be combined"),
         ("--seeds 1 --algo a2c dqn -params double:True", "A2C has no setting 'double'"),
         ("--seeds 1 --ray local", "joins a cluster"),
+        ("--seeds 1 --ray", "joins a cluster"),
+        ("--seeds 1 --ray 127.0.0.1:1 --device cuda:1", "Ray chooses"),
     ],
 )
-def test_mistakes_are_named_before_anything_starts(flags, message):
+def test_mistakes_are_named_before_anything_starts(flags, message, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    monkeypatch.setattr("ray.init", Mock(side_effect=AssertionError("Ray was started.")))
     with pytest.raises(SystemExit, match=message):
         main(f"{LINE} {flags}".split())
     assert not Path("logs").exists()
 
 
-def test_runs_go_to_a_ray_cluster_with_their_files_and_come_back():
+def test_a_run_goes_on_in_a_ray_cluster_with_no_gpu_and_its_files_come_back(quick, monkeypatch):
     """In a new process, since a second Ray does not always start in one that has had a first."""
     Path("fragile.py").write_text(OWN_ENV)
+    line = f"{FRAGILE} --seeds 1 --eval-freq 5 --save-freq 10"
+    with killed_at(15, monkeypatch):
+        main(line.split())
     variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     subprocess.run(
-        [sys.executable, "-c", ON_RAY, *f"{FRAGILE} --seeds 1 --ray".split()], env=variables, check=True
+        [sys.executable, "-c", ON_RAY, *f"{line} --ray -tb board".split()], env=variables, check=True
     )
-    assert is_finished(folder := RUNS / "Fragile-v0_1") and sb3.A2C.load(folder / "Fragile-v0.zip").seed == 1
+    folder = RUNS / "Fragile-v0_1"
+    assert is_finished(folder) and not (folder / "checkpoint").exists()
+    assert np.load(folder / "evaluations.npz")["timesteps"].tolist() == [5, 10, 15, 20]
+    output = (folder / "output.txt").read_text()
+    assert "Going on from step 10" in output and "GPUs: -1" in output
+    assert list(Path("board/Fragile-v0").glob("a2c_seed1_*/events*"))
 
 
 def test_the_report_groups_seeds_and_says_what_it_leaves_out(quick, capsys):
     main(f"{LINE} --seeds 0".split())
     for number, (seed, score) in enumerate([(1, 4), (2, 5), (3, 6), (4, 100), (0, 0), (5, 9)], 2):
         folder = Path(shutil.copytree(RUNS / "CartPole-v1_1", RUNS / f"CartPole-v1_{number}"))
-        (folder / "run.json").unlink()
-        arguments = folder / "CartPole-v1/args.yml"
-        arguments.write_text(arguments.read_text().replace("- seed\n    - 0", f"- seed\n    - {seed}"))
+        replace(Record.read(folder), seed=seed).write(folder)
         np.savez(folder / "evaluations.npz", timesteps=[20, 40], results=[[0, 0], [score - 1, score + 1]])
     (folder / "unfinished").touch()
     main(f"{LINE} gamma:0.5 --seeds 1".split())
@@ -250,13 +280,8 @@ def test_export_holds_the_normalization_and_a_meta_agents_observer():
 
 
 def test_the_report_tells_classes_apart_and_leaves_out_a_run_that_ctrl_c_stopped(capsys, monkeypatch):
-    for _ in range(2):
-        train("a2c", "--eval-freq 20")
-    for number, activation in enumerate(
-        (torch.nn.ReLU, torch.nn.Tanh), 1
-    ):  # as a .py settings file gives them
-        settings = OrderedDict(policy_kwargs={"activation_fn": activation})
-        (RUNS / f"CartPole-v1_{number}/CartPole-v1/config.yml").write_text(yaml.dump(settings))
+    for activation in ("ReLU", "Tanh"):
+        train("a2c", "--eval-freq 20", f"policy_kwargs:dict(activation_fn=nn.{activation})")
     monkeypatch.setattr(sb3.A2C, "train", Mock(side_effect=KeyboardInterrupt))
     train("a2c", "--eval-freq 2")
     capsys.readouterr()
