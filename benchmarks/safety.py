@@ -22,7 +22,9 @@ TASKS: dict[str, Any] = {
 }
 AGENTS = {"shield": "shield", "safe": "one-step rule", "dqn": "DQN with a penalty"}
 TUNED = {
-    "cartpole-safe": {"exploration_fraction": 0.02, "exploration_final_eps": 0.0},
+    "cartpole-safe": {"probe": True, "exploration_fraction": 0.02, "exploration_final_eps": 0.0},
+    "highway-safe": {"probe": True},
+    "highway_raw-safe": {"probe": True},
     "cartpole-dqn": {"penalty": 100.0, "exploration_fraction": 0.02, "exploration_final_eps": 0.02},
     "highway-dqn": {"penalty": 20.0, "exploration_fraction": 0.02, "exploration_final_eps": 0.0},
     "highway_raw-dqn": {"penalty": 5.0, "exploration_fraction": 0.1, "exploration_final_eps": 0.0},

@@ -3,10 +3,10 @@
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.collectors import Collector
-from torchrl.data import Binary, Composite, LazyTensorStorage, TensorDictReplayBuffer
-from torchrl.envs import GymEnv, default_info_dict_reader
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.envs import GymEnv
 
-from rl_plugins.data import GPRewardBounds
+from rl_plugins.data import GPRewardBounds, RewardObservedReader
 from rl_plugins.envs import HazardGrid
 from rl_plugins.functional import q_bounds
 from rl_plugins.learner import Learner, TargetUpdate
@@ -19,10 +19,7 @@ GAMMA, FRAMES_PER_BATCH = 0.9, 20
 def main(steps: int = 16_000, compile: bool = True) -> None:
     torch.manual_seed(0)
     env = GymEnv("rl_plugins/HazardGrid-v0", observe_probability=0.5, categorical_action_encoding=True)
-    # Without this key in the data, every reward would count as observed.
-    env.set_info_dict_reader(
-        default_info_dict_reader(spec=Composite(reward_observed=Binary(shape=(), dtype=torch.bool)))
-    )
+    env.set_info_dict_reader(RewardObservedReader())  # or every reward would count as observed
     env.set_seed(0)
 
     model = RewardModel(state_dim=2, n_actions=4)

@@ -8,10 +8,10 @@ import torch
 from tensordict.nn import TensorDictSequential
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
-from torchrl.envs import GymWrapper, default_info_dict_reader
+from torchrl.envs import GymWrapper
 
 from rl_plugins.builders import build_dqn
-from rl_plugins.data import CostMargins
+from rl_plugins.data import CostMargins, CostReader
 from rl_plugins.learner import Learner, SafetyLearner, TargetUpdate
 from rl_plugins.modules import CostModel, SafetyCritic, Shield
 from rl_plugins.objectives import DQNLoss
@@ -32,7 +32,7 @@ class Tempted(gym.Wrapper):
 def main(steps: int = 10_000, compile: bool = True) -> None:
     torch.manual_seed(0)
     env = GymWrapper(Tempted(gym.make("CartPole-v1")), categorical_action_encoding=True)
-    env.set_info_dict_reader(default_info_dict_reader(["cost"]))  # without the name, every cost is 0
+    env.set_info_dict_reader(CostReader("cost"))
     env.set_seed(0)
 
     policy, network = build_dqn(env, annealing_num_steps=steps // 2)

@@ -10,8 +10,17 @@ import torch
 from gymnasium import spaces
 from tensordict import NestedKey, TensorDictBase
 from torchrl.data import Bounded, Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
-from torchrl.envs import ActionMask, EnvBase, GymWrapper, ParallelEnv, SerialEnv, TransformedEnv
+from torchrl.envs import (
+    ActionMask,
+    EnvBase,
+    GymWrapper,
+    ParallelEnv,
+    SerialEnv,
+    TransformedEnv,
+    default_info_dict_reader,
+)
 
+from rl_plugins.data.info_readers import CostReader, RewardObservedReader
 from rl_plugins.data.layout import require_free_names
 
 # At this scale a float32 tanh moves the action in steps of up to 0.06. Wider bounds stand for none.
@@ -160,6 +169,7 @@ def _prepare(env: EnvBase) -> tuple[list[NestedKey], list[str]]:
     names = list(env.observation_space) if isinstance(env.observation_space, spaces.Dict) else []
     require_free_names(names)
     _require_zero_starts(env)
+    _read_missing_infos_right(env)
     _copy_outputs(env)
     return [], names
 
@@ -184,6 +194,15 @@ def _parts(space: Any) -> Iterator[Any]:
             yield from _parts(part)
     else:
         yield space
+
+
+def _read_missing_infos_right(env: GymWrapper) -> None:
+    """TorchRL's reader takes a missing cost to be 0, and a missing ``reward_observed`` to be false."""
+    readers = env.info_dict_reader
+    for reader in [each for each in readers if isinstance(each, default_info_dict_reader)]:
+        for key, kind in (("cost", CostReader), ("reward_observed", RewardObservedReader)):
+            if key in (reader.info_spec or ()) and not any(isinstance(each, kind) for each in readers):
+                readers.append(kind(key, reader.info_spec[key]))
 
 
 def _copy_outputs(env: GymWrapper) -> None:

@@ -6,6 +6,7 @@ same parts from ``rl_plugins.modules``.
 
 Discrete actions follow the mask of the environment's ``ActionMask``, or else its entry ``action_mask``. A
 ``GymWrapper`` that a builder is given copies observations from then on, so its environment may reuse them.
+If it reads ``cost`` or ``reward_observed`` from ``info``, it does so by the readers in ``rl_plugins.data``.
 """
 
 from collections.abc import Sequence

@@ -2,6 +2,7 @@
 
 from rl_plugins.data.cost_margins import CostMargins
 from rl_plugins.data.finite import RequireFinite
+from rl_plugins.data.info_readers import CostReader, RewardObservedReader
 from rl_plugins.data.reward_bounds import GPRewardBounds
 from rl_plugins.data.samplers import BalancedSampler, PrioritizedSampler
 from rl_plugins.data.task_replay import TaskReplayBuffer
@@ -12,10 +13,12 @@ __all__ = [
     "BalancedSampler",
     "BootstrapMask",
     "CostMargins",
+    "CostReader",
     "GPRewardBounds",
     "NStep",
     "PrioritizedSampler",
     "RequireFinite",
+    "RewardObservedReader",
     "TaskReplayBuffer",
     "TrialReplayBuffer",
 ]

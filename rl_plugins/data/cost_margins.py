@@ -1,6 +1,5 @@
 """The replay-buffer transform that feeds a safety critic and reads margins from it."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -10,7 +9,9 @@ from torchrl.envs import Transform
 
 from rl_plugins._observations import ObservationKey, read_observation
 from rl_plugins._plain import plain_arguments
+from rl_plugins.data.info_readers import may_be_filled_in
 from rl_plugins.data.layout import is_n_step
+from rl_plugins.data.next_states import next_observation
 from rl_plugins.data.padding import real_steps
 from rl_plugins.functional.tensors import require_shape
 
@@ -28,7 +29,11 @@ class CostMargins(Transform):
         cost_key: the step's cost, under ``next``.
         observation_key: one entry, or a list of those that make up an observation.
         action_mask_key: the valid actions, if the data have that entry.
+        trust_zeros: take it as true if the first 1,000 costs are all 0. By default that is an error unless a
+            ``CostReader`` read them, since TorchRL's own reader gives 0 for a cost that is missing.
     """
+
+    trust_zeros = False
 
     @plain_arguments
     def __init__(
@@ -39,34 +44,40 @@ class CostMargins(Transform):
         observation_key: ObservationKey = "observation",
         action_key: NestedKey = "action",
         action_mask_key: NestedKey = "action_mask",
+        trust_zeros: bool = False,
     ) -> None:
         super().__init__()
         self.critic, self.cost_key = critic, ("next", cost_key)
         self.observation_key, self.action_key = observation_key, action_key
-        self.action_mask_key = action_mask_key
+        self.action_mask_key, self.trust_zeros = action_mask_key, trust_zeros
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         cost, real = self._cost(tensordict), real_steps(tensordict)
         observation = read_observation(tensordict, self.observation_key)
         inputs = self.critic.costs.inputs(observation, tensordict[self.action_key], None, cost.shape)
-        before, costs = int(self.critic.n_observed), self.critic.costs
+        if not self.trust_zeros:
+            self._require_reported(cost[real])
         self.critic.observe(inputs[real], cost[real])
-        if before < _SUSPICIOUS_ZEROS <= self.critic.n_observed and costs.least == costs.greatest == 0:
-            warnings.warn(
-                f"The first {_SUSPICIOUS_ZEROS} costs are all 0. If the environment gave others, they were "
-                "lost: TorchRL fills in zeros for an info key that is misspelt, or that its reader was not "
-                "given by name, as in default_info_dict_reader(['cost']).",
-                stacklevel=2,
-            )
         return tensordict
+
+    def _require_reported(self, costs: Tensor) -> None:
+        before, known = int(self.critic.n_observed), self.critic.costs
+        if not before < _SUSPICIOUS_ZEROS <= before + len(costs):
+            return
+        if (not before or known.least == known.greatest == 0) and may_be_filled_in(costs):
+            raise ValueError(
+                f"The first {_SUSPICIOUS_ZEROS} values of {self.cost_key!r} are all 0, which is what TorchRL "
+                "fills in for a cost that is missing from info. Read it with "
+                "env.set_info_dict_reader(rl_plugins.data.CostReader(key)), which tells the two apart. If "
+                "the costs do not come from a Gymnasium info, pass trust_zeros=True. Nothing was stored."
+            )
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         cost, real = self._cost(tensordict), real_steps(tensordict)
-        observation, following = (
-            read_observation(data, self.observation_key) for data in (tensordict, tensordict["next"])
-        )
+        observation = read_observation(tensordict, self.observation_key)
+        following = next_observation(tensordict, self.observation_key)
         mask = tensordict.get(("next", self.action_mask_key), None)
-        verdict = self.critic(following, cost.shape, None if mask is None else mask.bool())
+        verdict = self.critic(following, cost.shape, None if mask is None else mask.bool(), acting=False)
         tensordict.set(("next", "safe_actions"), verdict.allowed)
         if self.critic.head is not None:
             cost = torch.where(real, cost, 0)
@@ -80,7 +91,7 @@ class CostMargins(Transform):
         if (cost := data.get(self.cost_key, None)) is None:
             raise KeyError(
                 f"{self.cost_key!r} is missing. To get a cost from a Gymnasium environment's info, give the "
-                "GymEnv an info reader."
+                "GymEnv an info reader: env.set_info_dict_reader(rl_plugins.data.CostReader(key))."
             )
         require_shape(self.cost_key, cost, (*data.shape, 1), data.shape)
         return cost.reshape(data.shape).float()

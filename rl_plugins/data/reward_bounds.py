@@ -10,6 +10,7 @@ from torchrl.envs import Transform
 from rl_plugins._observations import ObservationKey, as_keys, read_observation
 from rl_plugins._plain import plain_arguments
 from rl_plugins.data.layout import is_n_step
+from rl_plugins.data.next_states import next_observation
 from rl_plugins.data.padding import real_steps
 from rl_plugins.data.transforms import GP_INPUT_KEY, GP_OBSERVED_KEY, STEPS_KEY
 from rl_plugins.functional import bounded_rewards
@@ -103,7 +104,7 @@ class GPRewardBounds(Transform):
         if self.threshold is not None:
             following, mask = tensordict["next"], tensordict.get(("next", self.action_mask_key), None)
             following["safe_actions"] = self.model.allowed_actions(  # type: ignore[attr-defined]
-                read_observation(following, self.observation_key),
+                next_observation(tensordict, self.observation_key),
                 self.beta,
                 self.threshold,
                 heads.shape[:-1],

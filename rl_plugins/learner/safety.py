@@ -1,5 +1,6 @@
 """Training a safety critic's head."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -48,3 +49,8 @@ class SafetyLearner(Learner):
         assert result.priority is not None
         self.critic.note_errors(result.priority)
         return result
+
+    def retrain(self, sample: Callable[[], TensorDictBase | FlatBatch]) -> None:
+        """After a change of the cost limit, update on new batches from ``sample`` until the head may act."""
+        while self.critic.is_stale:
+            self.update(sample())

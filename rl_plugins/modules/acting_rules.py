@@ -17,6 +17,7 @@ from rl_plugins.functional.acting import valid_actions
 from rl_plugins.modules.agents.adapter import Adapter, StatefulAdapter, find_mask_key, is_exploring
 from rl_plugins.modules.agents.protocol import Agent, as_given
 from rl_plugins.modules.agents.values import EnsembleAgent
+from rl_plugins.modules.graph_checks import checked_scores
 from rl_plugins.modules.q_networks import resample_noise
 
 
@@ -51,7 +52,8 @@ class EnsembleRule(Adapter):
                 f"{self.action_value_key!r} has shape {tuple(values.shape)}; expected [*, members, actions]."
             )
         self._require_actions(values.shape[-1])
-        return values
+        mask = self._read_mask(data)
+        return checked_scores(values, None if mask is None else mask.unsqueeze(-2))
 
 
 class MemberPerEpisode(EnsembleRule, StatefulAdapter):

@@ -42,7 +42,7 @@ class SafeAction(EnsembleRule):
 
     Args:
         probe: where the safe actions have little left to teach, explore one that is safe at half of ``beta``.
-            Without that, the safe set can stop growing for good.
+            That takes a known risk. Without it, the safe set can stop growing for good.
     """
 
     probe = False  # for pickles that do not say
@@ -55,7 +55,7 @@ class SafeAction(EnsembleRule):
         *,
         beta: float = 2.0,
         epsilon: float = 1.0,
-        probe: bool = True,
+        probe: bool = False,
         observation_key: ObservationKey = "observation",
         **keys: Any,
     ) -> None:

@@ -9,9 +9,11 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rl_plugins._memory import require_memory
+from rl_plugins._util.gradients import without_gradients
 from rl_plugins.functional.bounds import reward_interval
 from rl_plugins.functional.safety import safe_or_best, safe_set
 from rl_plugins.functional.tensors import pick_row, require_shape
+from rl_plugins.modules.graph_checks import NOT_FINITE, checked
 from rl_plugins.modules.reward_gp import RewardGP
 
 _INPUTS = ("state", "state_action", "next_state")
@@ -110,6 +112,9 @@ class RewardModel(nn.Module):
     def action_bounds(self, observation: Any, beta: float, shape: torch.Size) -> tuple[Tensor, Tensor]:
         """μ ± βσ of every action's reward, each ``[*shape, actions]``."""
         state, actions = self._state(observation, shape), self._actions(observation, shape)
+        state = checked(state, state.isfinite(), NOT_FINITE)
+        if self.candidate_dim:
+            actions = checked(actions, actions.isfinite(), NOT_FINITE)
         size = max(_MOST_INPUTS // (actions.shape[-2] * self.gp.input_dim), 1)
         if torch.compiler.is_exporting() or math.prod(shape) <= size:
             return reward_interval(*self.gp.predict(_beside(state, actions)), beta)
@@ -137,7 +142,7 @@ class RewardModel(nn.Module):
         require_shape(self.candidate_key, candidates, (*shape, mask.shape[-1], self.candidate_dim))
         return torch.where(mask.bool().unsqueeze(-1), candidates, 0)
 
-    @torch.no_grad()
+    @without_gradients
     def _state(self, observation: Any, shape: torch.Size) -> Tensor:
         def flatten(tensor: Tensor) -> Tensor:
             return tensor.reshape(math.prod(shape), *tensor.shape[len(shape) :])

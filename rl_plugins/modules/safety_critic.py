@@ -1,7 +1,6 @@
 """Which actions are safe, by a GP over costs and a head that looks ahead."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +9,12 @@ from tensordict import NestedKey
 from torch import Tensor, nn
 
 from rl_plugins._plain import plain_arguments
+from rl_plugins._util.gradients import without_gradients
 from rl_plugins.functional import anneal
 from rl_plugins.functional.safety import safe_or_best, safe_set, safety_values
 from rl_plugins.modules.cost_model import CostModel
 from rl_plugins.modules.ensemble import EnsembleMLP
+from rl_plugins.modules.graph_checks import NOT_FINITE, checked
 
 _DISCOUNTS, _RISING_STEPS = (0.9, 0.99), 3000
 _WORST_MARGIN = -2.0  # how far a violation goes matters little, and would drown the margins that do
@@ -22,6 +23,11 @@ _MILDEST_VIOLATION = -1.0
 _ERRORS_IN_RESERVE, _LARGEST_RESERVE = 30.0, 0.5
 _ROWS_AT_ONCE = 2**17
 _TRIES = 4  # of an action, before the head's output for it means anything
+_FEWEST_UPDATES, _MOST_UPDATES = 300, 6000  # for a new limit
+_STALE = (
+    "The cost limit has changed, and the safety head still looks ahead for the old one. Retrain it with "
+    "SafetyLearner.retrain(lambda: buffer.sample(128)) before it acts."
+)
 
 
 class Verdict(NamedTuple):
@@ -66,6 +72,9 @@ class SafetyCritic(nn.Module):
     The GP's bound guards the step itself. The head learns from the costs that were seen, and not from that
     bound: the worst of many wide bounds is a violation whatever the agent does.
 
+    After a change of ``costs.limit`` the head is stale, and the critic refuses to judge by it until it has
+    had one update for each step observed: at least 300, and at most 6,000. See ``SafetyLearner.retrain``.
+
     Args:
         costs: the GP over costs. The head sees of an observation what that sees.
         look_ahead: whether there is a head. Without one, an action is safe if its own margin is positive.
@@ -73,6 +82,8 @@ class SafetyCritic(nn.Module):
         reserve: the least value that is safe, as a share of the greatest margin. By default it follows the
             head's error.
     """
+
+    _retraining = (math.nan, 0)  # the limit that a stale head is learning, and its updates so far
 
     @plain_arguments
     def __init__(
@@ -124,18 +135,21 @@ class SafetyCritic(nn.Module):
         """Take in the head's TD errors on a batch. ``rl_plugins.learner.SafetyLearner`` calls this."""
         error = errors.square().mean().sqrt().to(self.error)
         self.error.lerp_(torch.where(error.isfinite(), error, self.error), 0.01)
-        self.trained_limit.fill_(self.costs.limit)
+        limit, n_updates = self._retraining
+        n_updates = n_updates + 1 if limit == self.costs.limit else 1
+        if self.is_stale and n_updates < min(max(int(self.n_observed), _FEWEST_UPDATES), _MOST_UPDATES):
+            self._retraining = self.costs.limit, n_updates
+            self.trained_limit.fill_(math.inf)  # a head that is between two limits serves neither
+        else:
+            self._retraining = math.nan, 0
+            self.trained_limit.fill_(self.costs.limit)
 
-    def warn_if_stale(self) -> None:
-        """Warn if the head was last trained for another limit."""
-        if not math.isnan(trained := float(self.trained_limit)) and trained != self.costs.limit:
-            warnings.warn(
-                f"The cost limit is now {self.costs.limit}, but the safety head has learnt to look ahead for "
-                f"{trained}. Train it further, on the steps so far, before you rely on it.",
-                stacklevel=2,
-            )
+    @property
+    def is_stale(self) -> Tensor:
+        """Whether the head has learnt to look ahead for another limit than the present one."""
+        return ~self.trained_limit.isnan() & (self.trained_limit != self.costs.limit)
 
-    @torch.no_grad()
+    @without_gradients
     def forward(
         self,
         observation: Any,
@@ -144,15 +158,20 @@ class SafetyCritic(nn.Module):
         *,
         look_ahead: bool = True,
         exploring: bool = False,
+        acting: bool = True,
     ) -> Verdict:
-        """The verdict on a batch of observations of ``shape``, whose valid actions ``mask`` marks."""
+        """The verdict on a batch of observations of ``shape``, whose valid actions ``mask`` marks.
+
+        Only a verdict that is for a loss, and not for ``acting``, may come from a stale head.
+        """
         inputs = self.costs.action_inputs(observation, torch.Size(shape))
+        inputs = checked(inputs, inputs.isfinite(), NOT_FINITE)
         lower, expected = self.costs.margins(inputs)
         mask = None if mask is None else mask.to(lower.device)
         if look_ahead and self.head is not None:
-            if not torch.compiler.is_exporting():
-                self.warn_if_stale()
             members = self.head(self._head_inputs(inputs)).to(lower)
+            if acting:
+                members = checked(members, ~self.is_stale, _STALE)
             values, doubt = safety_values(members, expected), members.amax(-2) - members.amin(-2)
             if exploring and not self.head.per_action:  # or an action would stay unsafe for being untried
                 tries = (self.input_mean[self.head.size :] * self.n_observed).round().to(lower.device)

@@ -7,9 +7,11 @@ from torchrl.data import Categorical, OneHot, TensorSpec
 
 from rl_plugins._observations import ObservationKey, as_keys, read_observation
 from rl_plugins._plain import plain_arguments
+from rl_plugins._util.gradients import without_gradients
 from rl_plugins.functional import masked_argmax
 from rl_plugins.functional.tensors import require_shape
 from rl_plugins.modules.agents.adapter import Adapter, is_exploring, sibling
+from rl_plugins.modules.graph_checks import checked_scores
 from rl_plugins.modules.safety_critic import SafetyCritic
 
 
@@ -17,7 +19,8 @@ class Shield(Adapter):
     """Goes after a policy, and replaces its action unless ``critic`` allows it.
 
     It keeps the policy's own choice as ``proposed_action``, which is what an on-policy loss must train on.
-    ``n_safe`` is the number of safe actions. With none, the least bad is taken.
+    ``n_safe`` is the number of safe actions. With none, the least bad is taken. It raises on an observation
+    that is not finite, and while the critic is stale.
 
     Args:
         scores_key: the policy's ``[*, actions]`` values or logits, by which to choose a replacement. By
@@ -48,16 +51,16 @@ class Shield(Adapter):
         self.in_keys = list(dict.fromkeys(key for key in read if key is not None))
         self.out_keys = [action_key, *(sibling(action_key, name) for name in ("proposed_action", "n_safe"))]
 
-    @torch.no_grad()
+    @without_gradients
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         proposed = tensordict[self.action_key]
         is_proposed = (proposed if self._one_hot else one_hot(proposed.long(), self._n_actions)).bool()
         observation = read_observation(tensordict, self.observation_key)
-        verdict = self.critic(
-            observation, is_proposed.shape[:-1], self._read_mask(tensordict), exploring=is_exploring()
-        )
+        mask = self._read_mask(tensordict)
+        verdict = self.critic(observation, is_proposed.shape[:-1], mask, exploring=is_exploring())
         scores = verdict.values if self.scores_key is None else tensordict[self.scores_key]
         require_shape(self.scores_key, scores, is_proposed.shape)
+        scores = checked_scores(scores, mask)
         action = masked_argmax(torch.where(is_proposed, torch.inf, scores), verdict.allowed)
         _, proposed_key, count_key = self.out_keys
         tensordict.set(proposed_key, proposed).set(count_key, verdict.safe.sum(-1))

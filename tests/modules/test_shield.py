@@ -1,21 +1,26 @@
 """Costs and the shield in TorchRL."""
 
 import copy
+import io
 from functools import partial
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import TensorDict
 from torch.testing import assert_close
-from torchrl.data import Bounded, Categorical, LazyTensorStorage, OneHot, TensorDictReplayBuffer
-from torchrl.envs import ExplorationType, set_exploration_type
+from torchrl.data import Bounded, Categorical, LazyTensorStorage, OneHot, TensorDictReplayBuffer, Unbounded
+from torchrl.envs import ExplorationType, GymWrapper, default_info_dict_reader, set_exploration_type
 
-from rl_plugins.data import CostMargins
+from rl_plugins.builders import build_dqn
+from rl_plugins.data import CostMargins, CostReader, GPRewardBounds, RewardObservedReader
 from rl_plugins.functional import safe_action
 from rl_plugins.learner import SafetyLearner
-from rl_plugins.modules import CostModel, SafetyCritic, Shield
+from rl_plugins.modules import CostModel, MajorityVote, RewardModel, SafeAction, SafetyCritic, Shield
+from tests.modules.test_export import Batched
 
 START, SLOPE, FLAT = torch.eye(3)
 
@@ -157,11 +162,75 @@ def test_an_untried_action_may_be_explored_but_is_not_relied_on():
     assert not critic(START, []).safe.any()
 
 
-def test_a_head_trained_for_another_limit_warns(trained):
+def test_a_head_trained_for_another_limit_does_not_act_until_it_is_retrained(trained):
     critic = copy.deepcopy(trained)
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(500), transform=CostMargins(critic))
+    buffer.extend(slope_steps(1))
+    learner, shield = SafetyLearner(critic), Shield(Categorical(3), critic)
+    learner.optimizer.param_groups[0]["lr"] = 1e-2
+    step = TensorDict(observation=START, action=torch.tensor(1))
     critic.costs.limit = 2.0
-    with pytest.warns(UserWarning, match="look ahead for 0.0"):
-        critic(START, [])
+    learner.update(batch := buffer.sample(32))
+    for limit in (0.0, 2.0):  # after one update, it serves neither
+        critic.costs.limit = limit
+        with pytest.raises(ValueError, match="limit has changed"):
+            shield(step.clone())
+    assert critic(START, [], look_ahead=False).safe.all()
+    learner.retrain(lambda: batch)
+    assert shield(step)["action"] == 1 and step["n_safe"] == 3
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_reading_that_is_not_finite_chooses_no_action(trained, bad):
+    spec = Categorical(3)
+    fine = TensorDict(
+        observation=torch.eye(3),
+        action=torch.zeros(3, dtype=torch.long),
+        action_value=torch.zeros(3, 1, 3),
+        logits=torch.zeros(3, 3),
+        batch_size=3,
+    )
+    shield, rule = Shield(spec, trained, scores_key="logits"), SafeAction(spec, RewardModel(3, 3), 0.0)
+    cases = [(shield, "observation"), (shield, "logits"), (rule, "observation"), (rule, "action_value")]
+    for module, key in [*cases, (MajorityVote(spec), "action_value")]:
+        broken = fine.clone()
+        broken[key][1, ..., 2] = bad
+        with pytest.raises(ValueError, match="NaN or infinite"):
+            module(broken)
+        if key != "observation":  # a forbidden action's score may hold anything
+            assert (
+                module(broken.set("action_mask", torch.tensor([[1, 1, 0]] * 3).bool()))["action"] < 2
+            ).all()
+
+
+def test_a_terminal_state_or_padding_need_not_be_finite(trained):
+    steps = slope_steps(1)
+    steps["collector", "mask"], steps["next", "reward"] = torch.arange(9) > 0, torch.zeros(9, 1)
+    steps["next", "observation"][[0, 2]] = torch.nan
+    bounds = GPRewardBounds(RewardModel(3, 3), threshold=0.0)
+    for transform in (CostMargins(trained), lambda data: bounds(bounds.inv(data))):
+        assert transform(steps.clone())["next", "safe_actions"].any(-1).all()
+        with pytest.raises(ValueError, match="NaN or infinite"):
+            transform(steps.exclude("collector").clone())
+
+
+def test_a_saved_shield_loads_and_still_refuses_nan(trained):
+    module, file = Batched(Shield(Categorical(3), trained)), io.BytesIO()
+    observations, proposed = torch.stack([START, FLAT]), torch.tensor([1, 1])
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
+        torch.export.save(torch.export.export(module, (observations, proposed)), file)
+    loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+    assert loaded(observations, proposed)["action"].tolist() == [0, 1]
+    with pytest.raises(RuntimeError, match="NaN or infinite"):
+        loaded(observations * torch.nan, proposed)
+
+
+def test_the_rule_on_rewards_probes_only_if_asked():
+    model = RewardModel(3, 2)
+    model.action_bounds = lambda *_: (torch.tensor([1, -0.5]), torch.tensor([1.2, 2.5]))
+    step = TensorDict(observation=START, action_value=torch.zeros(1, 2))
+    assert SafeAction(Categorical(2), model, 0.0)(step)["action"] == 0
+    assert SafeAction(Categorical(2), model, 0.0, probe=True)(step)["action"] == 1
 
 
 def test_bad_input_is_named_and_nothing_is_learnt():
@@ -208,9 +277,63 @@ def test_many_candidates_are_judged_in_blocks_as_all_at_once(monkeypatch):
     assert_close(head(inputs), expected)
 
 
-def test_costs_that_are_all_zero_are_queried_once(recwarn):
-    transform, steps = CostMargins(SafetyCritic(CostModel(3, 3))), slope_steps(70)
+def test_costs_that_are_all_zero_are_refused_unless_they_are_known_to_be_true():
+    steps = slope_steps(70)
     steps["next", "cost"].zero_()
-    for expected in (0, 1, 1):
-        transform.inv(steps)
-        assert sum("are all 0" in str(warning.message) for warning in recwarn) == expected
+
+    def transform(**kwargs):
+        return CostMargins(SafetyCritic(CostModel(3, 3, update_interval=2000)), **kwargs)
+
+    (doubting := transform()).inv(steps)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="are all 0"):
+            doubting.inv(steps)
+    assert doubting.critic.n_observed == 630
+    (trusting := transform(trust_zeros=True)).inv(torch.cat([steps, steps]))
+    env = GymWrapper(Reporting(lambda _: {"cost": 0})).set_info_dict_reader(CostReader())
+    steps["next", "cost"][:] = env.rollout(1)["next", "cost"]
+    doubting.inv(steps)
+    assert doubting.critic.n_observed == trusting.critic.n_observed == 1260
+
+
+class Reporting(gym.Env):
+    """Episodes of three steps, each with the info that ``report`` makes of its number."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+
+    def __init__(self, report):
+        self.report = report
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.zeros(1, np.float32), 0.0, self.t == 3, False, self.report(self.t)
+
+
+@pytest.mark.parametrize("by_builder", [False, True])
+def test_a_missing_cost_is_an_error_and_a_missing_flag_means_observed(by_builder):
+    def env_for(report):
+        env = GymWrapper(Reporting(report))
+        if by_builder:
+            build_dqn(env.set_info_dict_reader(default_info_dict_reader(["cost", "reward_observed"])))
+            return env
+        return env.set_info_dict_reader(CostReader()).set_info_dict_reader(RewardObservedReader())
+
+    denial = {"reward_observed": np.False_}
+    steps = env_for(lambda t: {"cost": np.float64(t - 1), **(denial if t == 2 else {})}).rollout(3)["next"]
+    assert steps["cost"].tolist() == [0, 1, 2] and steps["reward_observed"].tolist() == [True, False, True]
+    with pytest.raises(KeyError, match=r"no 'cost', only ..cost_sum"):
+        env_for(lambda t: {"cost" if t == 1 else "cost_sum": np.float32(1)}).rollout(3)
+
+
+def test_a_vector_environment_keeps_the_cost_of_an_episodes_last_step():
+    makers = [partial(Reporting, lambda t, k=k: {"cost": k * t}) for k in (1.0, 10.0)]
+    env = GymWrapper(gym.vector.SyncVectorEnv(makers, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP))
+    env.set_info_dict_reader(CostReader(spec=Unbounded(env.batch_size)))
+    assert env.rollout(4, break_when_any_done=False)["next", "cost"].tolist() == [
+        [1, 2, 3, 1],
+        [10, 20, 30, 10],
+    ]

@@ -144,7 +144,7 @@ def test_the_gp_sees_raw_values_under_vec_normalize(tmp_path):
         (GPBoundedDQN, {"beta": -1}, "≥ 0"),
         (GPBoundedDQN, {"act": "bold"}, "optimistic"),
         (GPBoundedDQN, {"act": "safe"}, "safety_threshold"),
-        (GPBoundedDQN, {"safety_threshold": 0}, "act='safe'"),
+        (GPBoundedDQN, {"act": "mean", "safety_threshold": 0}, "act='safe'"),
         (GPBoundedDQN, {"act": "safe", "safety_threshold": 0, "gp_inputs": "state"}, "state_action"),
         (BootstrappedDQN, {"kappa": 1}, "act='mean'"),
         (BootstrappedDQN, {"n_members": 0}, "n_members"),

@@ -1,11 +1,13 @@
 """Costs, the one-step rule and the shield in SB3."""
 
+import io
 from functools import partial
 
 import cloudpickle
 import gpytorch
 import gymnasium as gym
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
@@ -77,9 +79,66 @@ def test_the_shield_avoids_the_slope_that_the_one_step_rule_takes(tmp_path):
     model.q_net.train(False)
     assert model.q_bounds(START)[1].argmax() != 0  # it is the shield that holds the agent back
     assert_plays_like_predict(model, partial(as_onnx, path=tmp_path), make_vec_env(Slope, 2))
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    for bad in (np.nan, np.inf):
+        inputs = {"observation": np.float32([START, [1, bad, 0]]), "member": np.int64([0, 0])}
+        with pytest.raises(Exception, match="out of data bounds"):
+            session.run(None, {**inputs, "is_first": np.ones(2, bool)})
     assert reloaded(model, tmp_path).predict(START, deterministic=True)[0] == 0
     model.act = "safe"
     assert model.predict(START, deterministic=True)[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("limits", "act"),
+    [
+        ({}, "mean"),
+        ({"cost_key": "cost"}, "shield"),
+        ({"cost_limit": 0.0}, "shield"),
+        ({"safety_threshold": 0.0}, "safe"),
+        ({"safety_threshold": 0.0, "cost_key": "cost"}, "safe"),
+        ({"cost_key": "cost", "act": "mean"}, "mean"),
+    ],
+)
+def test_a_limit_is_kept_unless_act_says_otherwise(limits, act):
+    model = tiny(sb3.GPBoundedDQN, Slope(), **limits)
+    assert model.act == model.policy.rule == act and not model.probe
+
+
+def test_a_new_limit_retrains_the_head_from_the_buffer_or_raises(tmp_path):
+    model = fitted("shield", Slope(), cost_limit=2.0).start_from(**slope_log(6))
+    model.save(tmp_path / "model"), model.save_replay_buffer(tmp_path / "buffer")
+    loaded = sb3.GPBoundedDQN.load(tmp_path / "model", Slope(), cost_limit=0.5)
+    for use in (partial(loaded.predict, START), partial(loaded.safety_values, START), loaded.export):
+        with pytest.raises(ValueError, match="load_replay_buffer"):
+            use()
+    with pytest.raises(ValueError, match="load_replay_buffer"):
+        loaded.learn(4)
+    loaded.load_replay_buffer(tmp_path / "buffer")
+    with torch.inference_mode():
+        assert (loaded.predict(np.tile(START, (50, 1)))[0] == 0).all()
+    assert (loaded.safety_values(START)[0] > 0).tolist() == [True, False, False]
+    model.cost_limit = 0.5
+    exported = model.export()
+    assert exported(torch.tensor(START[None]), exported.initial_state(), torch.ones(1).bool())[0] == 0
+    assert model.safety_critic.trained_limit == 0.5
+
+
+def test_no_query_answers_for_a_reading_that_is_not_finite():
+    model = guarded().start_from(**slope_log(1))
+    for query in (model.predict, model.safety_values, model.cost_bounds, model.reward_bounds):
+        with pytest.raises(ValueError, match=r"NaN or infinite|not finite"):
+            query(np.float32([np.nan, 0, 0]))
+
+
+def test_a_saved_program_loads_and_still_refuses_nan():
+    model, file = guarded(safety_kwargs={"hidden": []}).start_from(**slope_log(1)), io.BytesIO()
+    torch.export.save(model.export().program(START), file)
+    program = torch.export.load(io.BytesIO(file.getvalue())).module()
+    rest = (torch.zeros(3).long(),), torch.ones(3).bool()
+    assert program(torch.eye(3), *rest)[0].tolist() == model.predict(STATES, deterministic=True)[0].tolist()
+    with pytest.raises(RuntimeError, match="NaN or infinite"):
+        program(torch.eye(3) * torch.nan, *rest)
 
 
 @pytest.mark.parametrize(
@@ -225,9 +284,10 @@ def test_a_bad_log_is_named_and_none_of_it_is_stored(change, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"cost_limit": 1.0}, "needs cost_key"),
+        ({"act": "mean", "cost_limit": 0.0}, "needs cost_key"),
+        ({"act": "shield", "probe": True}, "only used by"),
         ({"cost_key": "cost", "cost_limit": np.nan}, "cost_limit"),
-        ({"safety_kwargs": {"reserve": 0.1}}, "only used by"),
+        ({"act": "mean", "safety_kwargs": {"reserve": 0.1}}, "only used by"),
         ({"act": "safe"}, "or a cost_key"),
     ],
 )
@@ -274,7 +334,8 @@ def test_every_action_is_tried_where_none_costs_anything(act):
 )
 def test_a_probe_leaves_a_safe_set_that_cannot_grow(limit, probe):
     kernel = gpytorch.kernels.RBFKernel(lengthscale_constraint=gpytorch.constraints.Interval(0.01, 0.1))
-    settings = {"gp_kwargs": {"kernel": kernel, "fit_interval": None}, "buffer_size": 200, "probe": probe}
+    settings = {"gp_kwargs": {"kernel": kernel, "fit_interval": None}, "buffer_size": 200}
+    settings |= {"probe": True} if probe else {}
     model = sb3.GPBoundedDQN("MlpPolicy", Harmless(), act="safe", seed=0, **settings, **limit)
     seen, signs = np.tile(START, (40, 1)), np.resize([-1.0, 1.0], 40)  # so that an untried action has σ = 1
     model.start_from(seen, np.zeros(40, int), signs, seen, signs if "cost_key" in limit else None).learn(8)

@@ -32,6 +32,7 @@ from rl_plugins.sb3.dqn.gp_arguments import gp_arguments
 from rl_plugins.sb3.dqn.head_training import HeadTraining
 
 _FALLING_RATE = LinearSchedule(2e-3, 1e-5, 1.0)
+_NO_COSTS = "cost_limit needs cost_key, which says where info holds the cost."
 
 
 class GPBoundedDQN(EnsembleDQN):
@@ -47,12 +48,15 @@ class GPBoundedDQN(EnsembleDQN):
             middle head's best, or with probability ε the one with the widest reward interval.
             With a ``cost_key``, ``"safe"`` keeps to actions whose upper cost bound is within ``cost_limit``,
             and ``"shield"`` to those after which every later cost can be.
+            By default it is ``"safe"`` given a ``safety_threshold``, else ``"shield"`` given a ``cost_key``,
+            a ``cost_limit`` or ``safety_kwargs``, and else ``"mean"``.
         safety_threshold: in the environment's reward units.
         probe: where the safe actions have little left to teach, ``"safe"`` explores one that is safe at half
-            of ``beta``. Without that, the safe set can stop growing for good.
+            of ``beta``. That takes a known risk. Without it, the safe set can stop growing for good.
         cost_key: where ``info`` holds each step's cost, which gets a GP of its own. ``"shield"`` reads
             ``"cost"`` by default.
-        cost_limit: a step is a violation if its cost exceeds this.
+        cost_limit: a step is a violation if its cost exceeds this, by default 0. After a change, a shield
+            retrains its head on the replay buffer before it next acts.
         safety_kwargs: for the shield's ``SafetyCritic``: ``reserve``, ``n_members``, ``hidden``.
         n_members: bootstrapped members for each of the three heads.
         prior_scale: by default 0 for one member, and ``"auto"`` for several.
@@ -69,7 +73,7 @@ class GPBoundedDQN(EnsembleDQN):
     safety_threshold: float | None = setting(NUMBER)
     probe: bool = setting()
     cost_key: str | None = setting(fixed=True)
-    cost_limit: float = setting(FINITE)
+    cost_limit: float = setting(FINITE, on_change="_require_costs")
     safety_kwargs: dict[str, Any] = setting(fixed=True)
     gp_inputs: str = setting(fixed=True)
     gp_features: Callable[[Any], Tensor] | None = setting(fixed=True)
@@ -83,11 +87,11 @@ class GPBoundedDQN(EnsembleDQN):
         learning_rate: float | Schedule = _FALLING_RATE,
         *,
         beta: float = 2.0,
-        act: str = "mean",
+        act: str | None = None,
         safety_threshold: float | None = None,
-        probe: bool = True,
+        probe: bool = False,
         cost_key: str | None = None,
-        cost_limit: float = 0.0,
+        cost_limit: float | None = None,
         safety_kwargs: dict[str, Any] | None = None,
         n_members: int = 1,
         prior_scale: float | str | None = None,
@@ -103,14 +107,21 @@ class GPBoundedDQN(EnsembleDQN):
         exploration_fraction: float = 0.5,
         **kwargs: Any,
     ) -> None:
+        if act is None:
+            has_costs = cost_key is not None or cost_limit is not None or bool(safety_kwargs)
+            act = safe_acting.default_rule(safety_threshold is not None, has_costs)
+        if probe and act != "safe":
+            raise ValueError("probe is only used by act='safe'.")
         if safety_threshold is not None and act != "safe":
             raise ValueError("safety_threshold is only used by act='safe'.")
         if safety_kwargs and act != "shield":
             raise ValueError("safety_kwargs are only used by act='shield'.")
         if cost_key is None and act == "shield":
             cost_key = "cost"
-        if cost_key is None and cost_limit:
-            raise ValueError("cost_limit needs cost_key, which says where info holds the cost.")
+        if cost_limit is None:
+            cost_limit = 0.0
+        elif cost_key is None:
+            raise ValueError(_NO_COSTS)
         if prior_scale is None:
             prior_scale = "auto" if n_members > 1 else 0.0
         if mask_probability is None:
@@ -139,6 +150,10 @@ class GPBoundedDQN(EnsembleDQN):
         super()._setup_model()
         self._head_training: Any = HeadTraining(self.safety_critic) if self._has_head else None
         self._pass_on_rule()
+
+    def _require_costs(self, _limit: float) -> None:
+        if self.cost_key is None:
+            raise ValueError(_NO_COSTS)
 
     def _pass_on_rule(self) -> None:
         super()._pass_on_rule()
@@ -258,7 +273,7 @@ class GPBoundedDQN(EnsembleDQN):
     def export(self, vec_normalize: Any = None) -> ExportedPolicy:
         """As ``DQN.export``. Safe acting takes its GPs and its head along."""
         if self.act == "shield":
-            self._critic.warn_if_stale()
+            safe_acting.refresh_head(self)
         return super().export(vec_normalize)
 
     def _exported_agent(self, raw_observation: Any) -> Agent:

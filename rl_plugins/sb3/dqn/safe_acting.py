@@ -19,6 +19,11 @@ from rl_plugins.sb3.dqn import gp_feeding
 _UPDATES_PER_VIOLATION, _FULLY_PAID, _MOST_PER_STEP = 300, 20, 16
 
 
+def default_rule(has_threshold: bool, has_costs: bool) -> str:
+    """Whoever names a limit and no ``act`` wants it kept. For costs, the shield does that best."""
+    return "safe" if has_threshold else "shield" if has_costs else "mean"
+
+
 def check_safe_rule(model: Any) -> None:
     if model.act == "shield" and not model._has_head:
         raise ValueError("act='shield' needs a safety head, which only a model built with it has trained.")
@@ -30,7 +35,14 @@ def check_safe_rule(model: Any) -> None:
         )
 
 
+def refresh_head(model: Any) -> None:
+    """Retrain a stale safety head before it is used. That of an export was fresh when it was copied."""
+    if model._has_head and model.act != "safe" and not torch.compiler.is_exporting():
+        model._head_training.retrain_if_stale(model)
+
+
 def verdict(model: Any, raw: Any, shape: Any, mask: Tensor | None, exploring: bool = False) -> Verdict:
+    refresh_head(model)
     return model._critic(raw, shape, mask, look_ahead=model.act != "safe", exploring=exploring)
 
 
