@@ -45,8 +45,6 @@ class SafeAction(EnsembleRule):
             That takes a known risk. Without it, the safe set can stop growing for good.
     """
 
-    probe = False  # for pickles that do not say
-
     def __init__(
         self,
         spec: TensorSpec,

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from rl_plugins._memory import require_memory
 from rl_plugins._migrations.state_dicts import upgrade_reward_gp
+from rl_plugins._util.gradients import without_gradients
 from rl_plugins.functional import sparse_gp
 from rl_plugins.functional.minimize import minimize
 from rl_plugins.functional.tensors import require_shape
@@ -176,7 +177,7 @@ class RewardGP(nn.Module):
         if self.n_waiting:
             self._learn(self.waiting[: int(self.n_waiting)].clone())
 
-    @torch.no_grad()
+    @without_gradients
     def predict(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and standard deviation of the noise-free reward, ``[*]``, in float64 and reward units."""
         x = self._flat(inputs)

@@ -127,7 +127,7 @@ def test_a_new_limit_retrains_the_head_from_the_buffer_or_raises(tmp_path):
 def test_no_query_answers_for_a_reading_that_is_not_finite():
     model = guarded().start_from(**slope_log(1))
     for query in (model.predict, model.safety_values, model.cost_bounds, model.reward_bounds):
-        with pytest.raises(ValueError, match=r"NaN or infinite|not finite"):
+        with pytest.raises(ValueError, match="finite"):
             query(np.float32([np.nan, 0, 0]))
 
 
@@ -216,7 +216,7 @@ def test_the_gps_see_no_clipped_observation():
     model = guarded("safe", env).learn(40)
     for gp in (model.reward_model.gp, model.safety_critic.costs.gp):
         assert set(gp.inducing[: int(gp.n_inducing), 1].tolist()) == {0, 1, 2, 3, 4}
-    with pytest.warns(UserWarning, match="has clipped"):
+    with pytest.raises(ValueError, match="has clipped"):
         model.cost_bounds(np.float32([0.1, 0.1, 0.1]))
 
 

@@ -16,12 +16,13 @@ from rl_plugins._observations import count_observations
 from rl_plugins.functional.acting import mask_scores
 from rl_plugins.functional.bounds import BOUNDS, head_rewards, require_beta
 from rl_plugins.modules import Agent, CostModel, RewardModel, SafetyCritic
+from rl_plugins.sb3.common.acting import Choice
 from rl_plugins.sb3.common.arguments import pass_on
 from rl_plugins.sb3.common.columns import Column
 from rl_plugins.sb3.common.datasets import from_arrays
 from rl_plugins.sb3.common.export import ExportedPolicy
 from rl_plugins.sb3.common.offline import store_log
-from rl_plugins.sb3.common.policy import Observation
+from rl_plugins.sb3.common.policy import Observation, State
 from rl_plugins.sb3.common.replay_buffers import Draw, IndexedReplayBuffer
 from rl_plugins.sb3.common.settings import FINITE, NUMBER, setting
 from rl_plugins.sb3.dqn import gp_feeding, safe_acting
@@ -128,8 +129,7 @@ class GPBoundedDQN(EnsembleDQN):
             mask_probability = 0.5 if n_members > 1 else 1.0
         gp_kwargs, safety_kwargs = gp_kwargs or {}, safety_kwargs or {}
         self._has_head, self._owed_updates, self._safety_log = act == "shield", 0, SafetyLog()
-        self._extremes: dict[str | None, Any] = {}  # the least and the greatest of each raw input
-        self.kappa, self._normalized_observations = 0.0, False
+        self.kappa = 0.0
         super().__init__(**pass_on(GPBoundedDQN, locals()), **kwargs)
 
     def _setup_model(self) -> None:
@@ -182,7 +182,6 @@ class GPBoundedDQN(EnsembleDQN):
         gp_feeding.teach_gps(self, buffer)
 
     def _on_stored(self, infos: list[dict[str, Any]]) -> None:
-        self._normalized_observations = bool(self._vec_normalize_env and self._vec_normalize_env.norm_obs)
         start, buffer = time.perf_counter(), self._own_buffer()
         gp_feeding.teach_gps_if_due(self, buffer)
         if self.cost_key is not None:
@@ -202,7 +201,6 @@ class GPBoundedDQN(EnsembleDQN):
 
     def _start_offline(self, gradient_steps: int) -> None:
         super()._start_offline(gradient_steps)
-        self._normalized_observations |= bool(self._vec_normalize_env and self._vec_normalize_env.norm_obs)
         gp_feeding.teach_gps(self, self.replay_buffer)
         for model in [self.reward_model, *([] if self.cost_key is None else [self._critic.costs])]:
             model.gp.flush()  # no more steps will come
@@ -277,8 +275,17 @@ class GPBoundedDQN(EnsembleDQN):
         return super().export(vec_normalize)
 
     def _exported_agent(self, raw_observation: Any) -> Agent:
+        return self._agent_judging(raw_observation)
+
+    def _agent_judging(self, raw_observation: Any) -> Agent:
+        """The agent, for an observation that is known as it was before ``VecNormalize``."""
         self._pass_on_rule()
         return self.policy._agent_with(partial(safe_acting.make_safe, self, to_raw=lambda _: raw_observation))
+
+    def _act(self, state: State | None, is_first: Any, agent: Agent | None = None) -> Choice:
+        if agent is None and self.act in SAFE_RULES and self._vec_normalize_env is not None:
+            agent = self._agent_judging(gp_feeding.raw_tensors(self, self._last_original_obs, (self.n_envs,)))
+        return super()._act(state, is_first, agent)
 
     def _sample_action(self, learning_starts: int, *args: Any, **kwargs: Any) -> Any:
         """Safe acting has no random warm-up."""

@@ -1,6 +1,5 @@
 """Showing a ``GPBoundedDQN``'s GPs its steps, in the environment's own units."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from rl_plugins._observations import count_observations
 from rl_plugins.modules import RewardModel
+from rl_plugins.sb3.common.normalization import observation_normalizers
 from rl_plugins.sb3.common.replay_buffers import IndexedReplayBuffer
 from rl_plugins.sb3.common.statistics import Parts, normalization_statistics, unnormalized
 from rl_plugins.sb3.common.tensors import observation_tensors
@@ -22,42 +22,30 @@ def raw_tensors(model: Any, observation: Any, shape: tuple[int, ...]) -> Any:
 
 
 def as_raw(model: Any, observation: Any) -> Any:
-    """A batch of the policy's tensors, as the environment gave it."""
+    """A batch of the policy's tensors, as the environment gave it. Raises if clipping has lost that."""
     shape = (count_observations(observation),)
     tensors = raw_tensors(model, observation, shape)
-    if model._vec_normalize_env is not None:
-        raw = _before_normalizer(model, _parts(tensors))
-        return raw_tensors(model, raw.get(None, raw), shape)
-    if model._normalized_observations:
-        raise ValueError("This model trained on normalized observations: load it with its VecNormalize env.")
-    return tensors
+    normalizer = next(iter(observation_normalizers(model._served_env())), None) or model.get_normalizer()
+    if normalizer is None:
+        if model._normalizes_observations:
+            raise ValueError(
+                "This model trained on normalized observations: load it with its VecNormalize env."
+            )
+        return tensors
+    statistics = normalization_statistics(normalizer, model.observation_space)
+    raw, lost = unnormalized(_parts(tensors), statistics, normalizer)
+    if lost:
+        raise ValueError(
+            f"VecNormalize has clipped this observation at clip_obs={normalizer.clip_obs}, so the GP cannot "
+            "know how extreme it is. Call predict() within `with model.masks_from(env):`, which reads the "
+            "true one from env; or act through model.export(), which takes raw ones; or raise clip_obs."
+        )
+    return raw_tensors(model, raw.get(None, raw), shape)
 
 
 def _parts(observation: Any) -> Parts:
     parts = observation if isinstance(observation, dict) else {None: observation}
     return {key: np.asarray(part) for key, part in parts.items()}
-
-
-def _before_normalizer(model: Any, seen: Parts) -> Parts:
-    normalizer = model._vec_normalize_env
-    raw, lost = unnormalized(seen, normalization_statistics(normalizer, model.observation_space), normalizer)
-    if lost:
-        warnings.warn(
-            f"VecNormalize has clipped this observation at clip_obs={normalizer.clip_obs}, so the GP is "
-            "asked about the most extreme value seen in training. Raise clip_obs, or act through "
-            "model.export(), which takes raw observations.",
-            stacklevel=2,
-        )
-    for key in lost.keys() & model._extremes.keys():
-        (low, high), part, side = model._extremes[key], raw[key], lost[key]
-        raw[key] = np.select([side > 0, side < 0], [np.fmax(part, high), np.fmin(part, low)], part)
-    return raw
-
-
-def _widen_extremes(model: Any, raw: Parts) -> None:
-    for key in normalization_statistics(model._vec_normalize_env, model.observation_space):
-        low, high = model._extremes.get(key, (np.inf, -np.inf))
-        model._extremes[key] = np.fmin(low, np.fmin.reduce(raw[key])), np.fmax(high, np.fmax.reduce(raw[key]))
 
 
 def inputs_at(model: Any, gp: RewardModel, buffer: Any, rows: np.ndarray, envs: np.ndarray) -> Tensor:
@@ -72,8 +60,6 @@ def teach_gps(model: Any, buffer: Any) -> None:
     if not getattr(buffer, "n_unread", 0):
         return
     rows, envs = index = buffer.read_new_steps()
-    if len(rows) and model._vec_normalize_env is not None:
-        _widen_extremes(model, _parts(buffer.observations_at(*index)))
     if len(rows) and model.cost_key is not None:
         inputs = inputs_at(model, model._critic.costs, buffer, *index)
         model._critic.observe(inputs, torch.from_numpy(buffer.costs[index]))

@@ -42,13 +42,11 @@ class HeadTraining:
         for batch in self._many_batches(model, n_updates):
             learner.update(batch)
 
-    def retrain_if_stale(self, model: Any) -> None:
+    def retrain(self, model: Any) -> None:
         """After a change of ``cost_limit``, learn the new one from the replay buffer, or raise."""
-        if not (critic := model._critic).is_stale:
-            return
         buffer = vars(model).get("replay_buffer")
         n_stored = 0 if buffer is None else buffer.size() * buffer.n_envs
-        needed = max(min(int(critic.n_observed) // 2, model.buffer_size // 2, _ENOUGH_STEPS), 1)
+        needed = max(min(int(self.critic.n_observed) // 2, model.buffer_size // 2, _ENOUGH_STEPS), 1)
         if n_stored < needed:
             raise ValueError(
                 f"cost_limit is now {model.cost_limit}, but the safety head looks ahead for another limit. "

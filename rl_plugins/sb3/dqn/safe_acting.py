@@ -37,8 +37,8 @@ def check_safe_rule(model: Any) -> None:
 
 def refresh_head(model: Any) -> None:
     """Retrain a stale safety head before it is used. That of an export was fresh when it was copied."""
-    if model._has_head and model.act != "safe" and not torch.compiler.is_exporting():
-        model._head_training.retrain_if_stale(model)
+    if model.act != "safe" and not torch.compiler.is_exporting() and model._critic.is_stale:
+        model._head_training.retrain(model)
 
 
 def verdict(model: Any, raw: Any, shape: Any, mask: Tensor | None, exploring: bool = False) -> Verdict:
