@@ -134,8 +134,8 @@ def test_the_gp_sees_raw_values_under_vec_normalize(tmp_path):
     mean = np.take_along_axis((lower + upper) / 2, buffer.actions[:128, 0], -1)
     np.testing.assert_allclose(mean, buffer.rewards[:128], atol=0.02)
     model.save(tmp_path / "model")
-    with pytest.raises(ValueError, match="VecNormalize"):
-        GPBoundedDQN.load(tmp_path / "model").reward_bounds(np.zeros(2))
+    loaded = GPBoundedDQN.load(tmp_path / "model")
+    np.testing.assert_allclose(loaded.reward_bounds(np.zeros(2)), model.reward_bounds(np.zeros(2)))
 
 
 @pytest.mark.parametrize(

@@ -25,15 +25,15 @@ def as_raw(model: Any, observation: Any) -> Any:
     """A batch of the policy's tensors, as the environment gave it. Raises if clipping has lost that."""
     shape = (count_observations(observation),)
     tensors = raw_tensors(model, observation, shape)
-    normalizer = next(iter(observation_normalizers(model._served_env())), None) or model.get_normalizer()
-    if normalizer is None:
+    source = next(iter(observation_normalizers(model._served_env())), None)  # it keeps its latest raw batch
+    if (normalizer := source or model.get_normalizer()) is None:
         if model._normalizes_observations:
             raise ValueError(
                 "This model trained on normalized observations: load it with its VecNormalize env."
             )
         return tensors
     statistics = normalization_statistics(normalizer, model.observation_space)
-    raw, lost = unnormalized(_parts(tensors), statistics, normalizer)
+    raw, lost = unnormalized(_parts(tensors), statistics, source)
     if lost:
         raise ValueError(
             f"VecNormalize has clipped this observation at clip_obs={normalizer.clip_obs}, so the GP cannot "
