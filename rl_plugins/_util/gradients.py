@@ -6,7 +6,8 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def without_gradients(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
