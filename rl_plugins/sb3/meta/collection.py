@@ -3,7 +3,7 @@
 import warnings
 from collections import UserList
 from copy import deepcopy
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -26,8 +26,6 @@ from rl_plugins.sb3.meta.tasks import (
     overlap,
 )
 from rl_plugins.sb3.meta.trial import ENDLESS, Trial
-
-Self = TypeVar("Self", bound="TrialCollection")
 
 
 class TrialCollection(OffPolicy):
@@ -99,7 +97,7 @@ class TrialCollection(OffPolicy):
         return indices, [self.train_tasks[index] for index in indices]
 
     @classmethod
-    def load(cls: type[Self], path: Any, env: Any = None, *args: Any, **kwargs: Any) -> Self:
+    def load(cls, path: Any, env: Any = None, *args: Any, **kwargs: Any) -> Self:
         """As in SB3. A model that trained on all of a list of factories trains on all of a new list."""
         model = super().load(path, env, *args, **kwargs)
         if "train_tasks" in kwargs | (kwargs.get("custom_objects") or {}):
