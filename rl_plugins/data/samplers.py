@@ -11,6 +11,7 @@ from torchrl import data
 
 from rl_plugins._devices import widest_float
 from rl_plugins._plain import plain_arguments
+from rl_plugins._util.files import atomic_write
 from rl_plugins.data.balance import Balance, fingerprints
 from rl_plugins.data.priorities import Priorities
 
@@ -96,8 +97,8 @@ class PrioritizedSampler(data.PrioritizedSampler):
         self.beta = state_dict["beta"]
 
     def dumps(self, path: str | Path) -> None:
-        Path(path).mkdir(parents=True, exist_ok=True)
-        torch.save(self.state_dict(), Path(path) / "priorities.pt")
+        with atomic_write(Path(path) / "priorities.pt") as file:
+            torch.save(self.state_dict(), file)
 
     def loads(self, path: str | Path) -> None:
         self.load_state_dict(torch.load(Path(path) / "priorities.pt", weights_only=True))
@@ -165,8 +166,8 @@ class BalancedSampler(data.replay_buffers.Sampler):
         self.balance.load_state_dict({**state_dict, "capacity": int(state_dict["capacity"])})
 
     def dumps(self, path: str | Path) -> None:
-        Path(path).mkdir(parents=True, exist_ok=True)
-        torch.save(self.state_dict(), Path(path) / "balance.pt")
+        with atomic_write(Path(path) / "balance.pt") as file:
+            torch.save(self.state_dict(), file)
 
     def loads(self, path: str | Path) -> None:
         self.load_state_dict(torch.load(Path(path) / "balance.pt", weights_only=True))

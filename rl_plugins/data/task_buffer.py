@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
 
+from rl_plugins._util.files import atomic_write
+from rl_plugins._util.formats import FORMAT_VERSION, require_known_format
 from rl_plugins.data.finite import require_finite
 from rl_plugins.data.task_store import TaskStore
 
-_FORMAT_VERSION = 1
 _FILE = "buffer.pt"
 
 
@@ -28,19 +29,17 @@ class TaskBuffer:
 
     def state_dict(self) -> dict[str, Any]:
         """Everything stored, as tensors and plain data."""
-        return {"format_version": _FORMAT_VERSION, **self._state()}
+        return {"format_version": FORMAT_VERSION, **self._state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Replace what is stored. If the state does not fit, nothing changes."""
-        if (version := state_dict["format_version"]) > _FORMAT_VERSION:
-            raise ValueError(f"This buffer was saved in format {version}. Upgrade rl_plugins to read it.")
+        require_known_format("This buffer", state_dict["format_version"])
         self._restore(state_dict)
 
     def dumps(self, path: str | os.PathLike[str]) -> None:
         """Save into the folder ``path``. If this is cut short, what was saved there before is still whole."""
-        (folder := Path(path)).mkdir(parents=True, exist_ok=True)
-        torch.save(self.state_dict(), partial := folder / f"{_FILE}.partial")
-        partial.replace(folder / _FILE)
+        with atomic_write(Path(path) / _FILE) as file:
+            torch.save(self.state_dict(), file)
 
     def loads(self, path: str | os.PathLike[str]) -> None:
         """Restore what ``dumps`` saved."""

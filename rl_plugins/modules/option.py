@@ -2,13 +2,12 @@
 
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
@@ -16,10 +15,13 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 from rl_plugins._migrations.names import loads
 from rl_plugins._observations import count_observations
+from rl_plugins._util.files import atomic_write
+from rl_plugins._util.formats import FORMAT_VERSION, require_known_format
+from rl_plugins._util.pickles import portable_pickle
 from rl_plugins.functional.option_critic import option_probabilities
 from rl_plugins.modules.agents.adapter import keys_named
 
-_FILE_START, _FORMAT = b"rl_plugins option, format ", b"1"
+_FILE_START = b"rl_plugins option, format "
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,22 +75,23 @@ class Option:
         """So that plain pickle, which worker processes and ``torch.save`` use, takes lambdas too."""
         heads = {role: part for role, part in vars(self).items() if isinstance(part, Head)}
         return _rebuilt, (
-            cloudpickle.dumps({x: part for x, part in vars(self).items() if x not in heads}),
+            portable_pickle({x: part for x, part in vars(self).items() if x not in heads}),
             heads,
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the option to one file. A function that can be imported is saved by its name."""
-        Path(path).write_bytes(_FILE_START + _FORMAT + b"\n" + pickle.dumps(self))
+        with atomic_write(path) as file:
+            file.write(b"%b%d\n%b" % (_FILE_START, FORMAT_VERSION, portable_pickle(self)))
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Option":
         """Read what ``save`` wrote. The file holds a pickle, so it must be trusted."""
         header, _, content = Path(path).read_bytes().partition(b"\n")
-        if not header.startswith(_FILE_START):
+        version = header.removeprefix(_FILE_START)
+        if not (header.startswith(_FILE_START) and version.isdigit()):
             raise ValueError(f"{path} was not written by Option.save().")
-        if header != _FILE_START + _FORMAT:
-            raise ValueError(f"{path} was saved in a newer format. Upgrade rl_plugins.")
+        require_known_format(str(path), int(version))
         try:
             return loads(content)
         except (EOFError, pickle.UnpicklingError) as error:
@@ -100,16 +103,19 @@ def _rebuilt(fields: bytes, heads: dict[str, Any]) -> Option:
 
 
 class Frozen(nn.Module):
-    """A copy of ``module`` on the CPU, which never trains. Any pickler takes it, and keeps it shared."""
+    """A copy of ``module`` on the CPU, which never trains. Any pickler takes it, and keeps it shared.
 
-    def __init__(self, module: nn.Module | bytes) -> None:
+    It holds no optimizer, and none of the parts in ``left_out``.
+    """
+
+    def __init__(self, module: nn.Module | bytes, left_out: Iterable[Any] = ()) -> None:
         super().__init__()
         # Unlike deepcopy, pickling takes the tensors that a policy keeps of its last pass.
-        self.module = loads(module if isinstance(module, bytes) else cloudpickle.dumps(module))
+        self.module = loads(module if isinstance(module, bytes) else portable_pickle(module, left_out))
         self.cpu().requires_grad_(False).eval()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Frozen, (cloudpickle.dumps(self.module),)
+        return Frozen, (portable_pickle(self.module),)
 
     def forward(self, observation: Any) -> Any:
         return self.module(observation)

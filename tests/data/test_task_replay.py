@@ -100,5 +100,5 @@ def test_bad_input_is_named_and_nothing_is_lost():
     with pytest.raises(ValueError, match="capacity is 4"):
         TaskReplayBuffer(3, 4).load_state_dict(buffer.state_dict())
     with pytest.raises(ValueError, match="Upgrade"):
-        buffer.load_state_dict({**buffer.state_dict(), "format_version": 2})
+        buffer.load_state_dict({**buffer.state_dict(), "format_version": 99})
     assert len(buffer) == 10

@@ -106,7 +106,7 @@ def test_a_module_is_copied_and_stays_frozen_through_a_file(tmp_path):
     [
         (lambda x: x[:-9], "truncated"),
         (lambda x: b"PK", "not written by"),
-        (lambda x: x.replace(b"t 1\n", b"t 2\n"), "Upgrade"),
+        (lambda x: x.replace(b"format ", b"format 9", 1), "Upgrade"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, spoil, problem):

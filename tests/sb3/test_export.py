@@ -33,6 +33,7 @@ def scrambled(model):
 
 def as_onnx(module, example, path):
     module.to_onnx(path / "policy.onnx", example)
+    assert b'.py", line' not in (path / "policy.onnx").read_bytes()
     session = onnxruntime.InferenceSession(path / "policy.onnx")
 
     def run(observation, state, is_first, *masks):

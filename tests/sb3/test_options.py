@@ -10,6 +10,7 @@ import stable_baselines3
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
@@ -190,8 +191,25 @@ def test_an_option_sees_through_vec_normalize(algorithm, tmp_path):
     loaded = algorithm.load(tmp_path / "m")
     ends = loaded.inspect_options(env.normalize_obs(STEPS)).termination[:, loaded.option_names.index("late")]
     assert ends.tolist() == [0, 0, 0, 1, 1]
-    with pytest.warns(UserWarning, match="take observations to be raw"):
+    with pytest.raises(ValueError, match="VecNormalize"):
         loaded.set_env(counters(algorithm))
+
+
+@each([OptionCritic, OptionDQN])
+def test_an_option_gets_the_true_value_of_a_clipped_observation_or_none(algorithm):
+    seen = []
+    option = Option(lambda x: seen.append(x[:2].tolist()) or 1, 0.0)
+    model = tiny(algorithm, VecNormalize(counters(algorithm), clip_obs=0.1), options=[option]).learn(16)
+    env = VecNormalize(counters(algorithm, 1), training=False)
+    env.envs[0].unwrapped.episode = 99
+    seen.clear()
+    evaluate_policy(model, env, 1)
+    assert seen == [[100, step] for step in range(5)]
+    with model.masks_from(env):
+        model.predict(observation := env.reset())
+    assert seen[-1] == [102, 0]
+    with pytest.raises(ValueError, match="has clipped"):
+        model.predict(observation)
 
 
 @HOLDERS
@@ -209,8 +227,10 @@ def test_an_option_ends_where_its_action_is_forbidden(algorithm):
         model.replay_buffer if algorithm is OptionDQN else model.rollout_buffer
     ).next_action_masks.all()
     assert logged(model)[f"options/use_{model.option_names.index('given 0')}"] < 1
-    with pytest.warns(UserWarning, match="under action masks"):
+    with pytest.raises(ValueError, match="action masks, which an option is not given"):
         option_from(model)
+    model.use_masking = False
+    assert option_from(model).policy(torch.zeros(4, 3)).shape == (4,)
 
 
 @CRITICS

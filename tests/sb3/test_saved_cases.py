@@ -8,6 +8,7 @@ import torch
 from stable_baselines3.common.save_util import load_from_zip_file
 
 from rl_plugins import sb3
+from rl_plugins._util.formats import FORMAT_VERSION
 from rl_plugins.recording import load_recording
 from tests.meta_support import ALGORITHMS
 from tests.sb3 import saved_cases as cases
@@ -46,6 +47,7 @@ def test_the_cases_cover_every_class():
 @each("*/model.zip")
 def test_a_model_and_its_buffer_open_whole_act_the_same_and_train_on(path):
     model = opened(path)
+    assert model.format_version == FORMAT_VERSION
     _, parameters, variables = load_from_zip_file(path, load_data=False, device="cpu")
     assert_holds(cases.arrays(model.get_parameters()), cases.arrays(parameters))
     for name, value in (variables or {}).items():

@@ -9,16 +9,10 @@ import torch
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from rl_plugins import sb3
-from rl_plugins.sb3.common.files import FORMAT_VERSION
-from tests.meta_support import ALGORITHMS
 
 SAVED = Path(__file__).parent / "saved"
 MODELS = sorted(SAVED.glob("*/*.zip"))
 pytestmark = pytest.mark.filterwarnings("error:Could not deserialize")
-
-
-def test_the_current_format_has_a_file_for_every_class():
-    assert {path.stem for path in SAVED.glob(f"format_{FORMAT_VERSION}/*.zip")} == set(ALGORITHMS)
 
 
 def each_file(continuous):

@@ -13,7 +13,7 @@ import torch
 from gymnasium import spaces
 
 from rl_plugins import sb3
-from rl_plugins.sb3.common.files import FORMAT_VERSION
+from rl_plugins._util.formats import FORMAT_VERSION
 from tests.sb3.runs import (
     OFF_POLICY,
     SETTINGS,

@@ -1,6 +1,5 @@
 """One step of an agent during ``learn``: from arrays to arrays, as Python or as a graph."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,6 +15,8 @@ from rl_plugins.modules import Agent, Decision
 from rl_plugins.sb3.common.masks import masking
 from rl_plugins.sb3.common.policy import AgentPolicy, State
 from rl_plugins.sb3.common.tensors import as_array, as_tensor
+
+LAST_PASS = ("distribution", "log_probs", "gaussian_actions", "_latent_sde")  # kept by SB3's distributions
 
 
 class Choice(NamedTuple):
@@ -52,10 +53,10 @@ def predicting_agent(policy: Any, usual: Agent, has_mask: bool) -> Agent:
     if isinstance(policy, AgentPolicy) or is_library_code(policy._predict):
         return usual
     if has_mask and not hasattr(policy, "action_net"):
-        warnings.warn(
-            f"{type(policy).__name__}._predict takes no action mask, and is not used.", stacklevel=2
+        raise TypeError(
+            f"{type(policy).__name__} overrides _predict, which cannot be given an action mask. Put the mask "
+            "in the observation and obey it there, or pass use_masking=False."
         )
-        return usual
     return PolicyAgent(policy._predict, masked=policy)
 
 
@@ -162,5 +163,5 @@ def _tensor(x: Any, device: torch.device) -> Tensor:
 def forget_last_pass(module: nn.Module) -> None:
     """Drop what one of SB3's policies keeps of its last pass, which a graph would never renew."""
     if (holder := vars(module).get("action_dist")) is not None:
-        for name in ("distribution", "log_probs", "gaussian_actions", "_latent_sde"):
+        for name in LAST_PASS:
             vars(holder).pop(name, None)

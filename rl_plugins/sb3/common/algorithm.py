@@ -23,6 +23,7 @@ from torchrl.objectives import LossModule
 
 from rl_plugins._plain import plain_scalars
 from rl_plugins._stock import are_library_code, is_untouched
+from rl_plugins._util.formats import FORMAT_VERSION
 from rl_plugins.learner import Learner, UpdateResult
 from rl_plugins.learner.batch import Batch, as_tensordict
 from rl_plugins.learner.graph.cache import Mode, checked_mode
@@ -111,7 +112,7 @@ class Algorithm(BaseAlgorithm):
     ) -> None:
         self.compile, self.max_grad_value = compile, max_grad_value
         self.action_mask_key, self.use_masking = action_mask_key, use_masking
-        self.format_version, self._saved_by = files.FORMAT_VERSION, self._name
+        self.format_version, self._saved_by = FORMAT_VERSION, self._name
         self._seconds = dict.fromkeys(("acting", "env", "optimizing"), 0.0)
         self._running_loss: float | None = None
         env = tidy.as_env(env)
@@ -555,8 +556,12 @@ class Algorithm(BaseAlgorithm):
         **kwargs: Any,
     ) -> Self:
         """As in SB3: ``kwargs`` replace saved settings. The file holds pickles, so it must be trusted."""
-        with drop_in.loading(cls, path, env is not None, custom_objects, kwargs) as (file, objects, settings):
-            return super().load(file, env, device, objects, print_system_info, force_reset, **settings)
+        inherited = super().load
+
+        def sb3_load(file: Any, objects: dict[str, Any], /, **settings: Any) -> Any:
+            return inherited(file, env, device, objects, print_system_info, force_reset, **settings)
+
+        return drop_in.load(cls, sb3_load, path, env is not None, custom_objects, kwargs)
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), *self._all_unsaved()]

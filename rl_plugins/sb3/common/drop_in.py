@@ -1,14 +1,15 @@
 """Files that pass between SB3's classes and ours, in both directions."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 
+from rl_plugins._migrations.models import upgrade_settings
 from rl_plugins._plain import plain_scalars
+from rl_plugins._util.formats import FORMAT_VERSION
 from rl_plugins.sb3.common import files
 from rl_plugins.sb3.common import spaces as tidy
 from rl_plugins.sb3.common.replay_buffers import (
@@ -20,30 +21,42 @@ from rl_plugins.sb3.common.replay_buffers import (
 _ALIAS = "_policy_alias"
 
 
-@contextmanager
-def loading(
-    kind: Any, path: Any, has_env: bool, objects: Any, given: dict[str, Any]
-) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
-    """Around SB3's ``load``: gives the checked file, and the ``custom_objects`` and settings to pass on."""
+def load(
+    kind: Any, sb3_load: Callable[..., Any], path: Any, has_env: bool, objects: Any, given: dict[str, Any]
+) -> Any:
+    """A model of the class ``kind``, by ``sb3_load(file, custom_objects, **given)``.
+
+    Settings are unpickled here, so that moved classes are found. SB3 gets them all as ``custom_objects``.
+    """
+    if not isinstance(objects, dict | None):
+        raise ValueError("custom_objects must be a dict or None.")
     with files.reading(path, "zip", files.MODEL) as file:
-        settings, given, objects = (
-            files.saved_settings(file, kind._name),
-            plain_scalars(given),
-            plain_scalars(objects),
-        )
-        files.check_names(kind, given, settings)
+        saved, given = files.saved_settings(file, kind._name), plain_scalars(given)
+        files.check_names(kind, given, saved)
+        # The schedule is built anew from learning_rate. SB3 checks policy_kwargs against the saved ones.
+        replaced = {"lr_schedule": None} | plain_scalars(objects or {})
+        replaced |= {name: value for name, value in given.items() if name != "policy_kwargs"}
+        settings = {
+            name: replaced[name] if name in replaced else files.unpickled(file, name, value)
+            for name, value in saved.items()
+        }
+        upgrade_settings(kind._name, settings)
+        settings["format_version"] = FORMAT_VERSION
         if "policy_kwargs" in given:  # SB3 compares with its own additions, which it makes to a copy here
-            used = files.opened(settings, objects, "policy_kwargs")["policy_kwargs"]
+            used = settings["policy_kwargs"]
             added = {name: used[name] for name in kind._added_policy_kwargs if name in used}
             given["policy_kwargs"] = added | (given["policy_kwargs"] or {})
-        saved = files.opened(settings, objects, "observation_space", "action_space") if has_env else {}
         # SB3 trains on scalar and integer Boxes as they are. The same networks serve the tidy forms.
-        if isinstance(actions := saved.get("action_space"), spaces.Box):
-            objects = {"action_space": tidy.tidy_action_space(actions, kind._rescales_actions)} | (
-                objects or {}
-            )
-        with tidy.keeping_observations(saved.get("observation_space")):
-            yield file, objects, given
+        actions = settings.get("action_space")
+        if has_env and isinstance(actions, spaces.Box) and "action_space" not in replaced:
+            settings["action_space"] = tidy.tidy_action_space(actions, kind._rescales_actions)
+        new = {name: value for name, value in settings.items() if name not in saved}
+        removed = dict.fromkeys(saved.keys() - settings.keys())
+        with tidy.keeping_observations(settings.get("observation_space") if has_env else None):
+            model = sb3_load(file, settings | removed, **new | given)
+    for name in removed:
+        vars(model).pop(name, None)
+    return model
 
 
 def for_saving(model: Any) -> Any:

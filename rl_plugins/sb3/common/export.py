@@ -7,18 +7,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.vec_env import VecNormalize
 from tensordict import TensorDict
 from torch import Tensor, nn
 
 from rl_plugins._observations import count_observations
+from rl_plugins._stock import is_library_code
 from rl_plugins._util.files import atomic_write
+from rl_plugins._util.pickles import portable_pickle
 from rl_plugins.functional.tensors import require_shape
-from rl_plugins.sb3.common.acting import forget_last_pass
+from rl_plugins.sb3.common.acting import LAST_PASS, forget_last_pass
 from rl_plugins.sb3.common.masks import mask_size
 from rl_plugins.sb3.common.normalization import observation_normalizers
 from rl_plugins.sb3.common.saved_statistics import normalizes_observations, same_observation_statistics
@@ -27,6 +29,15 @@ from rl_plugins.sb3.common.statistics import normalization_statistics, normalize
 from rl_plugins.sb3.common.tensor_spaces import agent_action, env_action, model_observation
 
 _EXAMPLE_BATCH = 2  # torch.export takes a size of 1 to be fixed
+# What a model keeps of its run. Some of it names folders, holds data, or needs the user's modules to open.
+_RUN_ATTRIBUTES = (
+    *("env", "_vec_normalize_env", "_logger", "tensorboard_log", "ep_info_buffer", "ep_success_buffer"),
+    *("replay_buffer", "replay_buffer_class", "replay_buffer_kwargs", "train_tasks", "action_noise"),
+    *("rollout_buffer", "rollout_buffer_class", "rollout_buffer_kwargs", "policy_kwargs"),
+    *("learning_rate", "lr_schedule", "clip_range", "clip_range_vf", "exploration_schedule"),
+    *("_last_obs", "_last_original_obs", "_last_state", "log_ent_coef", "ent_coef_tensor"),
+    *("batch_norm_stats", "batch_norm_stats_target"),
+)
 
 
 class ExportedPolicy(nn.Module):
@@ -184,7 +195,8 @@ def _program(module: nn.Module, *inputs: Any) -> torch.export.ExportedProgram:
             given.values() if isinstance(given, dict) else given if isinstance(given, tuple) else [given]
         ):
             sizes[tensor] = {0: batch}
-    program = torch.export.export(module, inputs, dynamic_shapes=sizes)  # type: ignore[arg-type]
+    with torch.no_grad():  # or each no_grad within becomes a subgraph, and torch cannot load an empty one
+        program = torch.export.export(module, inputs, dynamic_shapes=sizes)  # type: ignore[arg-type]
     for part in program.graph_module.modules():
         for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
             node.meta.pop("stack_trace", None)  # it names this machine's folders, and quotes the source
@@ -213,15 +225,27 @@ def _write_onnx(program: Any, path: Any, inputs: list[str], outputs: list[str], 
 
 def exported(model: Any, given: Any) -> ExportedPolicy:
     normalizer = find_normalizer(model, given, "export()")
-    unused = {"env", "replay_buffer", "rollout_buffer", "_vec_normalize_env", "_logger"}
-    own = object.__new__(type(model))
-    kept = {name: value for name, value in model.__getstate__().items() if name not in unused}
+    state, own = model.__getstate__(), object.__new__(type(model))
+    kept = {name: None if name in _RUN_ATTRIBUTES else value for name, value in state.items()}
     # Unlike deepcopy, this takes the tensors that a policy keeps of its last pass.
-    vars(own).update(cloudpickle.loads(cloudpickle.dumps(kept)), env=None, _vec_normalize_env=None)
+    vars(own).update(pickle.loads(portable_pickle(kept, training_parts(model))))
     for module in (x for x in vars(own).values() if isinstance(x, nn.Module)):
         module.cpu()
     own.device = torch.device("cpu")
     return ExportedPolicy(own, normalizer)
+
+
+def training_parts(model: Any) -> list[Any]:
+    """What no action of an SB3 model depends on: targets, a critic beside an actor, and its last pass."""
+    policy = model.policy
+    holders = [vars(part)["action_dist"] for part in policy.modules() if "action_dist" in vars(part)]
+    parts = [vars(holder).get(name) for holder in holders for name in LAST_PASS]
+    parts += [recursive_getattr(model, x) for x in model._get_torch_save_params()[0] if x.endswith("target")]
+    if is_library_code(type(policy)):  # a user's own may act through any of its networks
+        networks = dict(policy.named_children())
+        unused = ("target", "representation", *["critic"] * ("actor" in networks))
+        parts += [network for name, network in networks.items() if name.endswith(unused)]
+    return [part for part in parts if part is not None]
 
 
 def find_normalizer(model: Any, given: Any, caller: str) -> VecNormalize | None:

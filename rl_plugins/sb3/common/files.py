@@ -1,35 +1,33 @@
 """Opening the files of models and buffers by SB3's conventions, and saying what a file is."""
 
+import base64
 import difflib
 import inspect
 import json
 import os
 import pickle
-import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from stable_baselines3.common.save_util import json_to_data, open_path
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.save_util import open_path
 
+from rl_plugins._migrations.models import unnamed_algorithm
+from rl_plugins._migrations.names import Unpickler, loads
 from rl_plugins._util.files import atomic_write
+from rl_plugins._util.formats import require_known_format
 
-FORMAT_VERSION = 1
 MODEL, BUFFER, TASK_BUFFER = (
     "a model",
     "a replay buffer of DQN's family or SAC",
     "a replay buffer of PEARL or VariBAD",
 )
 _ZIP_START, _PICKLE_START = b"PK", b"\x80"
-# Files without "_saved_by" are told by their settings, so a new class needs no entry. The first match holds.
-_MARKS = {
-    "PEARL": {"context_size", "tasks_per_update"},
-    "GPBoundedDQN": {"gp_inputs", "mask_probability"},
-    "BootstrappedDQN": {"n_members", "prior_scale", "mask_probability"},
-    "ProximalOptionCritic": {"n_options", "termination_margin", "n_epochs"},
-    "OptionCritic": {"n_options", "termination_margin"},
+# SB3's own files do not name their class, and are told by their settings.
+_SB3_MARKS = {
     "DQN": {"exploration_final_eps", "tau"},
     "SAC": {"target_entropy", "tau"},
     "TD3": {"policy_delay", "target_noise_clip"},
@@ -39,20 +37,19 @@ _MARKS = {
 
 
 def replacing(path: Any, suffix: str) -> AbstractContextManager[Any]:
-    """``atomic_write`` to where SB3 would write. A stream is passed through."""
+    """``atomic_write`` to ``path``, with ``suffix`` if it has none or is a folder. A stream is passed on."""
     if not isinstance(path, str | os.PathLike):
         return nullcontext(open_path(path, "w"))
-    path = Path(path) if Path(path).suffix else Path(f"{Path(path)}.{suffix}")
-    while path.is_dir():
-        warnings.warn(f"{path} is a folder: saving to {path}_2 instead.", stacklevel=2)
-        path = Path(f"{path}_2")
-    return atomic_write(path)
+    path = Path(path)
+    return atomic_write(path if path.suffix and not path.is_dir() else f"{path}.{suffix}")
 
 
 @contextmanager
 def reading(path: Any, suffix: str, expected: str) -> Iterator[Any]:
     """The open file, once it is known to be of the ``expected`` kind and, if it is an archive, whole."""
-    file = open_path(Path(path) if isinstance(path, os.PathLike) else path, "r", suffix=suffix)
+    if isinstance(path, str | os.PathLike):
+        path = Path(f"{Path(path)}.{suffix}" if Path(path).is_dir() else path)
+    file = open_path(path, "r", suffix=suffix)
     try:
         if file.seekable():
             start = file.tell()
@@ -93,15 +90,24 @@ def saved_settings(file: Any, expected: str) -> dict[str, Any]:
     with zipfile.ZipFile(file) as archive:
         settings = json.loads(archive.read("data"))
     check_format(file, settings.get("format_version", 1))
-    marked = (name for name, marks in _MARKS.items() if marks <= settings.keys())
-    if (saved := settings.get("_saved_by") or next(marked, expected)) != expected:
+    of_sb3 = (name for name, marks in _SB3_MARKS.items() if marks <= settings.keys())
+    saved = settings.get("_saved_by") or unnamed_algorithm(settings.keys()) or next(of_sb3, expected)
+    if saved != expected:
         raise ValueError(f"{name_of(file)} holds a model of {saved}, not of {expected}: use {saved}.load().")
     return settings
 
 
-def opened(settings: dict[str, Any], custom_objects: dict[str, Any] | None, *names: str) -> dict[str, Any]:
-    """Those of ``saved_settings`` that are named, unpickled."""
-    return json_to_data(json.dumps({name: settings.get(name) for name in names}), custom_objects)
+def unpickled(file: Any, name: str, value: Any) -> Any:
+    """The value of one of ``saved_settings``."""
+    if not (isinstance(value, dict) and ":serialized:" in value):
+        return value
+    try:
+        return loads(base64.b64decode(value[":serialized:"]))
+    except (ImportError, AttributeError, TypeError, RuntimeError) as error:  # SB3 would go on without it
+        raise ValueError(
+            f"{name_of(file)} holds a setting {name!r} that cannot be opened here: {error}. Make its code "
+            f"importable, or replace it by load(..., custom_objects={{{name!r}: ...}})."
+        ) from error
 
 
 def check_names(algorithm: type, given: Iterable[str], settings: dict[str, Any]) -> None:
@@ -109,29 +115,23 @@ def check_names(algorithm: type, given: Iterable[str], settings: dict[str, Any])
     arguments = (inspect.signature(kind.__init__).parameters for kind in algorithm.__mro__)  # type: ignore[misc]
     known = {"replay_buffer", *settings}.union(dir(algorithm), *arguments)
     for name in sorted(set(given) - known):
-        problem = f"{algorithm.__name__} has no setting {name!r}"
-        if meant := difflib.get_close_matches(name, known, 1, 0.85):
-            raise TypeError(f"{problem}. Did you mean {meant[0]!r}?")
-        warnings.warn(f"{problem}: it only becomes an attribute.", stacklevel=3)
+        meant = difflib.get_close_matches(name, known, 1, 0.85)
+        advice = f"Did you mean {meant[0]!r}?" if meant else "To add an attribute, assign it after loading."
+        raise TypeError(f"{algorithm.__name__} has no setting {name!r}. {advice}")
 
 
-@contextmanager
-def explaining_pickle(file: Any) -> Iterator[None]:
-    """Around SB3's reading of a replay buffer."""
+def read_replay_buffer(file: Any) -> ReplayBuffer:
     try:
-        yield
+        buffer = Unpickler(file).load()
     except (EOFError, pickle.UnpicklingError) as error:
         raise damaged(file, str(error)) from error
-    except AssertionError as error:
-        raise ValueError(f"{name_of(file)} cannot be used: {error}.") from error
+    if not isinstance(buffer, ReplayBuffer):
+        raise ValueError(f"{name_of(file)} holds a {type(buffer).__name__}, which is not a ReplayBuffer.")
+    return buffer
 
 
 def check_format(file: Any, version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"{name_of(file)} was saved in format {version}, and this release of rl_plugins reads formats up "
-            f"to {FORMAT_VERSION}. Upgrade rl_plugins."
-        )
+    require_known_format(name_of(file), version)
 
 
 def damaged(file: Any, sign: str) -> ValueError:

@@ -11,9 +11,11 @@ from stable_baselines3.common.save_util import save_to_pkl
 from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.her import HerReplayBuffer
 
 from rl_plugins._devices import read_scalars
 from rl_plugins._stock import are_library_code
+from rl_plugins._util.formats import FORMAT_VERSION
 from rl_plugins.sb3.common import drop_in, files, replay
 from rl_plugins.sb3.common.algorithm import Algorithm
 from rl_plugins.sb3.common.columns import Column
@@ -150,20 +152,22 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
 
     def save_replay_buffer(self, path: Any) -> None:
         """As in SB3. If this fails or is cut short, a file that was at ``path`` is still whole."""
-        vars(self.replay_buffer)["format_version"] = files.FORMAT_VERSION
+        vars(self.replay_buffer)["format_version"] = FORMAT_VERSION
         with files.replacing(path, "pkl") as file:
             save_to_pkl(file, drop_in.buffer_for_saving(self.replay_buffer), self.verbose)
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
         """Load a buffer saved by this package or by SB3. If it does not fit, the current one is kept."""
-        current = vars(self).get("replay_buffer")
-        try:
-            with files.reading(path, "pkl", files.BUFFER) as file, files.explaining_pickle(file):
-                super().load_replay_buffer(file, truncate_last_traj)
-            loaded = self.replay_buffer
-        finally:
-            self.replay_buffer = current
+        with files.reading(path, "pkl", files.BUFFER) as file:
+            loaded = files.read_replay_buffer(file)
         replay.check_fits(self, loaded, file)
+        loaded.device = self.device
+        if isinstance(loaded, HerReplayBuffer):
+            if self.env is None:
+                raise ValueError("A HerReplayBuffer needs the environment: pass env to load().")
+            loaded.set_env(self.env)
+            if truncate_last_traj:
+                loaded.truncate_last_trajectory()
         self._adopt_buffer(loaded)
         now = self._last_obs if self._vec_normalize_env is None else self._last_original_obs
         if not replay.ends_at(loaded, now, self.n_envs):

@@ -1,6 +1,8 @@
 """An agent as an SB3 policy, and the parts that policies share."""
 
-from typing import Any
+import os
+from contextlib import nullcontext
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -8,11 +10,14 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.utils import get_device
 from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rl_plugins._migrations import names
 from rl_plugins._observations import count_observations
+from rl_plugins._util.files import atomic_write
 from rl_plugins.learner.gradients import members
 from rl_plugins.learner.graph.internals import set_mode as set_mode
 from rl_plugins.modules import Agent
@@ -25,12 +30,39 @@ State = tuple[np.ndarray, ...]
 _FASTEST = {torch.optim.Adam: "fused", torch.optim.AdamW: "fused", torch.optim.RMSprop: "foreach"}
 
 
-class AgentPolicy(BasePolicy):
+class SavablePolicy(BasePolicy):
+    """SB3's ``save`` and ``load`` of a policy alone, with this package's writer and its moved classes."""
+
+    def save(self, path: Any) -> None:
+        """As in SB3. If this fails or is cut short, a file that was at ``path`` is still whole."""
+        file: Any
+        with atomic_write(path) if isinstance(path, str | os.PathLike) else nullcontext(path) as file:
+            super().save(file)
+
+    @classmethod
+    def load(cls, path: Any, device: torch.device | str = "auto") -> Self:
+        """As in SB3. The file holds pickles, so it must be trusted."""
+        device = get_device(device)
+        saved = torch.load(path, device, pickle_module=names, weights_only=False)
+        policy = cls(**saved["data"])
+        policy.load_state_dict(saved["state_dict"])
+        return policy.to(device)
+
+
+class AgentPolicy(SavablePolicy):
     """A policy that acts through ``agent``. The ``state`` of ``predict`` is the agent's, as arrays."""
 
     action_mask_key: str | None = None
     action_mask = mask_in
     make_features_extractor = make_extractor
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls._predict is not AgentPolicy._predict:
+            raise TypeError(
+                f"{cls.__name__} overrides _predict, but this policy keeps a state and never acts through "
+                "that method. Override the property `agent` instead."
+            )
 
     @property
     def agent(self) -> Agent:

@@ -118,8 +118,6 @@ class OptionCollection(OnPolicy):
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
         self.n_steps = self.n_steps or max(self._rollout_size // self.n_envs, _FEWEST_STEPS)
-        if len(options := vars(self).pop("_last_options", ())):  # as some files have it
-            self._last_state = (options,)
         spaces_ = (self.observation_space, self.action_space)
         kind: Any = DictTransitionBuffer if isinstance(spaces_[0], spaces.Dict) else TransitionBuffer
         self.rollout_buffer = kind(self.n_steps, *spaces_, self.device, n_envs=self.n_envs, columns=_COLUMNS)

@@ -1,6 +1,7 @@
 """Holding given options: a base for policies, and the methods that their algorithms take."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from rl_plugins.modules.given_options import OptionSet, checked_options
 from rl_plugins.sb3.common.algorithm import Algorithm
 from rl_plugins.sb3.common.masks import action_sizes, as_mask
 from rl_plugins.sb3.common.policy import AgentPolicy, Observation, State, require_indices
+from rl_plugins.sb3.common.serving import Served, evaluated_env
 from rl_plugins.sb3.options.units import OwnUnits
 
 
@@ -117,18 +119,26 @@ def predict(
         option: the index or name of an option to run, or an index for each observation. It must be able to
             start here or, by ``state``, be running and not certain to have ended.
     """
-    if option is None:
-        return Algorithm.predict(self, observation, state, episode_start, deterministic, action_masks)
-    self.policy.forced = torch.as_tensor(index := option_index(self, option), device=self.device)
-    try:
-        found: Any = Algorithm.predict(self, observation, state, episode_start, deterministic, action_masks)
-    finally:
-        self.policy.forced = None
+    inputs = (self, observation, state, episode_start, deterministic, action_masks)
+    with _acting_in(self, evaluated_env()):
+        if option is None:
+            return Algorithm.predict(*inputs)
+        self.policy.forced = torch.as_tensor(index := option_index(self, option), device=self.device)
+        try:
+            found: Any = Algorithm.predict(*inputs)
+        finally:
+            self.policy.forced = None
     if (found[1][0] != index).any():
         raise TypeError(
             "This policy's own agent ran another option. Override agent_on, and pass on `forced`."
         )
     return found
+
+
+def _acting_in(model: Any, evaluated: Served | None) -> AbstractContextManager[None]:
+    """Let given options ask the ``VecNormalize`` that an observation came from."""
+    env = model._served_env() if evaluated is None else evaluated.env
+    return model.policy.units.acting_in(env) if model.options else nullcontext()
 
 
 def option_index(model: Any, option: Any) -> np.ndarray:
@@ -156,7 +166,8 @@ def inspect_options(
     if action_masks is not None:
         given = as_mask(action_masks, self.action_space, n).to(self.device)
         mask = given if mask is None else mask & given
-    report = policy.report(tensors, policy._read_state(self._agent(), state, n), mask)
+    with _acting_in(self, None):
+        report = policy.report(tensors, policy._read_state(self._agent(), state, n), mask)
     return OptionReport(*(part.cpu().numpy() if is_batch else part[0].cpu().numpy() for part in report))
 
 

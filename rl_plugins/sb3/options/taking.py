@@ -15,7 +15,7 @@ from rl_plugins._observations import count_observations
 from rl_plugins.modules import Option
 from rl_plugins.modules.option import Frozen, Head
 from rl_plugins.sb3.common.algorithm import Algorithm
-from rl_plugins.sb3.common.export import ExportedPolicy, find_normalizer
+from rl_plugins.sb3.common.export import ExportedPolicy, find_normalizer, training_parts
 from rl_plugins.sb3.common.masks import mask_size
 from rl_plugins.sb3.common.statistics import normalization_statistics, normalized
 from rl_plugins.sb3.common.tensor_spaces import env_action, model_observation
@@ -23,6 +23,12 @@ from rl_plugins.sb3.common.tensor_spaces import env_action, model_observation
 Normalizer = VecNormalize | str | os.PathLike[str] | None
 _REDRAWN_STATE = {"member", "previous_option"}  # the greedy choice of these needs no history
 _KEEPS_STATE = "An option acts on the observation alone, but this model keeps a memory or a belief."
+_NEEDS_MASKS = (
+    "This model learned under its environment's action masks, which an option is not given, so its greedy "
+    "action could be a forbidden one. Train it with the mask in the observation and action_mask_key, or keep "
+    "a PPO's or A2C's probabilities by option_from(model, deterministic=False). To take the greedy action "
+    "among all, set model.use_masking = False first."
+)
 
 
 def option_from(
@@ -46,7 +52,7 @@ def option_from(
     if any(isinstance(part, nn.RNNBase | nn.RNNCellBase) for part in policy.modules()):
         raise TypeError(_KEEPS_STATE)
     if deterministic and (getattr(model, "_expects_masks", False) or "Maskable" in type(model).__name__):
-        warn_of_masks()
+        raise ValueError(_NEEDS_MASKS)
     if not deterministic:
         is_discrete = isinstance(model.action_space, spaces.Discrete | spaces.MultiDiscrete)
         if not (is_discrete and hasattr(policy, "get_distribution")):
@@ -73,7 +79,7 @@ def reading(model: Any, network: nn.Module, vec_normalize: Normalizer) -> nn.Mod
         find_normalizer(model, vec_normalize, "this call"), model.observation_space
     )
     space = (getattr(model, "_original_spaces", None) or [model.observation_space])[0]
-    return Frozen(_Reading(network, space, model.observation_space, statistics))
+    return Frozen(_Reading(network, space, model.observation_space, statistics), training_parts(model))
 
 
 class _Reading(nn.Module):

@@ -1,6 +1,7 @@
 """From a model's observations back to the environment's own, which are what an option is written for."""
 
-import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from rl_plugins.sb3.common.statistics import normalization_statistics, unnormali
 class OwnUnits:
     """Undoes what SB3 and ``VecNormalize`` do to an observation. A saved one keeps the statistics."""
 
+    _acting: VecNormalize | None = None
+
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         self.model_space = self.observation_space = observation_space
         self.action_space = action_space
@@ -30,19 +33,24 @@ class OwnUnits:
         if len(normalizers := observation_normalizers(env)) > 1:
             raise ValueError("Given options cannot see through more than one VecNormalize.")
         if not normalizers and self._statistics():
-            warnings.warn(
-                "This model trained under VecNormalize, and this environment has none. Its given options now "
-                "take observations to be raw.",
-                stacklevel=2,
-            )
+            raise ValueError("This model trained under VecNormalize, and this environment has none.")
         self._normalizer, self._saved_statistics = next(iter(normalizers), None), {}
         self._statistics()  # raises now if they do not fit
         while isinstance(env, VecTransposeImage | VecTidySpaces):
             env = env.venv
         self.observation_space, self.action_space = env.observation_space, env.action_space
 
+    @contextmanager
+    def acting_in(self, env: Any) -> Iterator[None]:
+        """Within this, the latest observation of ``env`` comes back exactly, and not that of training."""
+        previous, self._acting = self._acting, next(iter(observation_normalizers(env)), None)
+        try:
+            yield
+        finally:
+            self._acting = previous
+
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_normalizer": None, "_saved_statistics": self._statistics()}
+        return vars(self) | {"_normalizer": None, "_acting": None, "_saved_statistics": self._statistics()}
 
     def _statistics(self) -> dict[Any, Any]:
         return self._saved_statistics or normalization_statistics(self._normalizer, self.model_space)
@@ -52,17 +60,18 @@ class OwnUnits:
         return _env_observation(observation, self.observation_space, self.model_space)
 
     def unnormalized(self, observation: Any) -> Any:
-        """Exact for the batch that ``VecNormalize`` gave last. Of others, what it clipped is lost."""
+        """Exact for the batch that ``VecNormalize`` gave last. Any other must not be clipped."""
         if not (statistics := self._statistics()):
             return observation
         is_dict = isinstance(observation, dict)
         seen = for_each(observation if is_dict else {None: observation}, lambda x: x.numpy(force=True))
-        raw, lost = unnormalized(seen, statistics, self._normalizer)
+        raw, lost = unnormalized(seen, statistics, self._acting or self._normalizer)
         if lost:
-            warnings.warn(
+            raise ValueError(
                 f"VecNormalize has clipped this observation at clip_obs={statistics[next(iter(lost))][-1]}, "
-                "so the given options see a less extreme one. Raise clip_obs.",
-                stacklevel=2,
+                "so the given options cannot be told the true one. Reset, step and predict within "
+                "`with model.masks_from(env):`, so that the model can ask that VecNormalize, or train with "
+                "clip_obs=numpy.inf."
             )
         return for_each(raw if is_dict else raw[None], torch.from_numpy)
 
