@@ -16,6 +16,7 @@ from torchrl.envs import (
     GymWrapper,
     ParallelEnv,
     SerialEnv,
+    TensorDictPrimer,
     TransformedEnv,
     default_info_dict_reader,
 )
@@ -62,24 +63,31 @@ class Specs(NamedTuple):
 
     def bounds(self) -> dict[str, torch.Tensor]:
         """The bounds of a continuous action, if a tanh can be scaled to them."""
-        spec = self.action
-        if not (isinstance(spec, Bounded) and torch.maximum(-spec.low, spec.high).max() <= _WIDEST_BOUND):
-            found = f"{spec.low.tolist()} to {spec.high.tolist()}" if isinstance(spec, Bounded) else "none"
-            raise ValueError(
-                "SAC spreads its actions over their whole range, so it needs finite bounds within "
-                f"±{_WIDEST_BOUND:,.0f}; got {found}. Give the action space its real range."
-            )
-        return {"low": spec.low, "high": spec.high}
+        require_usable_bounds(self.action)
+        return {"low": self.action.low, "high": self.action.high}
+
+
+class Inspection(NamedTuple):
+    """Each ``ActionMask``'s key, the names of a Dict observation, and the entries that are no observations."""
+
+    mask_keys: list[NestedKey]
+    names: list[str]
+    added_keys: list[NestedKey]
+
+
+def require_usable_bounds(spec: TensorSpec) -> None:
+    """Raise unless a tanh can be scaled to the bounds of a continuous action."""
+    if not (isinstance(spec, Bounded) and torch.maximum(-spec.low, spec.high).max() <= _WIDEST_BOUND):
+        found = f"{spec.low.tolist()} to {spec.high.tolist()}" if isinstance(spec, Bounded) else "none"
+        raise ValueError(
+            "SAC spreads its actions over their whole range, so it needs finite bounds within "
+            f"±{_WIDEST_BOUND:,.0f}; got {found}. Give the action space its real range."
+        )
 
 
 def read_specs(env: EnvBase, *, continuous: bool = True, several_parts: bool = False) -> Specs:
     """Raises unless the action is one choice or, as the flags allow, a vector of floats or of choices."""
-    if not hasattr(env, "full_action_spec_unbatched"):
-        raise TypeError(
-            f"The builders take a TorchRL environment, got {type(env).__name__}. "
-            "Wrap a Gymnasium one in torchrl.envs.GymWrapper."
-        )
-    mask_keys, names = _prepare(env)
+    mask_keys, names, _ = inspect_env(env)
     entries = env.full_observation_spec_unbatched
     names = [name for name in names if name in entries]
     observation = entries.get("observation", None)
@@ -116,11 +124,11 @@ def read_specs(env: EnvBase, *, continuous: bool = True, several_parts: bool = F
             )
         if type(action) is Categorical:
             action = MultiCategorical(list(sizes), dtype=action.dtype, device=action.device)
-    mask_key = _mask_key(env, [*mask_keys, "action_mask"], sum(sizes))
+    mask_key = find_mask_key(env, [*mask_keys, "action_mask"], sum(sizes))
     return Specs(observation, action.clone(), sizes, mask_key, names, env.device)
 
 
-def _mask_key(env: EnvBase, candidates: list[NestedKey], width: int) -> NestedKey | None:
+def find_mask_key(env: EnvBase, candidates: list[NestedKey], width: int) -> NestedKey | None:
     for key in candidates:
         for entries in (env.full_observation_spec_unbatched, env.full_state_spec_unbatched):
             if key in entries.keys(True, True):
@@ -150,28 +158,37 @@ def _sizes(spec: TensorSpec | None) -> tuple[int, ...] | None:
     return tuple(spec.shape) if _is_continuous(spec) and spec.ndim == 1 else None
 
 
-def _prepare(env: EnvBase) -> tuple[list[NestedKey], list[str]]:
-    """Checks the Gymnasium environment inside. Returns each ``ActionMask``'s key, and a Dict's names."""
+def inspect_env(env: EnvBase) -> Inspection:
+    """Check the Gymnasium environment inside, and have it copy its outputs."""
+    if not hasattr(env, "full_action_spec_unbatched"):
+        raise TypeError(
+            f"Expected a TorchRL environment, got {type(env).__name__}. "
+            "Wrap a Gymnasium one in torchrl.envs.GymWrapper."
+        )
     if isinstance(env, TransformedEnv):
-        own = [each.in_keys[1] for each in env.transform.modules() if isinstance(each, ActionMask)]
-        mask_keys, names = _prepare(env.base_env)
-        return own + mask_keys, names
+        transforms, (mask_keys, names, added) = list(env.transform.modules()), inspect_env(env.base_env)
+        own = [each.in_keys[1] for each in transforms if isinstance(each, ActionMask)]
+        primed = [
+            key for x in transforms if isinstance(x, TensorDictPrimer) for key in x.primers.keys(True, True)
+        ]
+        return Inspection(own + mask_keys, names, added + primed)
     if isinstance(env, SerialEnv | ParallelEnv):
         # Its own environments may not exist yet, so look at a new one, as TorchRL does for the specs.
         with torch.random.fork_rng(devices=[]):
             inner = env.create_env_fn[0](**env.create_env_kwargs[0])
         try:
-            return _prepare(inner)
+            return inspect_env(inner)
         finally:
             inner.close(raise_if_closed=False)
     if not isinstance(env, GymWrapper):
-        return [], []
+        return Inspection([], [], [])
     names = list(env.observation_space) if isinstance(env.observation_space, spaces.Dict) else []
     require_free_names(names)
     _require_zero_starts(env)
     _read_missing_infos_right(env)
     _copy_outputs(env)
-    return [], names
+    specs = [getattr(reader, "info_spec", None) or () for reader in env.info_dict_reader]
+    return Inspection([], names, [key for spec in specs if spec for key in spec.keys(True, True)])
 
 
 def _require_zero_starts(env: GymWrapper) -> None:

@@ -12,9 +12,9 @@ from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 from torchrl.envs import Compose, GymEnv
 
 from rl_plugins import data, modules, sb3
+from rl_plugins._util.tensors import as_tensor
 from rl_plugins.learner import Learner, NonFiniteError, TargetUpdate
 from rl_plugins.objectives import EnsembleDQNLoss
-from rl_plugins.sb3.common.tensors import as_tensor
 from tests.objectives.test_contract import CASES, constant_noise
 from tests.sb3.test_contract import IMAGE, SETTINGS, brightness, make, toy
 from tests.support import snapshot

@@ -20,6 +20,9 @@ def unnamed_algorithm(settings: Set[str]) -> str | None:
 
 def upgrade_settings(algorithm: str, settings: dict[str, Any]) -> None:
     """Add, change and remove a model's unpickled attributes, before the model is built from them."""
+    state = settings.setdefault("_recipe_state", {})
+    if "_running_loss" in settings:
+        state["running_loss"] = settings.pop("_running_loss")
     if len(options := settings.pop("_last_options", ())):
         settings["_last_state"] = (options,)
     if algorithm == "GPBoundedDQN":  # such a GP read the whole list of candidates, and an index into it

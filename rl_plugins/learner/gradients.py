@@ -13,6 +13,8 @@ from torchrl.objectives import LossModule
 
 from rl_plugins.learner.result import Weights, trained_terms
 
+_FASTEST = {torch.optim.Adam: "fused", torch.optim.AdamW: "fused", torch.optim.RMSprop: "foreach"}
+
 
 class Gradients(NamedTuple):
     """``health`` is the total loss, or NaN if that or a gradient is not finite."""
@@ -114,6 +116,20 @@ def apply_gradients(optimizer: Optimizer, found: Gradients) -> None:
 def members(optimizer: Optimizer | None) -> list[Optimizer]:
     """The optimizers of a group, or the one."""
     return [] if optimizer is None else getattr(optimizer, "optimizers", [optimizer])
+
+
+def prefer_fast_steps(optimizer: Optimizer) -> Optimizer:
+    """Choose the fastest of torch's implementations, unless the user chose one. Returns ``optimizer``."""
+    for part in members(optimizer):
+        for group in part.param_groups if type(part) in _FASTEST else ():
+            is_chosen = (
+                group["foreach"] is not None or group.get("fused") is not None or group["differentiable"]
+            )
+            if not is_chosen and all(
+                x.is_floating_point() and (x.is_cpu or x.is_cuda) for x in group["params"]
+            ):
+                group[_FASTEST[type(part)]] = True
+    return optimizer
 
 
 def optimized_parameters(optimizer: Optimizer) -> list[Tensor]:

@@ -13,8 +13,8 @@ from torchrl.objectives import LossModule
 from torchrl.objectives.utils import TargetNetUpdater
 
 from rl_plugins._devices import read_scalars
+from rl_plugins._util.batch import FlatBatch
 from rl_plugins.learner import targets
-from rl_plugins.learner.batch import FlatBatch
 from rl_plugins.learner.gradients import priority_key
 from rl_plugins.learner.graph.cache import Mode, checked_mode
 from rl_plugins.learner.graph.update import CompiledStep, TracedStep

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch.optim import Optimizer
 
-from rl_plugins.learner.batch import FlatBatch
+from rl_plugins._util.batch import FlatBatch
 from rl_plugins.learner.learner import Learner
 from rl_plugins.learner.result import UpdateResult
 from rl_plugins.learner.targets import TargetUpdate

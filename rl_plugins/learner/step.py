@@ -14,8 +14,8 @@ from torchrl.envs import exploration_type, set_exploration_type
 from torchrl.objectives import CQLLoss, LossModule
 
 from rl_plugins._plain import plain_arguments
+from rl_plugins._util.batch import Batch, FlatBatch, as_tensordict
 from rl_plugins.data.layout import is_n_step
-from rl_plugins.learner.batch import Batch, FlatBatch, as_tensordict
 from rl_plugins.learner.gradients import (
     Gradients,
     apply_gradients,

@@ -11,7 +11,7 @@ from rl_zoo3 import get_wrapper_class
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.preprocessing import is_image_space
 
-from rl_plugins.sb3.common.extractors import is_small_grid
+from rl_plugins.modules.features import is_small_grid
 from rl_plugins.zoo.algorithms import ALGORITHMS, CONVERTERS
 from rl_plugins.zoo.checks import checked
 from rl_plugins.zoo.errors import UsageError

@@ -16,7 +16,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from rl_plugins import sb3
-from rl_plugins.sb3.common.masks import action_sizes
+from rl_plugins._util.spaces import action_sizes
 from tests.sb3.runs import assert_same, each, tiny, weights
 from tests.sb3.test_contract import META, SETTINGS
 

@@ -14,7 +14,7 @@ from stable_baselines3.common.logger import configure
 from torch.testing import assert_close
 
 from rl_plugins import sb3
-from rl_plugins.learner.batch import FlatBatch
+from rl_plugins._util.batch import FlatBatch
 from rl_plugins.modules.memory import Memory
 from rl_plugins.sb3.common.rollout_buffers import sequences
 from tests.sb3.runs import assert_same, counters, each, tiny, weights

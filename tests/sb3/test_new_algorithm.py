@@ -11,13 +11,14 @@ from stable_baselines3.common.env_util import make_vec_env
 from torch import nn
 from torchrl.envs import GymWrapper, InitTracker
 
+from rl_plugins.data.transitions import Column
 from rl_plugins.modules import Agent, AgentModule, Decision
 from rl_plugins.objectives import DQNLoss
 from rl_plugins.objectives._networks import LiveNetwork
-from rl_plugins.sb3.common.columns import Column
+from rl_plugins.recipes.base.settings import WEIGHT
 from rl_plugins.sb3.common.off_policy import OffPolicy
 from rl_plugins.sb3.common.policy import AgentPolicy
-from rl_plugins.sb3.common.settings import WEIGHT, setting
+from rl_plugins.sb3.common.settings import setting
 
 # Step t pays t + 1, so this is what an episode has earned before each of its steps.
 EARNED = [0, 1, 3, 6]

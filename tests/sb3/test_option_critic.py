@@ -6,7 +6,7 @@ import torch
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from rl_plugins.learner.batch import as_tensordict
+from rl_plugins._util.batch import as_tensordict
 from rl_plugins.sb3 import OptionCritic
 from rl_plugins.sb3.option_critic import MlpPolicy
 from tests.support import Clock, Toy

@@ -17,7 +17,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from rl_plugins import sb3
-from rl_plugins.learner.batch import as_tensordict
+from rl_plugins._util.batch import as_tensordict
 from rl_plugins.sb3 import Option, OptionCritic, OptionDQN, ProximalOptionCritic, option_from
 from tests.sb3.runs import assert_same, counters, each, tiny, weights
 from tests.support import Toy, logged, snapshot

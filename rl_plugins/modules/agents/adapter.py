@@ -113,7 +113,7 @@ class Adapter(TensorDictModuleBase):
     @torch.no_grad()
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         agent, keys, observation = self._agent(), self._state_keys(), self._observation(tensordict)
-        state = tuple(_read_carried(tensordict, key) for key in keys)
+        state = tuple(read_carried(tensordict, key) for key in keys)
         is_first: Any = None
         if state:
             own_shape = next(iter(agent.state_layout().values()))[0]
@@ -132,7 +132,7 @@ class Adapter(TensorDictModuleBase):
 
     def _read_is_init(self, data: TensorDictBase, shape: torch.Size) -> Tensor:
         """An episode starts for all agents at once, so one flag may serve them all."""
-        flag = _read_carried(data, self.is_init_key)
+        flag = read_carried(data, self.is_init_key)
         require_shape(self.is_init_key, flag, (*shape, 1), (*data.shape, 1))
         return flag.reshape((*flag.shape[:-1], *[1] * (len(shape) - flag.ndim + 1))).expand(shape)
 
@@ -260,7 +260,7 @@ def _path(key: NestedKey) -> tuple[str, ...]:
     return (key,) if isinstance(key, str) else key
 
 
-def _read_carried(data: TensorDictBase, key: NestedKey) -> Tensor:
+def read_carried(data: TensorDictBase, key: NestedKey) -> Tensor:
     """An entry that the environment's transforms supply."""
     if (value := data.get(key, None)) is None:
         raise KeyError(

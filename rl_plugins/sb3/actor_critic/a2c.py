@@ -11,11 +11,12 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.objectives import A2CLoss
+from rl_plugins.recipes.base.settings import DISTANCE
 from rl_plugins.sb3.actor_critic.logs import TrainingLog
 from rl_plugins.sb3.actor_critic.policies import PolicyView
 from rl_plugins.sb3.actor_critic.rollouts import ActorCritic
 from rl_plugins.sb3.common.arguments import pass_on
-from rl_plugins.sb3.common.settings import DISTANCE, setting
+from rl_plugins.sb3.common.settings import setting
 
 
 class A2C(ActorCritic, stable_baselines3.A2C):

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from rl_plugins._util.tensors import as_tensors, observation_tensors
 from rl_plugins.functional.policy_gradient import policy_statistics
 from rl_plugins.learner.gradients import optimized_parameters
 from rl_plugins.sb3.common.on_policy import OnPolicy
-from rl_plugins.sb3.common.tensors import as_tensors, observation_tensors
 
 _COMPARED_STATES = 512
 # The action's independent parts at some observations, which are the given rows of the flat buffer.

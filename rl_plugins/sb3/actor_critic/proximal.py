@@ -8,12 +8,13 @@ import torch
 from stable_baselines3.common.utils import FloatSchedule
 from tensordict import TensorDictBase
 
-from rl_plugins.learner.batch import FlatBatch, as_tensordict
+from rl_plugins._util.batch import FlatBatch, as_tensordict
 from rl_plugins.learner.result import is_loss
 from rl_plugins.objectives._networks import frozen
+from rl_plugins.recipes.base.settings import COUNT, FROM_0
 from rl_plugins.sb3.actor_critic.logs import TrainingLog
 from rl_plugins.sb3.common.on_policy import OnPolicy
-from rl_plugins.sb3.common.settings import COUNT, FROM_0, setting
+from rl_plugins.sb3.common.settings import setting
 
 _KL_TOLERANCE = 1.5  # SB3 stops at this multiple of target_kl
 _SOME_CLIP = 1.0  # gives the loss a buffer, which each train() fills

@@ -13,7 +13,9 @@ from torch.distributions import Distribution
 from torchrl.modules.distributions.utils import has_analytic_kl
 
 from rl_plugins._stock import is_library_code, is_untouched
-from rl_plugins.learner.batch import FlatBatch, as_tensordict
+from rl_plugins._util.batch import FlatBatch, as_tensordict
+from rl_plugins._util.tensors import as_tensor, as_tensors, observation_leaves, observation_tensors
+from rl_plugins.learner.gradients import prefer_fast_steps
 from rl_plugins.modules import Agent
 from rl_plugins.sb3.actor_critic.logs import TrainingLog
 from rl_plugins.sb3.actor_critic.policies import (
@@ -27,9 +29,7 @@ from rl_plugins.sb3.actor_critic.recurrent import CnnLstmPolicy, MlpLstmPolicy, 
 from rl_plugins.sb3.common.acting import Actor, PolicyAgent, forget_last_pass
 from rl_plugins.sb3.common.arguments import by_name
 from rl_plugins.sb3.common.on_policy import OnPolicy
-from rl_plugins.sb3.common.policy import prefer_fast_steps
 from rl_plugins.sb3.common.rollout_buffers import Step, add_to, sequences
-from rl_plugins.sb3.common.tensors import as_tensor, as_tensors, observation_leaves, observation_tensors
 
 Self = TypeVar("Self", bound="ActorCritic")
 _CONTRIB_POLICIES = {

@@ -1,8 +1,10 @@
-"""What every algorithm adds to its SB3 base class: an agent that acts, and a learner that trains."""
+"""What every class adds to its SB3 base: a recipe, and the agent and the updates that it gives."""
 
+import inspect
 import json
 import os
 import time
+import weakref
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,19 +17,19 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.utils import update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
-from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torchrl.objectives import LossModule
 
 from rl_plugins._plain import plain_scalars
 from rl_plugins._stock import are_library_code, is_untouched
 from rl_plugins._util.formats import FORMAT_VERSION
-from rl_plugins.learner import Learner, UpdateResult
-from rl_plugins.learner.batch import Batch, as_tensordict
+from rl_plugins.learner import Learner
+from rl_plugins.learner.gradients import members
 from rl_plugins.learner.graph.cache import Mode, checked_mode
 from rl_plugins.modules import Agent
+from rl_plugins.recipes.base.recipe import Recipe, in_group
+from rl_plugins.recipes.base.settings import WHOLE_FROM_0
 from rl_plugins.sb3.common import drop_in, files, masks
 from rl_plugins.sb3.common import spaces as tidy
 from rl_plugins.sb3.common.acting import Actor, Choice, predicting_agent
@@ -53,27 +55,28 @@ from rl_plugins.sb3.common.saved_statistics import (
     require_same_normalization,
 )
 from rl_plugins.sb3.common.serving import Served, evaluated_env, watching
-from rl_plugins.sb3.common.settings import POSITIVE, UNIT, WEIGHT, WHOLE_FROM_0, check_settings, setting
-from rl_plugins.sb3.common.tensors import CPU
-from rl_plugins.sb3.common.training import Training, Updating
+from rl_plugins.sb3.common.settings import Setting, check_settings, setting
+from rl_plugins.sb3.common.views import NetworksView, RunView
 
 Self = TypeVar("Self", bound="Algorithm")
 
 
 class Algorithm(BaseAlgorithm):
-    """Acts through ``_agent`` and trains ``_build_loss`` through a ``Learner``.
+    """Runs ``recipe_class`` under SB3. The recipe's settings are the model's arguments and attributes.
 
-    Weights, targets included, belong to the policy, and settings to the model. The agent and the loss only
-    refer to them, and are built anew when they change.
+    Weights, targets included, belong to the policy. The agent and the loss only refer to them, and are built
+    anew when they change.
     """
 
+    recipe_class: ClassVar[type[Recipe]]
+    _networks_view: ClassVar[type[NetworksView]] = NetworksView
     _name: ClassVar[str]
-    _action_spaces: ClassVar[tuple[type[spaces.Space], ...]]
     _action_space_advice: ClassVar[str] = ""
+    _stores_originals: ClassVar[bool] = False  # whether data is kept as it was before VecNormalize
     _rescales_actions: ClassVar[bool] = False
     _added_policy_kwargs: ClassVar[tuple[str, ...]] = ()  # what SB3's constructor writes into policy_kwargs
     _unsaved: ClassVar[tuple[str, ...]] = (
-        "_training",
+        "recipe",
         "_actor",
         "_checked_env",
         "_interruption",
@@ -82,12 +85,9 @@ class Algorithm(BaseAlgorithm):
         "_normalization",
     )
 
-    learning_rate = setting(WEIGHT)
-    gamma: float = setting(UNIT)
-    max_grad_norm: Any = setting(POSITIVE)
-    max_grad_value: float | None = setting(POSITIVE)
-    action_mask_key: str | None = setting(fixed=True)
-    use_masking: bool = setting()
+    compile: Mode
+    action_mask_key: str | None
+    use_masking: bool
     _stats_window_size = setting(WHOLE_FROM_0)
 
     _last_state: State | None = None
@@ -99,31 +99,48 @@ class Algorithm(BaseAlgorithm):
     _normalizes_observations: bool | None  # None for a file of SB3's that does not tell
     _statistics: Any = ()  # as they were saved
 
-    def __init__(
-        self,
-        policy: Any,
-        env: Any,
-        *args: Any,
-        compile: Mode,
-        max_grad_value: float | None,
-        action_mask_key: str | None = None,
-        use_masking: bool = True,
-        **kwargs: Any,
-    ) -> None:
-        self.compile, self.max_grad_value = compile, max_grad_value
-        self.action_mask_key, self.use_masking = action_mask_key, use_masking
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name, rule in cls.recipe_class.Settings.rules().items() if "recipe_class" in vars(cls) else ():
+            setattr(cls, name, Setting(rule, name))
+
+    def __init__(self, policy: Any, env: Any, **arguments: Any) -> None:
+        kind, arguments = self.recipe_class.Settings, plain_scalars(arguments)
+        settings = vars(kind(**{name: arguments.pop(name) for name in kind.rules() if name in arguments}))
+        for name, value in ({"action_mask_key": None, "use_masking": True} | settings).items():
+            setattr(self, name, value)
         self.format_version, self._saved_by = FORMAT_VERSION, self._name
         self._seconds = dict.fromkeys(("acting", "env", "optimizing"), 0.0)
-        self._running_loss: float | None = None
+        self._recipe_state: dict[str, Any] = {}
+        taken = inspect.signature(super().__init__).parameters
+        arguments |= {name: value for name, value in settings.items() if name in taken}
         env = tidy.as_env(env)
-        with tidy.keeping_observations(tidy.space_of_own_extractor(env, kwargs.get("policy_kwargs"))):
-            super().__init__(policy, env, *args, **kwargs)
+        with tidy.keeping_observations(tidy.space_of_own_extractor(env, arguments.get("policy_kwargs"))):
+            super().__init__(policy, env, **arguments)
 
-    # What an algorithm defines
+    @cached_property
+    def recipe(self) -> Any:
+        """The algorithm's procedure, on this model's settings, networks and buffer."""
+        model = weakref.proxy(self)  # so that deleting a model frees its buffer at once
+        run: Any = RunView(model)
+        networks = self._networks_view(model)
+        return self.recipe_class.for_host(
+            model, networks, run, run, self._recipe_state, lambda: model._replay()
+        )
+
+    @property
+    def learner(self) -> Learner:
+        """The learner, on the model's present networks, optimizer and settings."""
+        return self.recipe.learner
+
+    # What a class may define
+
+    def _replay(self) -> Any:
+        """What the recipe samples."""
+        raise NotImplementedError
 
     def _agent(self) -> Agent:
-        """What acts in ``learn``, given the model's present settings."""
-        return self.policy.agent  # type: ignore[return-value]
+        return self.recipe.agent()
 
     def _acting_module(self) -> nn.Module:
         """The module that holds everything that the agent reads."""
@@ -136,30 +153,6 @@ class Algorithm(BaseAlgorithm):
     def _policy_arguments(self) -> dict[str, Any]:
         """What the policy takes beside ``policy_kwargs``."""
         return {} if self._mask_key is None else {"action_mask_key": self._mask_key}
-
-    def _loss_parts(self) -> dict[str, Any]:
-        """The modules and choices that ``_build_loss`` takes. If one is replaced, the loss is built anew."""
-        raise NotImplementedError
-
-    @staticmethod
-    def _build_loss(**parts: Any) -> LossModule:
-        """Static, so that the loss can depend on nothing that is not watched."""
-        raise NotImplementedError
-
-    def _loss_coefficients(self) -> dict[str, float]:
-        """The present value of the loss's buffers, by their paths in it."""
-        return {"value_estimator.gamma": self.gamma}
-
-    def _target_timetable(self) -> tuple[float, int] | None:
-        """τ and the interval, if the targets move with the updates."""
-        return None
-
-    def _optimizer(self) -> Optimizer:
-        return self.policy.optimizer
-
-    def _check_options(self) -> dict[str, Any]:
-        """Arguments of ``VecCheckFinite``."""
-        return {"reads_masks": self.use_masking, "mask_key": self._mask_key}
 
     # Setting up
 
@@ -175,6 +168,7 @@ class Algorithm(BaseAlgorithm):
         self._normalizes_observations = normalizes_observations(self)
         self._restore_normalization(self.env)
         self._follow_env_spaces()
+        self.recipe.check_settings()
         if "action_mask_key" in self.policy_kwargs:
             raise ValueError(f"Pass action_mask_key to {type(self).__name__} itself, not in policy_kwargs.")
 
@@ -189,7 +183,9 @@ class Algorithm(BaseAlgorithm):
     @classmethod
     def _wrap_env(cls, env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:  # type: ignore[override]
         wrapped = tidy.wrap_env(env, verbose, monitor_wrapper, cls._rescales_actions)
-        check_action_space(cls.__name__, wrapped.action_space, cls._action_spaces, cls._action_space_advice)
+        check_action_space(
+            cls.__name__, wrapped.action_space, cls.recipe_class.action_spaces, cls._action_space_advice
+        )
         return wrapped
 
     def _follow_env_spaces(self) -> None:
@@ -236,7 +232,9 @@ class Algorithm(BaseAlgorithm):
         return result
 
     def _checked(self, env: Any) -> VecCheckFinite:
-        return VecCheckFinite(env, self.policy, **self._check_options())
+        return VecCheckFinite(
+            env, self.policy, self.recipe.needs(), self.use_masking, self._mask_key, self._stores_originals
+        )
 
     def _checked_for(self, env: VecEnv) -> VecCheckFinite:
         if self._checked_env is None or self._checked_env.venv is not env:
@@ -309,7 +307,7 @@ class Algorithm(BaseAlgorithm):
         if action_masks is None and self._expects_masks:
             raise ValueError(masks.FORGOTTEN)
         seen = self._tidy(observation)
-        require_finite_observation(self.policy, seen, self._padding)
+        require_finite_observation(self.policy, seen, self.recipe.needs().padding)
         with self._serving(served):
             actions, state = self._predict(seen, state, episode_start, deterministic, action_masks)
         if seen is observation or self._original_spaces is None:
@@ -336,10 +334,6 @@ class Algorithm(BaseAlgorithm):
     def _served_env(self) -> Any:
         """The environment that ``predict`` is acting in, as far as that is known."""
         return self.env if self._served is None else self._served.env
-
-    @property
-    def _padding(self) -> Any:
-        return self._check_options().get("padding", (None, None))
 
     def observe(
         self,
@@ -446,15 +440,6 @@ class Algorithm(BaseAlgorithm):
 
     # Training
 
-    @cached_property
-    def _training(self) -> Training:
-        return Training()
-
-    @property
-    def learner(self) -> Learner:
-        """The learner, on the model's present networks, optimizer and settings."""
-        return self._training.current_learner(self)
-
     @contextmanager
     def _timed(self, activity: str) -> Iterator[None]:
         start = time.perf_counter()
@@ -463,41 +448,36 @@ class Algorithm(BaseAlgorithm):
         finally:
             self._seconds[activity] += time.perf_counter() - start
 
-    def _updating(self) -> Updating:
-        return Updating(self._training, self)
+    def _update(self, *arguments: Any) -> Any:
+        """The recipe's ``update``, at the scheduled learning rate."""
+        start, recipe = time.perf_counter(), self.recipe
+        self._update_learning_rate(recipe.networks.optimizer)
+        try:
+            return recipe.update(*arguments)
+        finally:
+            self._seconds["optimizing"] += time.perf_counter() - start
 
-    def _update_mode(self) -> Mode:
-        return self.compile
-
-    def _can_run_ahead(self) -> bool:
-        return self.device != CPU and self.device.type == "cuda"  # reading a type is slow
-
-    def _update(self, batch: Batch) -> UpdateResult:
-        return self._training.update(self, batch)
-
-    @property
-    def _last_update(self) -> UpdateResult | None:
-        return self._training.last_update
-
-    @property
-    def _last_batch(self) -> TensorDictBase | None:
-        return None if (batch := self._training.last_input) is None else as_tensordict(batch)
+    def _update_learning_rate(self, optimizers: Any) -> None:
+        """The recipe sets the rates of its own optimizers. Any others get the scheduled one, as in SB3."""
+        rate = self.recipe.set_learning_rates(self.lr_schedule(self._current_progress_remaining))
+        self.logger.record("train/learning_rate", rate)
+        if optimizers is not (own := self.recipe.networks.optimizer):
+            for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+                if optimizer not in members(own):
+                    update_learning_rate(optimizer, rate)
 
     # Logs
 
-    def _record(self, group: str, figures: dict[str, Any]) -> None:
-        for name, value in figures.items():
-            self.logger.record(f"{group}/{name}", value)
-
     def _record_diagnostics(self) -> None:
         """Runs only when logs are written."""
-        self._record("time", self._seconds)
-        if self._last_update is not None:
-            figures = {**self._last_update.diagnostics(), "loss_running_mean": self._running_loss}
-            # SB3's meaning of the name holds.
-            figures["loss"] = self.logger.name_to_value.get("train/loss", figures["loss"])
-            self._record("train", figures)
-            self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        figures, logger = self.recipe.logs() | in_group("time", self._seconds), self.logger
+        if "train/loss" in figures:
+            figures["train/loss"] = logger.name_to_value.get(
+                "train/loss", figures["train/loss"]
+            )  # SB3's holds
+            logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        for name, value in figures.items():
+            logger.record(name, value)
 
     def dump_logs(self, *args: Any, **kwargs: Any) -> None:
         if self.logger.output_formats or not is_untouched(self.logger, Logger):  # else nobody can see them

@@ -13,11 +13,11 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from rl_plugins._stock import is_library_code
+from rl_plugins.recipes.base.run import Needs
 from rl_plugins.sb3.common.normalization import FINAL, ORIGINAL_FINAL
 from rl_plugins.sb3.common.stepping import VecTrueSteps
 
 Padding = tuple[str | None, str | None]
-_NO_PADDING = (None, None)
 _WIDEST = 2.0**24  # beyond this, float32 cannot tell actions that are 1 apart
 _FEW = 64  # up to about this many numbers, Python's sum is faster than a NumPy reduction
 
@@ -66,24 +66,21 @@ class VecCheckFinite(VecTrueSteps):
 
     Args:
         policy: its features extractor may give NaN a meaning, such as a missing reading.
-        padding: a part of the observation that may hold anything in the rows that another part marks false.
-        reads_terminal: whether the observation at which an episode terminated is an input.
-        fills_rewards: whether a reward that is marked as not observed may hold anything. With False, such a
-            reward is refused; with None, the mark is not read.
+        needs: says which values may be anything.
     """
 
     def __init__(
         self,
         venv: VecEnv,
         policy: BasePolicy,
-        padding: Padding = _NO_PADDING,
-        reads_terminal: bool = False,
-        fills_rewards: bool | None = None,
-        **options: Any,
+        needs: Needs,
+        reads_masks: bool,
+        mask_key: str | None,
+        stores_originals: bool,
     ) -> None:
-        super().__init__(venv, **options)
-        self.policy = policy
-        self.padding, self.reads_terminal, self.fills_rewards = padding, reads_terminal, fills_rewards
+        super().__init__(venv, reads_masks, mask_key, stores_originals, needs.keeps_finals)
+        self.policy, self.padding = policy, needs.padding
+        self.reads_terminal, self.fills_rewards = needs.reads_terminal, needs.fills_rewards
 
     def after_reset(self, observation: Any) -> Any:
         self.check_observation(observation := super().after_reset(observation))
@@ -147,7 +144,7 @@ class VecCheckFinite(VecTrueSteps):
         return ValueError(message)
 
 
-def require_finite_observation(policy: BasePolicy, observation: Any, padding: Padding = _NO_PADDING) -> None:
+def require_finite_observation(policy: BasePolicy, observation: Any, padding: Padding) -> None:
     """For ``predict``, where a NaN would choose an action in silence."""
     if isinstance(observation, tuple) or _seems_finite(observation):  # SB3 explains what a tuple is
         return

@@ -19,9 +19,9 @@ from rl_plugins._observations import count_observations
 from rl_plugins._stock import is_library_code
 from rl_plugins._util.files import atomic_write
 from rl_plugins._util.pickles import portable_pickle
+from rl_plugins._util.spaces import mask_size
 from rl_plugins.functional.tensors import require_shape
 from rl_plugins.sb3.common.acting import LAST_PASS, forget_last_pass
-from rl_plugins.sb3.common.masks import mask_size
 from rl_plugins.sb3.common.normalization import observation_normalizers
 from rl_plugins.sb3.common.saved_statistics import normalizes_observations, same_observation_statistics
 from rl_plugins.sb3.common.spaces import parts_of

@@ -8,8 +8,7 @@ from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_ima
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, NatureCNN
 from torch import Tensor, nn
 
-_NATURE_MINIMUM = 36
-_LONGEST_FLATTENED_SIDE = 12
+from rl_plugins.modules.features import has_channels_last, is_small_grid, small_cnn
 
 
 class SmallCNN(BaseFeaturesExtractor):
@@ -20,16 +19,9 @@ class SmallCNN(BaseFeaturesExtractor):
 
     def __init__(self, observation_space: spaces.Box, features_dim: int = 128) -> None:
         super().__init__(observation_space, features_dim)
-        self.channels_last = _has_channels_last(observation_space.shape)
-        channels, *sides = _channels_first(observation_space.shape)
-        padding = int(min(sides) < 3)
-        layers: list[nn.Module] = [nn.Conv2d(channels, 16, 3, padding=padding), nn.ReLU()]
-        channels, sides = 16, [side - 2 + 2 * padding for side in sides]
-        while max(sides) > _LONGEST_FLATTENED_SIDE:
-            layers += [nn.Conv2d(channels, 32, 3, stride=2, padding=1), nn.ReLU()]
-            channels, sides = 32, [(side + 1) // 2 for side in sides]
-        self.cnn = nn.Sequential(*layers, nn.Flatten())
-        self.linear = nn.Sequential(nn.Linear(channels * sides[0] * sides[1], features_dim), nn.ReLU())
+        self.channels_last = has_channels_last(observation_space.shape)
+        self.cnn, width = small_cnn(observation_space.shape)
+        self.linear = nn.Sequential(nn.Linear(width, features_dim), nn.ReLU())
 
     def forward(self, observations: Tensor) -> Tensor:
         return self.linear(self.cnn(observations.permute(0, 3, 1, 2) if self.channels_last else observations))
@@ -76,19 +68,3 @@ def make_extractor(policy: Any) -> BaseFeaturesExtractor:
     """A features extractor for the policy's observations."""
     kind, options = policy.features_extractor_class, policy.features_extractor_kwargs
     return build_extractor(kind, policy.observation_space, options)
-
-
-def is_small_grid(space: spaces.Space) -> bool:
-    if not isinstance(space, spaces.Box) or len(shape := space.shape) != 3:
-        return False
-    return max(min(shape[1:]), min(_channels_first(shape)[1:])) < _NATURE_MINIMUM
-
-
-def _has_channels_last(shape: tuple[int, ...]) -> bool:
-    """Two equal sides are the grid's. Otherwise the shorter end holds the channels."""
-    first, middle, last = shape
-    return first == middle or (middle != last and last < first)
-
-
-def _channels_first(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return (shape[2], *shape[:2]) if _has_channels_last(shape) else shape

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rl_plugins._util.spaces import mask_size
 from rl_plugins.sb3.common import replay
 from rl_plugins.sb3.common.datasets import Field, Log, refuse_rows, shaped
-from rl_plugins.sb3.common.masks import mask_size
 
 _SLACK = 1e-5  # of an action's range, for rounding
 _FLAGS = ("terminated", "done", "reward_observed")
@@ -25,8 +25,8 @@ def checked_steps(model: Any, log: Log) -> dict[str, Any]:
     if not 0 < n <= buffer.buffer_size * buffer.n_envs:
         raise ValueError(f"The log has {n} steps; it needs from 1 to buffer_size={model.buffer_size}.")
     steps = {name: _flags(shaped(fields[name], n)) for name in _FLAGS if name in fields}
-    rewards, options = shaped(fields["rewards"], n), model._check_options()
-    if options.get("fills_rewards") and "reward_observed" in steps:
+    rewards = shaped(fields["rewards"], n)
+    if model.recipe.needs().fills_rewards and "reward_observed" in steps:
         rewards = rewards._replace(rows=np.where(steps["reward_observed"], rewards.rows, 0))
     steps |= {"rewards": _finite(rewards), "actions": _actions(model, fields["actions"], n)}
     if (cost_key := model._log_extras().get("costs")) is not None:
@@ -99,7 +99,7 @@ def _observations(model: Any, name: str, given: Any, n: int) -> Any:
     if not isinstance(given, dict) or space.keys() - given.keys():
         raise ValueError(f"The log's {name} must have the parts {list(space.keys())}.")
     parts = {key: shaped(given[key], n, part) for key, part in space.items()}
-    padded, mask = model._check_options().get("padding", (None, None))
+    padded, mask = model.recipe.needs().padding
     if padded is not None:
         rows = np.where(parts[mask].rows[..., None] != 0, parts[padded].rows, 0)
         parts[padded] = parts[padded]._replace(rows=rows)

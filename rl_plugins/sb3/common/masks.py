@@ -1,6 +1,5 @@
 """Action masks: their layout, which is sb3-contrib's, and where they come from."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,9 +11,9 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 from tensordict import NestedKey
 from torch import Tensor
 
+from rl_plugins._util.spaces import action_sizes, mask_size, module_name
 from rl_plugins.functional.acting import require_valid_action
 from rl_plugins.functional.tensors import require_shape
-from rl_plugins.sb3.common.spaces import module_name
 
 METHOD, INFO_KEY = "action_masks", "action_mask"
 FORGOTTEN = (
@@ -31,21 +30,6 @@ MISSING_FROM_INFO = (
     "including that of reset(), or pass use_masking=False."
 )
 _NEVER = 1e8  # not infinite, since SB3's entropies multiply a logit by its probability
-
-
-def action_sizes(space: spaces.Space) -> tuple[int, ...]:
-    """How many values each part of a discrete action has. A mask has an entry for each of them, in turn."""
-    if isinstance(space, spaces.Discrete):
-        return (int(space.n),)
-    if isinstance(space, spaces.MultiDiscrete):
-        return tuple(space.nvec.ravel().tolist())
-    return (2,) * math.prod(space.shape) if isinstance(space, spaces.MultiBinary) else ()
-
-
-def mask_size(space: spaces.Space) -> int:
-    if not (sizes := action_sizes(space)):
-        raise ValueError(f"An action mask needs discrete actions, not {space}.")
-    return sum(sizes)
 
 
 def action_space_for(mask: Tensor | None, space: spaces.Space) -> spaces.Space:

@@ -4,7 +4,7 @@ import time
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
-from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import save_to_pkl
@@ -16,88 +16,29 @@ from stable_baselines3.her import HerReplayBuffer
 from rl_plugins._devices import read_scalars
 from rl_plugins._stock import are_library_code
 from rl_plugins._util.formats import FORMAT_VERSION
+from rl_plugins._util.spaces import mask_size
+from rl_plugins.data.transitions import NEXT_MASK
+from rl_plugins.learner import UpdateResult
+from rl_plugins.learner.gradients import prefer_fast_steps
 from rl_plugins.sb3.common import drop_in, files, replay
 from rl_plugins.sb3.common.algorithm import Algorithm
-from rl_plugins.sb3.common.columns import Column
-from rl_plugins.sb3.common.masks import mask_size
 from rl_plugins.sb3.common.normalization import original_observation, original_reward, with_finals
-from rl_plugins.sb3.common.policy import prefer_fast_steps
-from rl_plugins.sb3.common.replay_buffers import Draw, IndexedReplayBuffer
-from rl_plugins.sb3.common.settings import COUNT, FREQUENCY, FROM_1, NUMBER, UNIT, WHOLE, setting
+from rl_plugins.sb3.common.replay_buffers import IndexedReplayBuffer
 from rl_plugins.sb3.common.sizes import check_replay_sizes
 
 Self = TypeVar("Self", bound="OffPolicy")
-_STOCK_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
-_NEXT_MASK = ("next", "action_mask")
-
-
-def require_room_for_masks(buffer: Any) -> None:
-    """A target takes the best of the actions that were allowed, so every stored step needs its mask."""
-    if not (isinstance(buffer, IndexedReplayBuffer) or type(buffer) in _STOCK_BUFFERS):
-        raise TypeError(
-            f"A {type(buffer).__name__} cannot keep the environment's action masks, which the targets need. "
-            "Put the mask in the observation and pass action_mask_key, or pass use_masking=False."
-        )
-    if buffer.size() and not hasattr(buffer, "next_action_masks"):
-        raise ValueError(
-            "The replay buffer holds steps without action masks, so their targets would count forbidden "
-            "actions. Give the log its masks, empty the buffer with model.replay_buffer.reset(), or set "
-            "use_masking=False."
-        )
 
 
 class OffPolicy(Algorithm, OffPolicyAlgorithm):
-    """Collects with the agent into a replay buffer, and trains on uniform or prioritized samples of it."""
+    """Collects with the recipe's agent into a replay buffer, from which the recipe samples."""
 
-    _rescales_actions = True
-    _unsaved: ClassVar[tuple[str, ...]] = ("_adopted", "_last_columns", "_pessimism")
-
-    buffer_size = setting(COUNT)
-    batch_size = setting(COUNT)
-    learning_starts = setting(NUMBER)
-    n_steps = setting(COUNT)
-    tau = setting(UNIT)
-    target_update_interval: int = setting(FROM_1)
-    train_freq = setting(FREQUENCY)
-    gradient_steps = setting(WHOLE)
+    _rescales_actions = _stores_originals = True
+    _unsaved: ClassVar[tuple[str, ...]] = ("_adopted", "_last_columns")
 
     replay_buffer: Any
-    balanced = False
+    _n_calls = 0
     _adopted: tuple[Any, ...] = ()
     _last_columns: Any = None
-    _pessimism = 0.0  # during learn_offline
-
-    # What an algorithm may define
-
-    def _prioritization(self) -> replay.Prioritization | None:
-        return None
-
-    def _buffer_settings(self) -> tuple[Any, ...]:
-        """What ``_declare_columns`` reads. With none, any of SB3's buffers will do."""
-        return ()
-
-    def _declare_columns(self, buffer: IndexedReplayBuffer) -> None:
-        """Have a new or loaded buffer keep what this algorithm needs, the agent's columns included."""
-
-    def _batch_entries(self, buffer: IndexedReplayBuffer, draw: Draw) -> dict[Any, Any]:
-        """What the loss reads beside the transitions."""
-        return buffer.columns_at(draw)
-
-    def _on_stored(self, infos: list[dict[str, Any]]) -> None:
-        """Runs once a step is in the buffer."""
-
-    def _log_extras(self) -> dict[str, str]:
-        """What a log may have beside the transitions: its name here, and its key in a step's info."""
-        return {"reward_observed": "reward_observed"}
-
-    def _start_offline(self, gradient_steps: int) -> None:
-        """Runs in ``learn_offline`` once the log is stored."""
-
-    def _after_offline_update(self) -> None:
-        """Does whatever steps of the environment would have caused."""
-
-    def _check_options(self) -> dict[str, Any]:
-        return super()._check_options() | {"stores_originals": True, "fills_rewards": False}
 
     def _check_sizes(self) -> None:
         check_replay_sizes(self)
@@ -115,19 +56,13 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
             super()._setup_model()
         finally:
             own.update(given)
-        prefer_fast_steps(self._optimizer())
+        prefer_fast_steps(self.recipe.networks.optimizer)
         self._own_buffer()
 
     def _own_buffer(self) -> Any:
         """The replay buffer, adopted again if it or the settings were changed on the live model."""
-        wanted = (
-            self.n_steps,
-            self.gamma,
-            self._prioritization(),
-            self.balanced,
-            self._buffer_settings(),
-            self._expects_masks,
-        )
+        recipe = self.recipe
+        wanted = (recipe.sampling(), recipe.column_settings(), self._expects_masks)
         if self._adopted != (self.replay_buffer, wanted):
             self._adopt_buffer(self.replay_buffer)
             self._adopted = (self.replay_buffer, wanted)
@@ -135,16 +70,20 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
 
     def _adopt_buffer(self, buffer: Any) -> None:
         """Make a new or loaded buffer this model's. It may come from SB3, or from other settings."""
+        recipe = self.recipe
+        buffer = replay.adopted(self, buffer, recipe.sampling(), needs_columns=bool(recipe.column_settings()))
         if self._expects_masks:
-            require_room_for_masks(buffer)
-        buffer = replay.adopted(
-            self, buffer, self._prioritization(), self.balanced, needs_columns=bool(self._buffer_settings())
-        )
+            replay.keep_action_masks(buffer, mask_size(self.action_space))
         if isinstance(buffer, IndexedReplayBuffer):
-            self._declare_columns(buffer)
-            if self._expects_masks:
-                buffer.declare(next_action_masks=Column(_NEXT_MASK, bool, (mask_size(self.action_space),)))
+            buffer.normalizer = self._vec_normalize_env
+            recipe.declare_columns(buffer)
         self.replay_buffer = buffer
+
+    def _replay(self) -> Any:
+        if not isinstance(buffer := self._own_buffer(), IndexedReplayBuffer):
+            return replay.OwnBuffer(buffer, self._vec_normalize_env, self.gamma)
+        buffer.normalizer = self._vec_normalize_env
+        return buffer
 
     @property
     def _stores_masks(self) -> bool:
@@ -184,6 +123,7 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
             raise AssertionError("You must use only one env when doing episodic training.")
         if resets:
             replay.cut_trajectories(buffer)
+            self.recipe.on_reset()
 
     # Collecting
 
@@ -214,10 +154,9 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
                 )
                 if not rollout.continue_training:
                     break
-                gradient_steps = self._updates_due(rollout.episode_timesteps)
-                if self.num_timesteps > self.learning_starts and gradient_steps > 0:
+                if (gradient_steps := self.recipe.updates_due(rollout.episode_timesteps)) > 0:
                     self.train(batch_size=self.batch_size, gradient_steps=gradient_steps)
-            self._end_learn()
+            self.recipe.on_training_end()
             callback.on_training_end()
         return self
 
@@ -231,12 +170,6 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
     ) -> Any:
         self._prepare_buffer(reset_num_timesteps or self._last_obs is None)
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
-
-    def _updates_due(self, new_steps: int) -> int:
-        return new_steps if self.gradient_steps < 0 else self.gradient_steps
-
-    def _end_learn(self) -> None:
-        """Runs before the callbacks hear that training has ended."""
 
     def collect_rollouts(
         self,
@@ -291,6 +224,18 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
             callback.on_rollout_end()
         return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, continue_training)
 
+    def _on_step(self) -> None:
+        self._n_calls += 1
+        start = time.perf_counter()
+        self.recipe.on_step()
+        self._seconds["optimizing"] += time.perf_counter() - start
+
+    def _is_warming_up(self, learning_starts: int) -> bool:
+        """A caller of ``collect_rollouts`` may ask for another warm-up than the model's."""
+        if learning_starts == self.learning_starts:
+            return self.recipe.is_warming_up()
+        return self.num_timesteps < learning_starts
+
     def _has_stock_acting(self) -> bool:
         """Whether the user has left ``predict`` and the policy alone. If not, acting goes through those."""
         replaced = vars(self.policy)
@@ -322,51 +267,26 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
         self._last_obs, self._last_original_obs = new_obs, before if normalizer is None else now
         if self._stores_masks:
             found = self._checked_for(self.env).next_masks(dones, infos)  # type: ignore[arg-type]
-            replay_buffer.complete_newest({_NEXT_MASK: found})
+            replay_buffer.complete_newest({NEXT_MASK: found})
         if self._last_columns and isinstance(replay_buffer, IndexedReplayBuffer):
             replay_buffer.complete_newest(self._last_columns)
         self._last_columns = None
-        self._on_stored(infos)
 
     # Training
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Take ``gradient_steps`` updates, each on a new sample."""
-        self._train_on_replay(gradient_steps, batch_size)
+        self._update(gradient_steps, batch_size)
 
-    def _train_on_replay(self, gradient_steps: int, batch_size: int) -> list[dict[str, Any]]:
-        """Returns each update's outputs, with their total under ``loss``."""
-        buffer, normalizer, outputs = self._own_buffer(), self._vec_normalize_env, []
-        with self._updating():
-            for _ in range(gradient_steps):
-                if isinstance(buffer, IndexedReplayBuffer):
-                    draw = buffer.draw(batch_size, self._importance_exponent())
-                    batch = replay.as_batch(
-                        self, buffer.samples_at(draw, normalizer), self._batch_entries(buffer, draw)
-                    )
-                    result = self._update(batch)
-                    buffer.update_priorities(draw, result.priority)  # type: ignore[arg-type]
-                else:
-                    result = self._update(
-                        replay.as_batch(self, buffer.sample(batch_size, env=normalizer), {})
-                    )
-                outputs.append({**result.outputs, "loss": result.loss})
-        return outputs
-
-    def _record_means(self, outputs: list[dict[str, Any]], names: dict[str, str]) -> None:
+    def _record_means(self, results: list[UpdateResult], names: dict[str, str]) -> None:
         """After ``train``, as SB3 does, since callbacks read them. ``names`` maps SB3's to the loss's."""
-        logger = self.logger
+        logger, n = self.logger, len(results)
         logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        values, n = read_scalars([found[ours] for ours in names.values() for found in outputs]), len(outputs)
-        for i, theirs in enumerate(names if outputs else ()):
+        values = read_scalars(
+            [x.loss if k == "loss" else x.outputs[k] for k in names.values() for x in results]
+        )
+        for i, theirs in enumerate(names if results else ()):
             logger.record(f"train/{theirs}", sum(values[i * n : (i + 1) * n]) / n)
-
-    def _can_run_ahead(self) -> bool:
-        return super()._can_run_ahead() and self._prioritization() is None  # the next draw needs the errors
-
-    def _importance_exponent(self) -> float:
-        priorities = self._prioritization()
-        return 1.0 if priorities is None else priorities.exponent(self._current_progress_remaining)
 
     def _n_stored(self) -> int:
         return self.replay_buffer.size() * self.replay_buffer.n_envs
@@ -374,5 +294,3 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
     def _record_diagnostics(self) -> None:
         super()._record_diagnostics()
         self.logger.record("rollout/buffer_size", self._n_stored())
-        if self._prioritization() is not None:
-            self.logger.record("train/prioritized_beta", self._importance_exponent())

@@ -13,21 +13,18 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.utils import get_device
 from tensordict import TensorDict
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from rl_plugins._migrations import names
 from rl_plugins._observations import count_observations
 from rl_plugins._util.files import atomic_write
-from rl_plugins.learner.gradients import members
+from rl_plugins._util.tensors import observation_tensors
 from rl_plugins.learner.graph.internals import set_mode as set_mode
 from rl_plugins.modules import Agent
 from rl_plugins.sb3.common.extractors import make_extractor
 from rl_plugins.sb3.common.masks import action_space_for, as_mask, mask_in, valid_mask
-from rl_plugins.sb3.common.tensors import observation_tensors
 
 Observation = np.ndarray | dict[str, np.ndarray]
 State = tuple[np.ndarray, ...]
-_FASTEST = {torch.optim.Adam: "fused", torch.optim.AdamW: "fused", torch.optim.RMSprop: "foreach"}
 
 
 class SavablePolicy(BasePolicy):
@@ -213,19 +210,6 @@ class Features(nn.Module):
         batch = sample.shape[: sample.ndim - len(space.shape or ())]
         flat = observation_tensors(observation, self.space, (-1,), None)
         return self.extractor(preprocess_obs(flat, self.space, self.normalize_images)).reshape(*batch, -1)
-
-
-def prefer_fast_steps(optimizer: Optimizer) -> None:
-    """Choose the fastest of torch's implementations, unless the user chose one."""
-    for part in members(optimizer):
-        for group in part.param_groups if type(part) in _FASTEST else ():
-            is_chosen = (
-                group["foreach"] is not None or group.get("fused") is not None or group["differentiable"]
-            )
-            if not is_chosen and all(
-                x.is_floating_point() and (x.is_cpu or x.is_cuda) for x in group["params"]
-            ):
-                group[_FASTEST[type(part)]] = True
 
 
 def clip_actions(actions: np.ndarray, space: spaces.Space) -> np.ndarray:

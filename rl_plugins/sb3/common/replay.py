@@ -1,46 +1,56 @@
-"""Making one of SB3's replay buffers a model's own, resuming into it, and turning samples into batches."""
+"""Making one of SB3's replay buffers a model's own, resuming into it and sampling any other."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 from stable_baselines3.her import HerReplayBuffer
 from torch import Tensor
 
-from rl_plugins.data.layout import DISCOUNT_KEY
-from rl_plugins.functional import anneal
-from rl_plugins.learner.batch import FlatBatch
+from rl_plugins._util.batch import FlatBatch
+from rl_plugins.data.transitions import Sampling, Transitions, transition_batch
 from rl_plugins.objectives._multi_step import is_discount_of
 from rl_plugins.sb3.common.files import check_format, name_of
 from rl_plugins.sb3.common.replay_buffers import IndexedReplayBuffer, as_indexed
 from rl_plugins.sb3.common.sizes import stores_plain_arrays
-from rl_plugins.sb3.common.tensors import as_tensor, observation_leaves, observation_tensors
 
 _LONGEST_WINDOW = 100  # for a custom buffer that has no n_steps attribute
 
 
-class Prioritization(NamedTuple):
-    alpha: float
-    eps: float
-    beta: float
+class OwnBuffer:
+    """A buffer of another class, such as ``HerReplayBuffer``, as a recipe samples it."""
 
-    def exponent(self, progress_remaining: float) -> float:
-        """That of the importance weights, which rises to 1."""
-        return anneal(self.beta, 1.0, 1 - progress_remaining)
+    priorities = None
+
+    def __init__(self, buffer: Any, normalizer: Any, gamma: float) -> None:
+        self.buffer, self.normalizer, self.gamma = buffer, normalizer, gamma
+
+    def draw(self, batch_size: int, beta: float) -> Any:
+        return self.buffer.sample(batch_size, env=self.normalizer)
+
+    def batch_at(self, drawn: Any) -> FlatBatch:
+        _check_discounts(self.buffer, discounts := getattr(drawn, "discounts", None), self.gamma)
+        steps = (
+            drawn.observations,
+            drawn.actions,
+            drawn.next_observations,
+            drawn.dones.bool(),
+            drawn.rewards,
+        )
+        return transition_batch(self.buffer, *steps, discounts)
+
+    def update_priorities(self, drawn: Any, errors: Any) -> None:
+        """It has none."""
+
+    def stored_rewards(self) -> np.ndarray:
+        return self.buffer._normalize_reward(self.buffer.rewards[: self.buffer.size()], self.normalizer)
 
 
-def adopted(
-    model: OffPolicyAlgorithm,
-    buffer: Any,
-    priorities: Prioritization | None,
-    balanced: bool,
-    needs_columns: bool,
-) -> Any:
+def adopted(model: OffPolicyAlgorithm, buffer: Any, sampling: Sampling, needs_columns: bool) -> Any:
     """``buffer`` with the model's window and way of sampling: one of ours, if it can be."""
     n_steps = model.n_steps
     if isinstance(buffer, NStepReplayBuffer) and n_steps == 1 and model.replay_buffer_class:
@@ -53,8 +63,8 @@ def adopted(
             )
         buffer = as_indexed(buffer, n_steps)
     if isinstance(buffer, IndexedReplayBuffer):
-        buffer.configure(n_steps, model.gamma, priorities and priorities[:2], balanced)
-    elif priorities or balanced or needs_columns:
+        buffer.configure(sampling._replace(n_steps=n_steps))
+    elif sampling.priorities or sampling.balanced or needs_columns:
         raise TypeError(
             f"A {type(buffer).__name__} cannot give {type(model).__name__} priorities, balance or columns of "
             "its own. Do without those, or leave replay_buffer_class unset."
@@ -70,6 +80,15 @@ def adopted(
     return buffer
 
 
+def keep_action_masks(buffer: Any, size: int) -> None:
+    if not isinstance(buffer, IndexedReplayBuffer):
+        raise TypeError(
+            f"A {type(buffer).__name__} cannot keep the environment's action masks, which the targets need. "
+            "Put the mask in the observation and pass action_mask_key, or pass use_masking=False."
+        )
+    buffer.keep_action_masks(size)
+
+
 def require_same_gamma(gamma: float, buffer_kwargs: dict[str, Any] | None) -> None:
     """Raise if a constructor was given one discount for the model, and another for its n-step buffer."""
     given = buffer_kwargs or {}
@@ -82,7 +101,7 @@ def require_same_gamma(gamma: float, buffer_kwargs: dict[str, Any] | None) -> No
 
 def require_observed_rewards(model: Any, observed: Any, source: str) -> None:
     """Raise if ``model`` would train on placeholders as if they were rewards."""
-    if not (np.all(observed) or model._check_options().get("fills_rewards")):
+    if not (np.all(observed) or model.recipe.needs().fills_rewards):
         raise ValueError(
             f"The {source} marks {np.size(observed) - np.count_nonzero(observed)} rewards as not observed, "
             f"and {type(model).__name__} cannot fill them in. Use GPBoundedDQN, or leave those steps out."
@@ -136,29 +155,7 @@ def cut_trajectories(buffer: Any) -> None:
     elif buffer.optimize_memory_usage:  # the reset overwrites the newest next observation
         buffer.dones[newest] = True
     elif getattr(buffer, "n_steps", 1) > 1:
-        buffer.timeouts[newest] = np.maximum(buffer.timeouts[newest], 1 - buffer.dones[newest])
-
-
-def as_batch(model: OffPolicyAlgorithm, samples: Any, extra: dict[Any, Any]) -> FlatBatch:
-    """SB3's ``samples`` and any ``extra`` entries, in TorchRL's layout."""
-    shape, space, device = (samples.actions.shape[0],), model.observation_space, model.device
-    terminated, actions = samples.dones.bool(), samples.actions
-    leaves = {
-        **observation_leaves(observation_tensors(samples.observations, space, shape, device)),
-        "action": actions.long() if isinstance(model.action_space, spaces.Discrete) else actions,
-        **observation_leaves(observation_tensors(samples.next_observations, space, shape, device), "next"),
-        ("next", "reward"): samples.rewards,
-        ("next", "done"): terminated,
-        ("next", "terminated"): terminated,
-    }
-    discounts = getattr(samples, "discounts", None)
-    if not isinstance(model.replay_buffer, IndexedReplayBuffer):
-        _check_discounts(model.replay_buffer, discounts, model.gamma)
-    if discounts is not None:
-        leaves[DISCOUNT_KEY] = discounts
-    for key, value in extra.items():
-        leaves[key] = as_tensor(value, device)
-    return FlatBatch(leaves, shape)
+        Transitions.cut_windows(buffer)
 
 
 def _check_discounts(buffer: Any, discounts: Tensor | None, gamma: float) -> None:

@@ -11,9 +11,9 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rl_plugins._stock import is_untouched
-from rl_plugins.learner.batch import FlatBatch
-from rl_plugins.sb3.common.columns import Column
-from rl_plugins.sb3.common.tensors import as_array, as_tensor, observation_leaves, observation_tensors
+from rl_plugins._util.batch import FlatBatch
+from rl_plugins._util.tensors import as_array, as_tensor, observation_leaves, observation_tensors
+from rl_plugins.data.transitions import Column
 
 
 class Step(NamedTuple):

@@ -1,56 +1,23 @@
-"""An algorithm's settings: each is checked when it is assigned, in the constructor or on a live model."""
+"""A recipe's settings as the arguments and the attributes of an SB3 model."""
 
-import math
-import operator
+import inspect
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import wraps
+from typing import Any, TypeVar
 
-from rl_plugins._plain import plain_scalars
+from rl_plugins.recipes.base.settings import Range, Rule, Settings
 
-
-class Range(NamedTuple):
-    description: str
-    holds: Callable[[Any], bool]
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 
-COUNT = Range("a whole number, at least 1", lambda x: operator.index(x) >= 1)
-WHOLE = Range("a whole number", lambda x: operator.index(x) == x)
-WHOLE_FROM_0 = Range("a whole number, at least 0", lambda x: operator.index(x) >= 0)
-FROM_0 = Range("at least 0", lambda x: x >= 0)
-FROM_1 = Range("at least 1", lambda x: x >= 1)
-UNIT = Range("in [0, 1]", lambda x: 0 <= x <= 1)
-SHARE = Range("in (0, 1]", lambda x: 0 < x <= 1)
-POSITIVE = Range("positive", lambda x: x > 0)
-WEIGHT = Range("finite and at least 0", lambda x: 0 <= x < math.inf)
-SCALE = Range("finite and positive", lambda x: 0 < x < math.inf)
-FINITE = Range("finite", math.isfinite)
-FINITE_OR_TEXT = Range("finite", lambda x: isinstance(x, str) or math.isfinite(x))
-NUMBER = Range("a number", lambda x: not math.isnan(x))
-FREQUENCY = Range(
-    "at least 1, or a tuple like (1, 'episode')", lambda x: (x[0] if isinstance(x, tuple) else x) >= 1
-)
+class Setting:
+    """Checks each assignment. A model's method ``_change_<name>``, if it has one, hears of a new value first.
 
+    It has no ``__get__``, so reading is as fast as for any attribute, and SB3 saves it as one.
+    """
 
-def one_of(*choices: Any) -> Range:
-    return Range(f"one of {choices}", choices.__contains__)
-
-
-DISTANCE = one_of("smooth_l1", "l2", "l1")
-
-
-def require(name: str, value: Any, allowed: Range) -> None:
-    with suppress(TypeError):
-        if allowed.holds(value):
-            return
-    raise ValueError(f"{name} must be {allowed.description}, got {value!r}.")
-
-
-class _Setting:
-    """It has no ``__get__``, so reading is as fast as for any attribute, and SB3 saves it as one."""
-
-    def __init__(self, allowed: Range | None, fixed: bool, on_change: str | None) -> None:
-        self.allowed, self.fixed, self.on_change = allowed, fixed, on_change
+    def __init__(self, rule: Rule, name: str = "") -> None:
+        self.rule, self.name = rule, name
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -58,36 +25,58 @@ class _Setting:
     def __set__(self, model: Any, value: Any) -> None:
         value, own = self.checked(value), vars(model)
         if "policy" in own and own.get(self.name, value) != value:
-            if self.fixed:
-                raise AttributeError(
-                    f"{self.name} cannot change on a live {type(model).__name__}, which was built around "
-                    f"{own[self.name]!r}. Build a new model."
-                )
-            if self.on_change is not None:
-                getattr(model, self.on_change)(value)
+            self.rule.refuse_change(self.name, own[self.name], type(model).__name__)
+            if (change := getattr(model, f"_change_{self.name}", None)) is not None:
+                change(value)
         own[self.name] = value
 
     def checked(self, value: Any) -> Any:
-        """Schedules, and settings left at None, are not judged."""
-        value = plain_scalars(value)
-        if not (self.allowed is None or value is None or callable(value)):
-            require(self.name.lstrip("_"), value, self.allowed)
-        return value
+        return self.rule.checked(self.name.lstrip("_"), value)
 
 
-def setting(allowed: Range | None = None, *, fixed: bool = False, on_change: str | None = None) -> Any:
-    """Declare a setting in an algorithm's class body.
-
-    Args:
-        fixed: networks or buffers were built for it, so a live model refuses another value.
-        on_change: a method that takes a live model's new value, before it is assigned.
-    """
-    return _Setting(allowed, fixed, on_change)
+def setting(allowed: Range | None = None, *, fixed: bool = False, on_change: Any = None) -> Any:
+    """Declare a setting that only SB3 has."""
+    return Setting(Rule(allowed, fixed))
 
 
 def check_settings(model: Any) -> None:
     """For those that ``load`` has put in place without assigning them."""
     own = vars(model)
     for name, value in own.items():
-        if isinstance(declared := getattr(type(model), name, None), _Setting):
+        if isinstance(declared := getattr(type(model), name, None), Setting):
             own[name] = declared.checked(value)
+
+
+def takes_settings(settings: type[Settings]) -> Callable[[Constructor], Constructor]:
+    """For a constructor with ``**settings``: a setting that is left out gets the default of the model's recipe.
+
+    That holds for the arguments that the constructor names too, so a subclass's recipe can change their
+    defaults. The constructor's signature lists all of ``settings``.
+    """
+
+    def decorate(constructor: Constructor) -> Constructor:
+        *named, others = (signature := inspect.signature(constructor)).parameters.values()
+        names = [parameter.name for parameter in named]
+
+        @wraps(constructor)
+        def with_defaults(self: Any, *args: Any, **kwargs: Any) -> None:
+            given, defaults = names[1 : 1 + len(args)], self.recipe_class.Settings.defaults()
+            constructor(self, *args, **{k: x for k, x in defaults.items() if k not in given} | kwargs)
+
+        added = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+            for name, default in settings.defaults().items()
+            if name not in names
+        ]
+        with_defaults.__signature__ = signature.replace(parameters=[*named, *added, others])  # type: ignore[attr-defined]
+        return with_defaults  # type: ignore[return-value]
+
+    return decorate
+
+
+def arguments(variables: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's ``locals()``, as the keywords for its base's."""
+    named = {
+        name: value for name, value in variables.items() if name not in ("self", "settings", "__class__")
+    }
+    return named | variables["settings"]

@@ -11,6 +11,8 @@ from gymnasium.vector import VectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize, unwrap_vec_wrapper
 
+from rl_plugins._util.spaces import module_name as module_name
+
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _FLATTEN = "wrap the environment in gymnasium.wrappers.FlattenObservation"
 # Not an attribute, because SB3 wraps a loaded model's environment before there is a model.
@@ -69,11 +71,6 @@ def _tidy_array_space(space: spaces.Space) -> spaces.Space:
     if isinstance(space, spaces.Box) and not space.shape:
         return spaces.Box(space.low.reshape(1), space.high.reshape(1), dtype=space.dtype)  # type: ignore[arg-type]
     return space
-
-
-def module_name(key: Any) -> str:
-    """The key of a tidy Dict. Each part's network is a submodule of this name."""
-    return str(key).replace(".", "_")
 
 
 def tidy_observation(observation: Any, space: spaces.Space) -> Any:

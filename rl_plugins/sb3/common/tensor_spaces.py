@@ -9,7 +9,8 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import Tensor
 
-from rl_plugins.sb3.common.spaces import module_name, parts_of
+from rl_plugins._util.spaces import module_name
+from rl_plugins.sb3.common.spaces import parts_of
 
 
 def model_observation(observation: Any, space: spaces.Space, wanted: Any) -> Any:

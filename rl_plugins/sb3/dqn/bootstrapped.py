@@ -5,8 +5,9 @@ from typing import Any
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import LinearSchedule
 
+from rl_plugins.recipes.base.settings import COUNT, WEIGHT
 from rl_plugins.sb3.common.arguments import pass_on
-from rl_plugins.sb3.common.settings import COUNT, WEIGHT, setting
+from rl_plugins.sb3.common.settings import setting
 from rl_plugins.sb3.dqn.ensemble import EnsembleDQN
 
 _FALLING_RATE = LinearSchedule(3e-3, 2e-4, 1.0)

@@ -7,15 +7,16 @@ import torch
 from gymnasium import spaces
 from torchrl.envs import ExplorationType, set_exploration_type
 
+from rl_plugins._util.batch import as_tensordict
+from rl_plugins.data.transitions import single_steps
 from rl_plugins.functional.bounds import select_bound
-from rl_plugins.learner.batch import as_tensordict
 from rl_plugins.modules import Agent
 from rl_plugins.objectives import EnsembleDQNLoss
+from rl_plugins.recipes.base.settings import COUNT, FINITE, SHARE, WEIGHT, Range
 from rl_plugins.sb3.common.arguments import by_name
 from rl_plugins.sb3.common.policy import Observation
-from rl_plugins.sb3.common.replay import as_batch
-from rl_plugins.sb3.common.replay_buffers import IndexedReplayBuffer, single_steps
-from rl_plugins.sb3.common.settings import COUNT, FINITE, SHARE, WEIGHT, Range, setting
+from rl_plugins.sb3.common.replay_buffers import IndexedReplayBuffer
+from rl_plugins.sb3.common.settings import setting
 from rl_plugins.sb3.common.sizes import check_replay_sizes
 from rl_plugins.sb3.dqn.algorithm import DQN
 from rl_plugins.sb3.dqn.ensemble_policies import CnnPolicy, MlpPolicy, MultiInputPolicy
@@ -93,7 +94,7 @@ class EnsembleDQN(DQN):
         for start in range(0, len(rows), size):
             draw = single_steps(rows[start : start + size], envs[start : start + size])
             samples = buffer.samples_at(draw, self._vec_normalize_env)
-            batch = as_tensordict(as_batch(self, samples, {}))
+            batch = as_tensordict(buffer.batch_at(draw))
             is_unknown = torch.from_numpy(~buffer.reward_observed[draw.first]).to(self.device)
             usual = scales.means[0] if is_unknown.all() else samples.rewards[~is_unknown].mean()
             batch["next", "reward"] = torch.where(is_unknown[:, None], usual, samples.rewards)

@@ -14,10 +14,10 @@ from rl_plugins.learner.graph.internals import set_mode
 from rl_plugins.modules import Agent
 from rl_plugins.modules.agents.values import EnsembleAgent
 from rl_plugins.modules.ensemble import WithPrior, ensemble_head
+from rl_plugins.modules.q_layout import QNetwork
 from rl_plugins.modules.scales import Scales
 from rl_plugins.sb3.common.policy import AgentPolicy, State, require_indices
 from rl_plugins.sb3.dqn import policies
-from rl_plugins.sb3.dqn.networks import QNetwork
 
 MEMBER_RULES = ("member", "vote", "mean")
 SAFE_RULES = ("safe", "shield")

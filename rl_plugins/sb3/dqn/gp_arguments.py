@@ -9,12 +9,12 @@ from gymnasium import spaces
 from gymnasium.vector.utils import create_empty_array
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 
+from rl_plugins.modules.q_layout import ObservationLayout
 from rl_plugins.modules.reward_model import RAW_IMAGE_ERROR, looks_like_image
 from rl_plugins.sb3.common.extractors import build_extractor
 from rl_plugins.sb3.common.policy import Features
 from rl_plugins.sb3.dqn.ensemble_policies import SAFE_RULES
 from rl_plugins.sb3.dqn.gp_feeding import raw_tensors
-from rl_plugins.sb3.dqn.networks import ObservationLayout
 
 
 def gp_arguments(model: Any) -> tuple[int, dict[str, Any]]:

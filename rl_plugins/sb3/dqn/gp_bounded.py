@@ -13,18 +13,19 @@ from torch import Tensor
 
 from rl_plugins import functional
 from rl_plugins._observations import count_observations
+from rl_plugins.data.transitions import Column, Draw
 from rl_plugins.functional.acting import mask_scores
 from rl_plugins.functional.bounds import BOUNDS, head_rewards, require_beta
 from rl_plugins.modules import Agent, CostModel, RewardModel, SafetyCritic
+from rl_plugins.recipes.base.settings import FINITE, NUMBER
 from rl_plugins.sb3.common.acting import Choice
 from rl_plugins.sb3.common.arguments import pass_on
-from rl_plugins.sb3.common.columns import Column
 from rl_plugins.sb3.common.datasets import from_arrays
 from rl_plugins.sb3.common.export import ExportedPolicy
 from rl_plugins.sb3.common.offline import store_log
 from rl_plugins.sb3.common.policy import Observation, State
-from rl_plugins.sb3.common.replay_buffers import Draw, IndexedReplayBuffer
-from rl_plugins.sb3.common.settings import FINITE, NUMBER, setting
+from rl_plugins.sb3.common.replay_buffers import IndexedReplayBuffer
+from rl_plugins.sb3.common.settings import setting
 from rl_plugins.sb3.dqn import gp_feeding, safe_acting
 from rl_plugins.sb3.dqn.costs import SafetyLog, read_costs
 from rl_plugins.sb3.dqn.ensemble import EnsembleDQN

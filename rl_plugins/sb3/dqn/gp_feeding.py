@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from rl_plugins._observations import count_observations
+from rl_plugins._util.tensors import observation_tensors
 from rl_plugins.modules import RewardModel
 from rl_plugins.sb3.common.normalization import observation_normalizers
 from rl_plugins.sb3.common.replay_buffers import IndexedReplayBuffer
 from rl_plugins.sb3.common.statistics import Parts, normalization_statistics, unnormalized
-from rl_plugins.sb3.common.tensors import observation_tensors
 
 
 def raw_tensors(model: Any, observation: Any, shape: tuple[int, ...]) -> Any:

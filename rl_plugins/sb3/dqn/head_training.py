@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from rl_plugins.learner.batch import FlatBatch
+from rl_plugins._util.batch import FlatBatch
+from rl_plugins.learner.gradients import prefer_fast_steps
 from rl_plugins.learner.safety import LEARNING_RATE, SafetyLearner
 from rl_plugins.modules import SafetyCritic
 from rl_plugins.objectives import SafetyLoss
 from rl_plugins.objectives._networks import LiveNetwork
-from rl_plugins.sb3.common.policy import prefer_fast_steps
 from rl_plugins.sb3.dqn.gp_feeding import raw_tensors
 from rl_plugins.sb3.dqn.safe_acting import next_mask
 

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from rl_plugins.modules import Agent, q_network
 from rl_plugins.modules.agents.values import GreedyAgent, NoisyAgent
+from rl_plugins.modules.q_layout import ObservationLayout, QNetwork
 from rl_plugins.sb3.common.extractors import build_extractor, make_extractor
 from rl_plugins.sb3.common.policy import Features, set_mode
-from rl_plugins.sb3.dqn.networks import ObservationLayout, QNetwork
 
 
 class MlpPolicy(DQNPolicy):

@@ -19,10 +19,11 @@ from torchrl.objectives import LossModule
 from rl_plugins.objectives import DiscreteSACLoss, DQNLoss, SACLoss
 from rl_plugins.objectives._networks import LiveNetwork
 from rl_plugins.objectives._task import TaskLoss
+from rl_plugins.recipes.base.settings import COUNT, FINITE_OR_TEXT, SCALE, UNIT, WEIGHT, Range
+from rl_plugins.recipes.sac import PENALTIES, parse_ent_coef, tanh_gaussian_actor
 from rl_plugins.sb3.common.masks import batch_key
 from rl_plugins.sb3.common.policy import State
-from rl_plugins.sb3.common.settings import COUNT, FINITE_OR_TEXT, SCALE, UNIT, WEIGHT, Range, setting
-from rl_plugins.sb3.common.soft import PENALTIES, parse_ent_coef, tanh_gaussian_actor
+from rl_plugins.sb3.common.settings import setting
 from rl_plugins.sb3.meta.collection import TrialCollection
 from rl_plugins.sb3.meta.evaluation import run_trials
 from rl_plugins.sb3.meta.policy import EncoderChoice

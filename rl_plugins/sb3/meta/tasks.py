@@ -13,9 +13,9 @@ from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from rl_plugins._task_setting import TASK_SETTERS, TranslatingWrapper
+from rl_plugins._util.spaces import module_name
 from rl_plugins.envs.env_family import EnvFamily
 from rl_plugins.sb3.common.masks import random_actions
-from rl_plugins.sb3.common.spaces import module_name
 from rl_plugins.sb3.common.stepping import VecTrueSteps
 
 Tasks = Sequence[Any] | Callable[..., Any] | None

@@ -11,10 +11,10 @@ import torch
 from stable_baselines3.common.vec_env import VecNormalize, unwrap_vec_normalize
 from tensordict import TensorDict, TensorDictBase
 
+from rl_plugins._util.tensors import as_tensors
 from rl_plugins.modules.agents.belief import TaskAgent
 from rl_plugins.sb3.common.normalization import original_observation, original_reward, with_finals
 from rl_plugins.sb3.common.stepping import VecTrueSteps
-from rl_plugins.sb3.common.tensors import as_tensors
 from rl_plugins.sb3.meta.policy import TaskPolicy
 from rl_plugins.sb3.meta.tasks import give_tasks
 

@@ -12,8 +12,9 @@ from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.modules import Option
 from rl_plugins.objectives import OptionCriticLoss
 from rl_plugins.objectives._networks import LiveNetwork
+from rl_plugins.recipes.base.settings import FROM_1, UNIT
 from rl_plugins.sb3.common.arguments import pass_on
-from rl_plugins.sb3.common.settings import FROM_1, UNIT, setting
+from rl_plugins.sb3.common.settings import setting
 from rl_plugins.sb3.option_critic.collection import OptionCollection
 from rl_plugins.sb3.option_critic.policies import MlpPolicy
 

@@ -9,32 +9,24 @@ from gymnasium import spaces
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule
 
+from rl_plugins._util.spaces import mask_size
+from rl_plugins._util.tensors import observation_tensors
+from rl_plugins.data.transitions import Column
 from rl_plugins.functional import anneal
 from rl_plugins.functional.options import ADVICE_KEYS
 from rl_plugins.learner import UpdateResult
+from rl_plugins.learner.gradients import prefer_fast_steps
 from rl_plugins.modules import Agent, DurationTuner, Option
 from rl_plugins.modules.given_options import checked_options
 from rl_plugins.modules.option import Head, learned_policy, learned_termination
+from rl_plugins.recipes.base.settings import COUNT, FROM_0, UNIT, WEIGHT, WHOLE_FROM_0, Range, one_of, require
 from rl_plugins.sb3.common.acting import Choice
 from rl_plugins.sb3.common.arguments import by_name
-from rl_plugins.sb3.common.columns import Column
-from rl_plugins.sb3.common.masks import mask_size
 from rl_plugins.sb3.common.normalization import original_observation, with_finals
 from rl_plugins.sb3.common.on_policy import OnPolicy
-from rl_plugins.sb3.common.policy import State, prefer_fast_steps
+from rl_plugins.sb3.common.policy import State
 from rl_plugins.sb3.common.rollout_buffers import DictTransitionBuffer, Step, TransitionBuffer
-from rl_plugins.sb3.common.settings import (
-    COUNT,
-    FROM_0,
-    UNIT,
-    WEIGHT,
-    WHOLE_FROM_0,
-    Range,
-    one_of,
-    require,
-    setting,
-)
-from rl_plugins.sb3.common.tensors import observation_tensors
+from rl_plugins.sb3.common.settings import setting
 from rl_plugins.sb3.option_critic.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from rl_plugins.sb3.option_critic.recurrent import CnnLstmPolicy, MlpLstmPolicy, MultiInputLstmPolicy
 from rl_plugins.sb3.options import holding, taking

@@ -16,12 +16,13 @@ from stable_baselines3.common.torch_layers import (
 from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
+from rl_plugins._util.spaces import action_sizes
 from rl_plugins.modules import Agent, Decision, Option, OptionReport
 from rl_plugins.modules.agents.options import OptionAgent
 from rl_plugins.modules.memory import Memory
 from rl_plugins.modules.option_critic import HEAD_KEYS, OptionCriticHeads
 from rl_plugins.sb3.common.arguments import saved_arguments, split_arguments
-from rl_plugins.sb3.common.masks import action_sizes, check_mask_key
+from rl_plugins.sb3.common.masks import check_mask_key
 from rl_plugins.sb3.common.policy import Features, set_mode
 from rl_plugins.sb3.options import growth
 from rl_plugins.sb3.options.features import make_features

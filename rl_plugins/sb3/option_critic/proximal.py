@@ -9,9 +9,9 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from stable_baselines3.common.utils import LinearSchedule
 from torch.distributions import Distribution
 
+from rl_plugins._util.batch import FlatBatch, as_tensordict
 from rl_plugins.functional.acting import mask_logits
 from rl_plugins.functional.option_critic import option_policy, padded
-from rl_plugins.learner.batch import FlatBatch, as_tensordict
 from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.modules import Option
 from rl_plugins.objectives import ProximalOptionCriticLoss

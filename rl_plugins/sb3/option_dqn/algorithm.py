@@ -9,18 +9,19 @@ import numpy as np
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import LinearSchedule
 
+from rl_plugins._util.tensors import observation_tensors
+from rl_plugins.data.transitions import Column, Draw
 from rl_plugins.functional.options import ADVICE_KEYS
 from rl_plugins.modules import Agent, Option
 from rl_plugins.modules.given_options import checked_options
 from rl_plugins.modules.option import Head, greedy_policy
 from rl_plugins.objectives import OptionDQNLoss
 from rl_plugins.objectives._networks import LiveNetwork
+from rl_plugins.recipes.base.settings import SHARE, UNIT, WEIGHT, WHOLE_FROM_0, Range
 from rl_plugins.sb3.common.arguments import by_name, pass_on
-from rl_plugins.sb3.common.columns import Column
 from rl_plugins.sb3.common.masks import batch_key
-from rl_plugins.sb3.common.replay_buffers import Draw, IndexedReplayBuffer
-from rl_plugins.sb3.common.settings import SHARE, UNIT, WEIGHT, WHOLE_FROM_0, Range, setting
-from rl_plugins.sb3.common.tensors import observation_tensors
+from rl_plugins.sb3.common.replay_buffers import IndexedReplayBuffer
+from rl_plugins.sb3.common.settings import setting
 from rl_plugins.sb3.dqn import DQN
 from rl_plugins.sb3.option_dqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from rl_plugins.sb3.options import growth, holding, taking

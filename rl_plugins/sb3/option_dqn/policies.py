@@ -13,9 +13,9 @@ from torch import nn
 from rl_plugins.functional.laplacian import representation_size
 from rl_plugins.modules import Option, q_network
 from rl_plugins.modules.agents.options import OptionValueAgent
+from rl_plugins.modules.q_layout import QNetwork
 from rl_plugins.sb3.common.policy import set_mode
 from rl_plugins.sb3.dqn import policies
-from rl_plugins.sb3.dqn.networks import QNetwork
 from rl_plugins.sb3.options.features import make_features
 from rl_plugins.sb3.options.holding import OptionPolicy
 from rl_plugins.sb3.options.units import OwnUnits

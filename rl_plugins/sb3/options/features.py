@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rl_plugins._migrations.state_dicts import upgrade_image_features
 from rl_plugins._stock import is_library_code
-from rl_plugins.sb3.common.extractors import is_small_grid
+from rl_plugins.modules.features import is_small_grid
 from rl_plugins.sb3.common.policy import Features
 
 

@@ -10,11 +10,12 @@ from gymnasium import spaces
 from torch import Tensor
 
 from rl_plugins._observations import count_observations
+from rl_plugins._util.spaces import action_sizes
 from rl_plugins.functional.options import Advice
 from rl_plugins.modules import Agent, Option, OptionReport
 from rl_plugins.modules.given_options import OptionSet, checked_options
 from rl_plugins.sb3.common.algorithm import Algorithm
-from rl_plugins.sb3.common.masks import action_sizes, as_mask
+from rl_plugins.sb3.common.masks import as_mask
 from rl_plugins.sb3.common.policy import AgentPolicy, Observation, State, require_indices
 from rl_plugins.sb3.common.serving import Served, evaluated_env
 from rl_plugins.sb3.options.units import OwnUnits

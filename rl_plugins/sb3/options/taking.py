@@ -12,11 +12,11 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor, nn
 
 from rl_plugins._observations import count_observations
+from rl_plugins._util.spaces import mask_size
 from rl_plugins.modules import Option
 from rl_plugins.modules.option import Frozen, Head
 from rl_plugins.sb3.common.algorithm import Algorithm
 from rl_plugins.sb3.common.export import ExportedPolicy, find_normalizer, training_parts
-from rl_plugins.sb3.common.masks import mask_size
 from rl_plugins.sb3.common.statistics import normalization_statistics, normalized
 from rl_plugins.sb3.common.tensor_spaces import env_action, model_observation
 

@@ -10,9 +10,10 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecNormalize, VecTransposeImage
 
+from rl_plugins._util.spaces import module_name
 from rl_plugins.modules.given_options import for_each
 from rl_plugins.sb3.common.normalization import observation_normalizers
-from rl_plugins.sb3.common.spaces import VecTidySpaces, module_name, parts_of
+from rl_plugins.sb3.common.spaces import VecTidySpaces, parts_of
 from rl_plugins.sb3.common.statistics import normalization_statistics, unnormalized
 
 

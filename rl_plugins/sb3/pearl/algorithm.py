@@ -14,8 +14,9 @@ from rl_plugins._memory import require_memory
 from rl_plugins.data import TaskReplayBuffer
 from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.objectives import PEARLLoss
+from rl_plugins.recipes.base.settings import COUNT, FROM_0, FROM_1
 from rl_plugins.sb3.common.arguments import by_name, pass_on
-from rl_plugins.sb3.common.settings import COUNT, FROM_0, FROM_1, setting
+from rl_plugins.sb3.common.settings import setting
 from rl_plugins.sb3.common.sizes import transition_bytes
 from rl_plugins.sb3.meta.algorithm import MetaAlgorithm
 from rl_plugins.sb3.meta.policy import EncoderChoice

@@ -17,8 +17,9 @@ from rl_plugins.data import TrialReplayBuffer
 from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.modules import GRUTrialEncoder
 from rl_plugins.objectives import VariBADLoss
+from rl_plugins.recipes.base.settings import COUNT, UNIT, Range
 from rl_plugins.sb3.common.arguments import by_name, pass_on
-from rl_plugins.sb3.common.settings import COUNT, UNIT, Range, setting
+from rl_plugins.sb3.common.settings import setting
 from rl_plugins.sb3.common.sizes import transition_bytes
 from rl_plugins.sb3.meta.algorithm import MetaAlgorithm
 from rl_plugins.sb3.meta.policy import EncoderChoice

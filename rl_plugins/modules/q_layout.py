@@ -1,4 +1,4 @@
-"""From an SB3 observation to action values."""
+"""From an observation, which may hold a mask and candidates, to action values."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +9,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rl_plugins.functional.acting import valid_actions
-from rl_plugins.modules import CandidateScorer
-from rl_plugins.sb3.common.policy import Features
+from rl_plugins.modules.q_networks import CandidateScorer
 
 
 class ObservationLayout:
@@ -21,7 +20,7 @@ class ObservationLayout:
     ) -> None:
         self.mask_key, self.candidate_key = mask_key, candidate_key
         self.context_space: spaces.Space | None = space
-        self.candidate_dim = 0
+        self.candidate_dim, self.n_outputs = 0, n_actions if candidate_key is None else 1
         if mask_key is None:
             if candidate_key is not None:
                 raise ValueError("candidate_key needs action_mask_key, which marks the real candidates.")
@@ -65,10 +64,10 @@ class ObservationLayout:
 
 
 class QNetwork(nn.Module):
-    """Features, then a head that rates every action, or each candidate in turn."""
+    """``features``, which has a ``size`` or is None, then a head that rates every action, or each candidate in turn."""
 
     def __init__(
-        self, layout: ObservationLayout, features: Features | None, make_head: Callable[[int], nn.Module]
+        self, layout: ObservationLayout, features: Any, make_head: Callable[[int], nn.Module]
     ) -> None:
         super().__init__()
         self.layout = layout

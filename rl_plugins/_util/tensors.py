@@ -1,4 +1,4 @@
-"""From SB3's arrays to the tensors and keys of a batch."""
+"""From arrays to the tensors and keys of a batch."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,0 +1,26 @@
+"""Names and sizes of the parts of Gymnasium's spaces."""
+
+import math
+from typing import Any
+
+from gymnasium import spaces
+
+
+def module_name(key: Any) -> str:
+    """The key of a Dict's part as the networks know it. Each part's network is a submodule of this name."""
+    return str(key).replace(".", "_")
+
+
+def action_sizes(space: spaces.Space) -> tuple[int, ...]:
+    """How many values each part of a discrete action has. A mask has an entry for each of them, in turn."""
+    if isinstance(space, spaces.Discrete):
+        return (int(space.n),)
+    if isinstance(space, spaces.MultiDiscrete):
+        return tuple(space.nvec.ravel().tolist())
+    return (2,) * math.prod(space.shape) if isinstance(space, spaces.MultiBinary) else ()
+
+
+def mask_size(space: spaces.Space) -> int:
+    if not (sizes := action_sizes(space)):
+        raise ValueError(f"An action mask needs discrete actions, not {space}.")
+    return sum(sizes)

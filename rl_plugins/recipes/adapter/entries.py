@@ -1,0 +1,189 @@
+"""Translating between a TorchRL environment's entries and the spaces that a recipe's networks see."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
+from torch import Tensor
+from torch.nn.functional import one_hot
+from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
+from torchrl.envs import EnvBase
+
+from rl_plugins._specs import find_mask_key, inspect_env, require_usable_bounds
+from rl_plugins._util.spaces import action_sizes, mask_size, module_name
+from rl_plugins.functional.acting import valid_actions
+
+# Where a policy keeps a continuous action as its agent gave it, before any scaling or clipping.
+AGENT_ACTION = "unclipped_action"
+# What TorchRL's transforms and this package's add to the observation spec for their own use.
+_BOOKKEEPING = {"is_init", "step_count", "episode_reward", "traj_count", "truncated", "reward_observed"}
+
+
+class Entry:
+    """One entry, and its ``space``. One-hot vectors become indices, and floats take the default dtype."""
+
+    def __init__(self, key: NestedKey, spec: TensorSpec) -> None:
+        self.key, self.shape, self.dtype = key, tuple(spec.shape), spec.dtype
+        self.is_one_hot, self.space = isinstance(spec, OneHot), _space_of(key, spec)
+
+    def read(self, data: TensorDictBase) -> Tensor:
+        """The entry of ``data``, as ``[*data.shape, *space.shape]``."""
+        if (value := data.get(self.key, None)) is None:
+            raise KeyError(f"The data has no {self.key!r}. Its entries are {list(data.keys(True, True))}.")
+        if self.is_one_hot:
+            parts = value.reshape(*data.shape, -1).split(action_sizes(self.space), -1)
+            value = torch.stack([part.byte().argmax(-1) for part in parts], -1)
+        elif value.is_floating_point():
+            value = value.to(torch.get_default_dtype())
+        return value.reshape((*data.shape, *self.space.shape))
+
+    def write(self, data: TensorDictBase, value: Tensor) -> None:
+        if self.is_one_hot:
+            parts = zip(value.reshape(*data.shape, -1).unbind(-1), action_sizes(self.space), strict=True)
+            value = torch.cat([one_hot(part, n) for part, n in parts], -1)
+        data.set(self.key, value.reshape((*data.shape, *self.shape)).to(self.dtype))
+
+
+class Entries:
+    """Where an environment has its observation, action, reward and any mask.
+
+    Args:
+        squashes: whether the agent's continuous actions lie in [-1, 1], and are stretched over the bounds.
+        mask_part: a part of the observation that is the mask. Then no other mask is read.
+        left_out: entries that the networks do not read, unless ``observation_keys`` names them.
+    """
+
+    def __init__(
+        self,
+        env: EnvBase,
+        observation_keys: Sequence[NestedKey] | None,
+        squashes: bool,
+        uses_masks: bool,
+        mask_part: str | None,
+        left_out: Sequence[str] = (),
+    ) -> None:
+        found = inspect_env(env)
+        if len(env.action_keys) != 1 or len(env.reward_keys) != 1:
+            raise ValueError(
+                f"A recipe trains one agent, but the environment has the actions {env.action_keys} and the "
+                f"rewards {env.reward_keys}. Compose the loss and the learner yourself for several."
+            )
+        self.action = Entry(env.action_key, env.full_action_spec_unbatched[env.action_key])
+        self.reward_key, self.mask_part, self.bounds = (
+            env.reward_key,
+            mask_part and module_name(mask_part),
+            None,
+        )
+        self.mask_key = None
+        if action_sizes(self.action.space):
+            self.mask_key = find_mask_key(
+                env, [*found.mask_keys, "action_mask"], mask_size(self.action.space)
+            )
+        self.squashes = squashes and isinstance(self.action.space, spaces.Box)
+        if self.squashes:
+            require_usable_bounds(env.full_action_spec_unbatched[env.action_key])
+        if isinstance(space := self.action.space, spaces.Box):
+            self.bounds = [torch.tensor(bound).flatten() for bound in (space.low, space.high)]
+
+        specs = env.full_observation_spec_unbatched
+        if observation_keys is None:
+            unread = {*_BOOKKEEPING, *found.added_keys, *left_out, *[self.mask_key] * (mask_part is None)}
+            observation_keys = [key for key in specs.keys(True, True) if key not in unread]
+        keys = [unravel_key(key) for key in observation_keys]
+        if not keys or any(key not in specs.keys(True, True) for key in keys):
+            raise ValueError(f"observation_keys must be some of {list(specs.keys(True, True))}, got {keys}.")
+        self.parts = {_part_name(key): Entry(key, specs[key]) for key in keys}
+        if len(self.parts) < len(keys):
+            raise ValueError(f"Two of the entries {keys} have the same name. Rename one.")
+        self.is_dict = len(keys) > 1 or mask_part is not None
+        if not uses_masks or mask_part is not None:
+            self.mask_key = None
+
+    @property
+    def observation_space(self) -> spaces.Space:
+        parts = {name: entry.space for name, entry in self.parts.items()}
+        return spaces.Dict(parts) if self.is_dict else next(iter(parts.values()))
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        return [*(entry.key for entry in self.parts.values()), *[self.mask_key] * (self.mask_key is not None)]
+
+    def observation(self, data: TensorDictBase) -> Any:
+        parts = {name: entry.read(data) for name, entry in self.parts.items()}
+        return parts if self.is_dict else next(iter(parts.values()))
+
+    def mask(self, data: TensorDictBase) -> Tensor | None:
+        """The actions that are valid now. It raises if a state has none."""
+        if self.mask_part is None and self.mask_key is None:
+            return None
+        mask = data[self.mask_key] if self.mask_part is None else self.parts[self.mask_part].read(data)
+        sizes = action_sizes(self.action.space)
+        return valid_actions(mask, sizes if len(sizes) > 1 else None)
+
+    def write_action(self, data: TensorDictBase, action: Tensor) -> None:
+        """Write the agent's ``action``, ``[*data.shape, ...]``, as the environment takes it."""
+        if self.bounds is not None:
+            action = action.reshape(*data.shape, -1)
+            data.set(AGENT_ACTION, action)
+            low, high = (bound.to(action) for bound in self.bounds)
+            action = (low + 0.5 * (action + 1) * (high - low) if self.squashes else action).clamp(low, high)
+        self.action.write(data, action)
+
+    def agent_action(self, data: TensorDictBase) -> Tensor:
+        """The reverse of ``write_action``, which also reads what another policy wrote."""
+        if self.bounds is None:
+            return self.action.read(data).long()
+        if (action := data.get(AGENT_ACTION, None)) is not None:
+            return action
+        action = self.action.read(data).reshape(*data.shape, -1)
+        low, high = (bound.to(action) for bound in self.bounds)
+        return 2 * (action - low) / (high - low) - 1 if self.squashes else action
+
+    def transitions(self, data: TensorDictBase) -> TensorDictBase:
+        """``data`` under the plain names that losses read, with observations and actions as the agent's."""
+        following, flag_shape = data["next"], (*data.shape, 1)
+        steps = TensorDict(
+            observation=self.observation(data), action=self.agent_action(data), batch_size=data.shape
+        )
+        done = following["done"].reshape(flag_shape)
+        steps["next"] = {
+            "observation": self.observation(following),
+            "reward": following[self.reward_key].reshape(flag_shape).to(torch.get_default_dtype()),
+            "done": done,
+            "terminated": following.get("terminated", done).reshape(flag_shape),
+        }
+        if self.mask_key is not None:
+            allowed = following[self.mask_key].bool()
+            steps["action_mask"] = data[self.mask_key].bool()
+            steps["next", "action_mask"] = (
+                allowed | steps["next", "terminated"] | ~allowed.any(-1, keepdim=True)
+            )
+        return steps
+
+
+def _part_name(key: NestedKey) -> str:
+    """As SB3 would name it. A Dict that TorchRL keeps under ``observation`` loses that prefix."""
+    path = (key,) if isinstance(key, str) else key[1:] if key[0] == "observation" else key
+    return module_name("_".join(path))
+
+
+def _space_of(key: NestedKey, spec: TensorSpec) -> spaces.Space:
+    if isinstance(spec, Binary) or (type(spec) is Categorical and spec.dtype == torch.bool):
+        return spaces.MultiBinary(spec.shape[0] if spec.ndim == 1 else list(spec.shape) or 1)
+    if isinstance(spec, MultiCategorical | MultiOneHot):
+        return spaces.MultiDiscrete(np.ravel(torch.as_tensor(spec.nvec).tolist()))
+    if isinstance(spec, Categorical | OneHot):  # TorchRL stacks parts of equal size
+        shape, n = spec.shape[:-1] if isinstance(spec, OneHot) else spec.shape, int(spec.space.n)
+        return spaces.Discrete(n) if shape.numel() == 1 else spaces.MultiDiscrete([n] * shape.numel())
+    if not isinstance(spec.dtype, torch.dtype) or -1 in spec.shape:
+        raise ValueError(f"{key!r} is no tensor of a fixed shape. Choose the entries with observation_keys.")
+    shape = tuple(spec.shape) or (1,)
+    dtype = torch.empty(0, dtype=None if spec.dtype.is_floating_point else spec.dtype).numpy().dtype
+    if not isinstance(spec, Bounded):
+        limits = np.iinfo(dtype) if dtype.kind in "iu" else None
+        return spaces.Box(limits.min if limits else -np.inf, limits.max if limits else np.inf, shape, dtype)
+    low, high = (x.cpu().numpy().reshape(shape).astype(dtype) for x in (spec.low, spec.high))
+    return spaces.Box(low, high, dtype=dtype)

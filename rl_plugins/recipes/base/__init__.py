@@ -1,0 +1,1 @@
+"""What every recipe builds on: settings, the update, and the networks that read an observation."""

@@ -1,0 +1,120 @@
+"""The procedure of an algorithm that learns from a replay buffer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from rl_plugins._util.batch import Batch
+from rl_plugins.data.transitions import Draw, Sampling, Transitions
+from rl_plugins.learner import UpdateResult
+from rl_plugins.recipes.adapter.off_policy import OffPolicyHost
+from rl_plugins.recipes.base.recipe import Recipe
+from rl_plugins.recipes.base.run import Needs
+from rl_plugins.recipes.base.settings import COUNT, FREQUENCY, FROM_1, NUMBER, UNIT, WHOLE, Settings, setting
+
+_OFFLINE_LEARNING_RATE = 1e-3
+
+
+@dataclass(kw_only=True)
+class OffPolicySettings(Settings):
+    """What every algorithm with a replay buffer has.
+
+    Attributes:
+        buffer_size: how many transitions the buffer keeps.
+        learning_starts: how many transitions are collected before the first update.
+        batch_size: transitions in an update.
+        train_freq: steps of the environments between updates; or a pair such as ``(1, "episode")``.
+        gradient_steps: how many updates are then taken; -1 takes one for each new transition.
+        tau: how far the targets move at each of their updates.
+        target_update_interval: how often they move.
+    """
+
+    buffer_size: int = setting(1_000_000, COUNT)
+    learning_starts: int = setting(100, NUMBER)
+    batch_size: int = setting(256, COUNT)
+    train_freq: int | tuple[int, str] = setting(1, FREQUENCY)
+    gradient_steps: int = setting(1, WHOLE)
+    tau: float = setting(0.005, UNIT)
+    target_update_interval: int = setting(1, FROM_1)
+
+
+class OffPolicyRecipe(Recipe):
+    """After each step the host calls ``on_step``, and after each ``train_freq`` it calls ``update``."""
+
+    Settings = OffPolicySettings
+    host_class = OffPolicyHost
+    is_offline, pessimism = False, 0.0
+
+    # The buffer
+
+    def sampling(self) -> Sampling:
+        """How batches are drawn."""
+        return Sampling(self.settings.n_steps, self.settings.gamma)
+
+    def column_settings(self) -> tuple[Any, ...]:
+        """What ``declare_columns`` reads, so that the host calls it again after a change. Empty for none."""
+        return ()
+
+    def declare_columns(self, buffer: Transitions) -> None:
+        """Have a new or loaded buffer keep what this algorithm needs beside the transitions."""
+
+    def needs(self) -> Needs:
+        return Needs(fills_rewards=False)
+
+    # Collecting
+
+    def is_warming_up(self) -> bool:
+        return self.progress.steps < self.settings.learning_starts
+
+    def on_step(self) -> None:
+        """Runs once a step of every environment is in the buffer."""
+
+    def on_reset(self) -> None:
+        """Runs when episodes that were under way are abandoned."""
+
+    def on_training_end(self) -> None:
+        """Runs when collecting stops."""
+
+    def updates_due(self, new_steps: int) -> int:
+        """How many updates follow ``new_steps`` transitions."""
+        if self.progress.steps <= self.settings.learning_starts:
+            return 0
+        return new_steps if self.settings.gradient_steps < 0 else self.settings.gradient_steps
+
+    # Training
+
+    def update(self, n_updates: int, batch_size: int) -> list[UpdateResult]:
+        """Take ``n_updates``, each on a new sample."""
+        replay, results = self.replay, []
+        with self.updating(reads_results=replay.priorities is not None) as learn:
+            for _ in range(n_updates):
+                draw = replay.draw(batch_size, self.importance_exponent())
+                results.append(result := learn(self.batch_at(replay, draw)))
+                replay.update_priorities(draw, result.priority)
+        return results
+
+    def batch_at(self, replay: Transitions, draw: Draw) -> Batch:
+        """What the loss reads: the drawn transitions and their columns."""
+        return replay.batch_at(draw)
+
+    def importance_exponent(self) -> float:
+        """β of prioritized replay."""
+        return 1.0
+
+    # Learning from a log
+
+    def offline_updates(self, n_updates: int, pessimism: float) -> Iterator[int]:
+        """Learn from the buffer alone. The host takes one update for each number that this yields."""
+        self.is_offline, self.pessimism = True, pessimism
+        try:
+            for done in range(n_updates):
+                self.progress.remaining = 1 - done / n_updates
+                yield done + 1
+        finally:
+            self.is_offline, self.pessimism = False, 0.0
+
+    def set_learning_rates(self, rate: float) -> float:
+        """SB3's default rates suit long online runs, and barely fit a log in thousands of updates."""
+        if self.is_offline and self.state.has_default_rate and rate == self.Settings.learning_rate:
+            rate = _OFFLINE_LEARNING_RATE
+        return super().set_learning_rates(rate)

@@ -1,0 +1,1 @@
+"""Parts of a procedure that several recipes hold."""
