@@ -26,8 +26,12 @@ GP_DEFAULTS = {
 }
 
 
-def parser(description: str | None, variants: Sequence[str]) -> argparse.ArgumentParser:
-    """Arguments for which variants to run, on which seeds, with which changes."""
+def parser(description: str | None, variants: Sequence[str], hosts: bool = False) -> argparse.ArgumentParser:
+    """Arguments for which variants to run, on which seeds, with which changes.
+
+    With ``hosts`` there is ``--host`` too, which ``report`` passes on as ``run(..., host=...)``. The
+    functions of ``benchmarks.hosts`` take it.
+    """
     torch.set_num_threads(1)
     result = argparse.ArgumentParser(description=description)
     result.add_argument("--variants", nargs="+", choices=variants, default=variants)
@@ -40,6 +44,8 @@ def parser(description: str | None, variants: Sequence[str]) -> argparse.Argumen
         metavar="NAME=VALUE",
         help="arguments for the algorithm, such as compile=False",
     )
+    if hosts:
+        result.add_argument("--host", choices=("sb3", "torchrl"), default="sb3")
     return result
 
 
@@ -57,7 +63,7 @@ def _setting(text: str) -> tuple[str, Any]:
 
 def report(arguments: argparse.Namespace, run: Callable[..., dict[str, Any]]) -> None:
     """Print ``run(variant, seed, **settings)`` for every seed, and each number's interquartile mean."""
-    settings = dict(arguments.set)
+    settings = dict(arguments.set) | ({"host": arguments.host} if "host" in arguments else {})
     for variant in arguments.variants:
         rows = []
         for seed in arguments.seeds:
