@@ -14,6 +14,7 @@ MOVED = {
     "rl_plugins.sb3._replay_buffers": "rl_plugins.sb3.common.replay_buffers",
     "rl_plugins.sb3.dqn.networks": "rl_plugins.modules.q_layout",
     "rl_plugins.sb3.dqn.buffers": "rl_plugins.sb3.common.replay_buffers",
+    "rl_plugins.sb3.options.holding:OptionPolicy": "rl_plugins.sb3.options.policy:OptionPolicy",
     "rl_plugins.sb3.options.features:_keep_linear_scale": (
         "rl_plugins._migrations.state_dicts:upgrade_image_features"
     ),

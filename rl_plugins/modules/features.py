@@ -71,15 +71,17 @@ class _Vector(nn.Module):
 class _Image(nn.Module):
     """A CNN and one dense layer. Bytes are divided by 255."""
 
-    def __init__(self, space: spaces.Box, size: int | None) -> None:
+    def __init__(self, space: spaces.Box, size: int | None, log_scale: bool) -> None:
         super().__init__()
         is_small, self.channels_last = is_small_grid(space), has_channels_last(space.shape)
         self.size, self.scale = size or (128 if is_small else 512), 255.0 if space.dtype == "uint8" else 1.0
+        self.log_scale = log_scale and is_small and space.dtype == "uint8"
         self.cnn, width = (small_cnn if is_small else nature_cnn)(space.shape)
         self.linear = nn.Sequential(nn.Linear(width, self.size), nn.ReLU())
 
     def forward(self, image: Tensor) -> Tensor:
-        image = image.reshape(-1, *image.shape[-3:]).to(torch.get_default_dtype()) / self.scale
+        image = image.reshape(-1, *image.shape[-3:]).to(torch.get_default_dtype())
+        image = image.log1p() / 2 if self.log_scale else image / self.scale
         return self.linear(self.cnn(image.permute(0, 3, 1, 2) if self.channels_last else image))
 
 
@@ -88,17 +90,20 @@ class ObservationFeatures(nn.Module):
 
     A Box of three dimensions is an image, with its channels first or last. The parts of a Dict are joined.
 
+    Args:
+        log_scale: read small images of bytes as log(1 + x) / 2. Divided by 255, MiniGrid's codes all look alike.
+
     Attributes:
         size: the number of features.
         is_image: whether the whole observation is one image.
     """
 
-    def __init__(self, space: spaces.Space) -> None:
+    def __init__(self, space: spaces.Space, log_scale: bool = False) -> None:
         super().__init__()
         is_dict = isinstance(space, spaces.Dict)
         parts: Any = dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
         readers = [
-            _Image(x, 256 if is_dict else None)
+            _Image(x, 256 if is_dict else None, log_scale)
             if isinstance(x, spaces.Box) and len(x.shape) == 3
             else _Vector(x)
             for x in parts.values()

@@ -3,6 +3,7 @@
 from rl_plugins.recipes.base.recipe import Recipe
 from rl_plugins.recipes.base.settings import Linear
 from rl_plugins.recipes.dqn import DQN
+from rl_plugins.recipes.option_dqn import OptionDQN
 from rl_plugins.recipes.sac import SAC
 
-__all__ = ["DQN", "SAC", "Linear", "Recipe"]
+__all__ = ["DQN", "SAC", "Linear", "OptionDQN", "Recipe"]

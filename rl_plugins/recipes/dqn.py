@@ -158,8 +158,9 @@ class DQN(OffPolicyRecipe):
         """
         settings = self.settings
         if q_net is None:
-            layout, features = self.layout_and_features()
-            hidden = net_arch if net_arch is not None else [] if features and features.is_image else [64, 64]
+            layout = self.layout()
+            features = None if layout.context_space is None else ObservationFeatures(layout.context_space)
+            hidden = self.hidden_sizes(net_arch, features)
             shape = (layout.n_outputs, hidden, activation_fn)
             extensions = {"dueling": settings.dueling, "noisy": settings.noisy}
             q_net = QNetwork(layout, features, lambda size: q_network(size, *shape, **extensions))
@@ -169,12 +170,20 @@ class DQN(OffPolicyRecipe):
             )
         return QNetworks(q_net, settings.noisy)
 
-    def layout_and_features(self) -> tuple[ObservationLayout, ObservationFeatures | None]:
-        """Which parts of the observation are the mask and the candidates, and the features of the rest."""
-        layout = ObservationLayout(
-            self.problem.observation_space, int(self.problem.action_space.n), *self.needs().padding[::-1]
+    def layout(self) -> ObservationLayout:
+        """Which parts of the observation are the mask and the candidates."""
+        candidate_key, mask_key = self.needs().padding
+        return ObservationLayout(
+            self.problem.observation_space, int(self.problem.action_space.n), mask_key, candidate_key
         )
-        return layout, None if layout.context_space is None else ObservationFeatures(layout.context_space)
+
+    def hidden_sizes(
+        self, net_arch: Sequence[int] | None, features: ObservationFeatures | None
+    ) -> Sequence[int]:
+        """``net_arch``, or SB3's default."""
+        if net_arch is not None:
+            return net_arch
+        return [] if features is not None and features.is_image else [64, 64]
 
     def check_settings(self) -> None:
         if self.settings.dueling and self.settings.candidate_key is not None:

@@ -73,7 +73,7 @@ def test_loss_and_gradients_equal_sb3s_on_one_batch(n_steps):
         )
         model.train(1, 64)
     assert_close(*gradients)
-    assert ours._last_update.loss == pytest.approx(theirs.logger.name_to_value["train/loss"], rel=1e-5)
+    assert ours.recipe.last_update.loss == pytest.approx(theirs.logger.name_to_value["train/loss"], rel=1e-5)
 
 
 def test_sb3s_models_and_buffers_open(tmp_path):

@@ -16,6 +16,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from rl_plugins import sb3
+from rl_plugins._util.batch import as_tensordict
 from rl_plugins._util.spaces import action_sizes
 from tests.sb3.runs import assert_same, each, tiny, weights
 from tests.sb3.test_contract import META, SETTINGS
@@ -118,7 +119,7 @@ def test_ppo_scores_actions_under_the_masks_that_they_were_drawn_with(space, as_
     shown = model.rollout_buffer.observations
     masks = (shown["x"] if as_key else shown).reshape(32, -1)
     counts = [part.sum(-1) for part in np.split(masks, np.cumsum(action_sizes(space))[:-1], -1)]
-    outputs = model._last_update.outputs
+    outputs = model.recipe.last_update.outputs
     assert outputs["entropy"].item() == pytest.approx(np.log(counts).sum(0).mean(), abs=1e-3)
     assert outputs["kl_approx"].item() == pytest.approx(0, abs=1e-7)
 
@@ -126,7 +127,7 @@ def test_ppo_scores_actions_under_the_masks_that_they_were_drawn_with(space, as_
 @pytest.mark.parametrize("n_steps", [1, 2])
 def test_a_target_maximizes_over_the_actions_that_were_legal_where_the_step_led(n_steps):
     model = masked(sb3.DQN, n_steps=n_steps, noisy=False, double=False, prioritized=False, batch_size=64)
-    batch = model.learn(48)._last_batch
+    batch = as_tensordict(model.learn(48).recipe.last_batch)
     going_on = ~batch["next", "terminated"].flatten()
     legal = batch["next", "observation"].bool()
     assert torch.equal(batch["next", "action_mask"][going_on], legal[going_on])

@@ -14,7 +14,7 @@ from stable_baselines3.common.logger import configure
 from torch.testing import assert_close
 
 from rl_plugins import sb3
-from rl_plugins._util.batch import FlatBatch
+from rl_plugins._util.batch import FlatBatch, as_tensordict
 from rl_plugins.modules.memory import Memory
 from rl_plugins.sb3.common.rollout_buffers import sequences
 from tests.sb3.runs import assert_same, counters, each, tiny, weights
@@ -87,9 +87,9 @@ def test_training_finds_the_probabilities_that_acting_had(algorithm):
     )
     for parameter in model.policy.parameters():
         parameter.data.normal_()
-    batch = model.learn(44)._last_batch
+    batch = as_tensordict(model.learn(44).recipe.last_batch)
     assert batch["continues"].any() and not batch["memory"][batch["is_init"]].any()
-    assert model._last_update.outputs["kl_approx"] < 1e-9
+    assert model.recipe.last_update.outputs["kl_approx"] < 1e-9
     batch["memory"] = torch.zeros_like(batch["memory"])
     assert model.learner.loss(batch)["kl_approx"] > 1e-5
 
@@ -163,7 +163,7 @@ def test_images_and_dicts(algorithm, policy, space):
 @pytest.mark.parametrize("settings", [{}, {"use_sde": True}])
 def test_continuous_actions(settings):
     model = with_memory(sb3.PPO, make_vec_env("Pendulum-v1", 2), learning_rate=0.0, **settings).learn(16)
-    assert model._last_update.outputs["kl_approx"] < 1e-9
+    assert model.recipe.last_update.outputs["kl_approx"] < 1e-9
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from torch import nn
 from torchrl.envs import GymWrapper, InitTracker
 
+from rl_plugins._util.batch import as_tensordict
 from rl_plugins.data.transitions import Column
 from rl_plugins.modules import Agent, AgentModule, Decision
 from rl_plugins.objectives import DQNLoss
@@ -134,7 +135,7 @@ def test_the_state_is_carried_and_reset_and_the_column_reaches_the_loss(compile)
     before = model.policy.network.weight.clone()
     model.learn(12).learn(12, reset_num_timesteps=False)  # the first call ends within an episode
     assert model.replay_buffer.earnings[:12].T.tolist() == [EARNED * 3] * 2
-    batch = model._last_batch
+    batch = as_tensordict(model.recipe.last_batch)
     assert batch["earned"].tolist() == [EARNED[int(time)] for time in batch["observation"]]
     assert not torch.equal(model.policy.network.weight, before)
     assert model.learner.n_graphs == bool(compile)

@@ -335,7 +335,7 @@ def test_option_dqn_learns_from_a_buffer_that_knew_no_options(tmp_path):
     assert model.learn_offline(None, 100, pessimism=0).inspect_options(np.zeros(3)).value[0] == pytest.approx(
         1, abs=0.2
     )
-    assert model.learn_offline(None, 1, pessimism=1)._last_update.outputs["loss_pessimism"] > 0
+    assert model.learn_offline(None, 1, pessimism=1).recipe.last_update.outputs["loss_pessimism"] > 0
 
 
 @pytest.mark.parametrize(

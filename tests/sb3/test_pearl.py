@@ -11,6 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 from torch.testing import assert_close
 
+from rl_plugins._util.batch import as_tensordict
 from rl_plugins.sb3 import PEARL, AdaptationCallback, evaluate_adaptation
 from tests.meta_support import Echo, Sign
 from tests.support import snapshot
@@ -206,7 +207,7 @@ def test_subprocesses_frame_stacking_and_asymmetric_matrix_actions():
 
 def test_the_context_keeps_raw_rewards_under_vec_normalize():
     model = make(VecNormalize(make_vec_env(Echo, 2), clip_reward=0.5), [50, 60], reward_scale=1.0).learn(40)
-    batch = model._last_batch
+    batch = as_tensordict(model.recipe.last_batch)
     assert batch["context", "next", "reward"].min() == 50 and batch["next", "critic_reward"].max() <= 0.5
     assert batch["context", "next", "observation"].abs().max() <= 10
 
@@ -366,7 +367,7 @@ def test_an_environment_may_reuse_its_observation_array():
 def test_vec_normalize_is_required_and_left_alone_by_adapting(tmp_path):
     env = VecNormalize(make_vec_env(Echo, 2))
     model = make(env, critic_reward_key="dense").learn(40)
-    assert (model._last_batch["next", "critic_reward"] == -1).all()
+    assert (as_tensordict(model.recipe.last_batch)["next", "critic_reward"] == -1).all()
     count = env.obs_rms.count
     model.adapt(env, 50)
     assert env.obs_rms.count == count and env.training

@@ -14,6 +14,7 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.noise import NormalActionNoise
 from torch.testing import assert_close
 
+from rl_plugins._util.batch import as_tensordict
 from rl_plugins.sb3 import SAC
 from tests.support import snapshot
 
@@ -97,7 +98,7 @@ def test_it_learns_within_asymmetric_bounds(use_sde):
 
 def test_the_loss_sees_gsdes_standard_deviation():
     model = make(use_sde=True).learn(30)
-    batch = model._last_batch
+    batch = as_tensordict(model.recipe.last_batch)
     model.actor.action_log_prob(batch["observation"])
     expected = model.actor.action_dist.distribution.scale
     assert_close(model.learner.loss.actor_network(batch.clone())["scale"], expected)
@@ -108,7 +109,7 @@ def test_her_relabels_what_the_loss_sees(trace_only):
     model = make(
         env=env, policy="MultiInputPolicy", replay_buffer_class=HerReplayBuffer, batch_size=64, compile=True
     )
-    batch = model.learn(40)._last_batch
+    batch = as_tensordict(model.learn(40).recipe.last_batch)
     reached = (batch["next", "observation", "achieved_goal"] == batch["observation", "desired_goal"]).all(-1)
     assert reached.sum() > 10 and torch.equal(reached, batch["next", "reward"].flatten() == 0)
     assert model.learner.n_graphs == 1

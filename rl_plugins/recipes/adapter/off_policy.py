@@ -66,7 +66,9 @@ class OffPolicyHost(Host):
                 for i in range(n_envs)
             ]
             replay.add(arrays["observation"], following["observation"], arrays["action"], reward, done, infos)
-            replay.complete_newest({key: step[key] for key in self._column_keys()})
+            replay.complete_newest(columns := {key: step[key] for key in self._column_keys()})
+            if self.policy.column_keys:
+                recipe.on_choice(columns, arrays["is_init"])
             self.advance(reward, done, arrays["is_init"])
             recipe.on_step()
             self.update_if_due(done)

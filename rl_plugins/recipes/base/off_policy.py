@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from rl_plugins._util.batch import Batch
 from rl_plugins.data.transitions import Draw, Sampling, Transitions
 from rl_plugins.learner import UpdateResult
@@ -65,6 +68,9 @@ class OffPolicyRecipe(Recipe):
 
     def is_warming_up(self) -> bool:
         return self.progress.steps < self.settings.learning_starts
+
+    def on_choice(self, columns: dict[str, Tensor], is_first: np.ndarray) -> None:
+        """Runs with the agent's columns, if it has any, at each step of training. It is for logs."""
 
     def on_step(self) -> None:
         """Runs once a step of every environment is in the buffer."""

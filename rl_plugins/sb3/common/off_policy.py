@@ -245,7 +245,12 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
 
     def _agent_actions(self) -> np.ndarray:
         """The agent's actions at the last observation. Its state and columns are kept for this step."""
-        actions, self._last_state, self._last_columns = self._act(self._last_state, self._last_episode_starts)
+        actions, self._last_state, columns = self._act(self._last_state, self._last_episode_starts)
+        if columns:
+            if "action_masks" in columns:
+                columns["action_mask"] = columns.pop("action_masks")  # from sb3-contrib's name to TorchRL's
+            self.recipe.on_choice(columns, self._last_episode_starts)
+        self._last_columns = columns
         return actions
 
     def _store_transition(

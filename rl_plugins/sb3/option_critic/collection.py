@@ -29,7 +29,8 @@ from rl_plugins.sb3.common.rollout_buffers import DictTransitionBuffer, Step, Tr
 from rl_plugins.sb3.common.settings import setting
 from rl_plugins.sb3.option_critic.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from rl_plugins.sb3.option_critic.recurrent import CnnLstmPolicy, MlpLstmPolicy, MultiInputLstmPolicy
-from rl_plugins.sb3.options import holding, taking
+from rl_plugins.sb3.options import taking
+from rl_plugins.sb3.options.algorithm import OptionAlgorithm
 
 _FEWEST_STEPS = 5
 _COLUMNS = {
@@ -40,7 +41,7 @@ _COLUMNS = {
 }
 
 
-class OptionCollection(OnPolicy):
+class OptionCollection(OptionAlgorithm, OnPolicy):
     """An on-policy algorithm that acts through options. A subclass adds the loss and ``train``."""
 
     _action_spaces = (spaces.Discrete, spaces.MultiDiscrete, spaces.Box)
@@ -63,9 +64,6 @@ class OptionCollection(OnPolicy):
     exploration_fraction: float = setting(FROM_0)
     _units: Any = None
     _tuner: DurationTuner | None = None
-
-    predict, inspect_options = holding.predict, holding.inspect_options
-    _follow_env_spaces, set_parameters = holding.follow_env_spaces, holding.set_parameters
 
     def __init__(self, **kwargs: Any) -> None:
         if "n_options" in (kwargs["policy_kwargs"] or {}):

@@ -17,16 +17,15 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
 from rl_plugins._util.spaces import action_sizes
-from rl_plugins.modules import Agent, Decision, Option, OptionReport
+from rl_plugins.modules import Agent, Decision, Option, OptionReport, growth
 from rl_plugins.modules.agents.options import OptionAgent
 from rl_plugins.modules.memory import Memory
 from rl_plugins.modules.option_critic import HEAD_KEYS, OptionCriticHeads
 from rl_plugins.sb3.common.arguments import saved_arguments, split_arguments
 from rl_plugins.sb3.common.masks import check_mask_key
 from rl_plugins.sb3.common.policy import Features, set_mode
-from rl_plugins.sb3.options import growth
 from rl_plugins.sb3.options.features import make_features
-from rl_plugins.sb3.options.holding import OptionPolicy
+from rl_plugins.sb3.options.policy import OptionPolicy
 from rl_plugins.sb3.options.units import OwnUnits
 
 
@@ -70,7 +69,8 @@ class MlpPolicy(OptionPolicy):
             raise TypeError("net_arch is one list of layer sizes, which the critic and the actor both use.")
         if net_arch is None:
             net_arch = [] if self.features_extractor_class is NatureCNN else [64, 64]
-        self.hold(options, units)
+        self.units = units or OwnUnits(observation_space, action_space)
+        self.hold(options)
         self.n_options, self.n_states = n_options, n_options + len(self.options)
         self.net_arch = net_arch
         self.activation_fn = activation_fn
@@ -123,7 +123,7 @@ class MlpPolicy(OptionPolicy):
         return OptionAgent(network, self.epsilon, False, self.action_sizes, bool(self.options), self.forced)
 
     def _with_advice(self, raw_observation: Any, observation: Any) -> list[Any]:
-        return [*self.network(observation), self._advice_for(observation, raw_observation)]
+        return [*self.network(observation), self.advice_for(observation, raw_observation)]
 
     def report(self, observation: Any, state: Any, mask: Tensor | None) -> OptionReport:
         return self._option_agent().report(observation, mask)

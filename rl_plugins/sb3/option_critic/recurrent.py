@@ -65,7 +65,7 @@ class MlpLstmPolicy(MlpPolicy):
 
     def _advised_step(self, raw_observation: Any, observation: Any, memory: Tensor) -> tuple[Any, Tensor]:
         heads, following = self.network.step(observation, memory)
-        return [*heads, self._advice_for(observation, raw_observation)], following
+        return [*heads, self.advice_for(observation, raw_observation)], following
 
     def report(self, observation: Any, state: Any, mask: Tensor | None) -> OptionReport:
         agent: Any = self.agent_on(None)

@@ -1,7 +1,6 @@
 """Options out of trained models."""
 
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -63,14 +62,6 @@ def option_from(
     else:
         source = reading(model, _StockAction(policy), vec_normalize)
     return Option(Head(source), termination, initiation, name=name)
-
-
-def warn_of_masks() -> None:
-    warnings.warn(
-        "This model learned under action masks, which its greedy option is not given. The option will end "
-        "wherever the action that it ranks first is forbidden.",
-        stacklevel=3,
-    )
 
 
 def reading(model: Any, network: nn.Module, vec_normalize: Normalizer) -> nn.Module:
