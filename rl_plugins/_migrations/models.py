@@ -1,5 +1,6 @@
 """The settings of older SB3 models."""
 
+import warnings
 from collections.abc import Set
 from typing import Any
 
@@ -22,5 +23,18 @@ def upgrade_settings(algorithm: str, settings: dict[str, Any]) -> None:
     """Add, change and remove a model's unpickled attributes, before the model is built from them."""
     if len(options := settings.pop("_last_options", ())):
         settings["_last_state"] = (options,)
-    if algorithm == "GPBoundedDQN":  # such a GP read the whole list of candidates, and an index into it
-        settings.setdefault("_reads_candidates", False)
+    if algorithm == "GPBoundedDQN":
+        _upgrade_gp_bounded(settings)
+
+
+def _upgrade_gp_bounded(settings: dict[str, Any]) -> None:
+    settings.pop("_extremes", None)
+    if settings.pop("_normalized_observations", False):
+        settings["_normalizes_observations"] = True
+    # A file that does not say has a GP over the whole list of candidates, and an index into it.
+    if not settings.setdefault("_reads_candidates", False) and settings.get("candidate_key") is not None:
+        warnings.warn(
+            "This file's GP sees the whole list of candidates and not the chosen one, so its bounds say "
+            "little. Build a new model, and give it this one's replay buffer.",
+            stacklevel=2,
+        )

@@ -15,6 +15,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from rl_plugins import sb3
+from rl_plugins._migrations.models import upgrade_settings
 from rl_plugins.sb3.dqn import safe_acting
 from tests.sb3.runs import assert_same, counters, stored, tiny, weights
 from tests.sb3.test_export import as_onnx, as_program, assert_plays_like_predict
@@ -313,6 +314,14 @@ def test_a_model_whose_rule_has_changed_loads_whole(built, later, tmp_path):
     for each in (model, loaded):
         each.reward_model.gp.fit()
     np.testing.assert_allclose(loaded.reward_bounds(STATES), model.reward_bounds(STATES))
+
+
+def test_an_older_file_keeps_its_rule_and_its_need_for_statistics():
+    settings = {"act": "mean", "probe": True, "candidate_key": "items"}
+    upgraded = settings | {"_extremes": {}, "_normalized_observations": True}
+    with pytest.warns(UserWarning, match="whole list of candidates"):
+        upgrade_settings("GPBoundedDQN", upgraded)
+    assert upgraded == settings | {"_reads_candidates": False, "_normalizes_observations": True}
 
 
 class Harmless(Slope):

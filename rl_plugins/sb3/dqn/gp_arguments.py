@@ -1,6 +1,5 @@
 """What a model's GPs see of its observations."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -30,12 +29,6 @@ def gp_arguments(model: Any) -> tuple[int, dict[str, Any]]:
             "action_mask_key": model._mask_key,
         }
         space = layout.context_space
-    elif key is not None:
-        warnings.warn(
-            "This file's GP sees the whole list of candidates and not the chosen one, so its bounds say "
-            "little. Build a new model, and give it this one's replay buffer.",
-            stacklevel=2,
-        )
     if space is None and model.gp_features is None:
         return 0, options
     features = model.gp_features or _flattener(space)

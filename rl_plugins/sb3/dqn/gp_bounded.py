@@ -79,7 +79,7 @@ class GPBoundedDQN(EnsembleDQN):
     gp_inputs: str = setting(fixed=True)
     gp_features: Callable[[Any], Tensor] | None = setting(fixed=True)
     gp_kwargs: dict[str, Any] = setting(fixed=True)
-    _reads_candidates: bool
+    _reads_candidates: bool  # false only in an older file
 
     def __init__(
         self,
@@ -129,14 +129,12 @@ class GPBoundedDQN(EnsembleDQN):
             mask_probability = 0.5 if n_members > 1 else 1.0
         gp_kwargs, safety_kwargs = gp_kwargs or {}, safety_kwargs or {}
         self._has_head, self._owed_updates, self._safety_log = act == "shield", 0, SafetyLog()
-        self.kappa = 0.0
+        self.kappa, self._reads_candidates = 0.0, True
         super().__init__(**pass_on(GPBoundedDQN, locals()), **kwargs)
 
     def _setup_model(self) -> None:
         self._check_setup()
         require_beta(self.beta)
-        # A file that does not say has a GP over the whole list of candidates and an index into it.
-        vars(self).setdefault("_reads_candidates", "lr_schedule" not in vars(self))
         state_dim, options = gp_arguments(self)
         n_actions = int(self.action_space.n)  # type: ignore[attr-defined]
         self.reward_model = RewardModel(state_dim, n_actions, inputs=self.gp_inputs, **options)
