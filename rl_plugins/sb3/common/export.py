@@ -21,6 +21,7 @@ from rl_plugins._util.files import atomic_write
 from rl_plugins._util.pickles import portable_pickle
 from rl_plugins.functional.tensors import require_shape
 from rl_plugins.sb3.common.acting import LAST_PASS, forget_last_pass
+from rl_plugins.sb3.common.export_checks import check_custom_features, checked_observation
 from rl_plugins.sb3.common.masks import mask_size
 from rl_plugins.sb3.common.normalization import observation_normalizers
 from rl_plugins.sb3.common.saved_statistics import normalizes_observations, same_observation_statistics
@@ -61,6 +62,7 @@ class ExportedPolicy(nn.Module):
         self.takes_masks, self._make_agent = model._expects_masks, model._exported_agent
         self.state_names = tuple(self._make_agent(None).state_layout())
         self._statistics = normalization_statistics(normalizer, model.observation_space)
+        check_custom_features(self.policy)
         self.requires_grad_(False).eval()
 
     def initial_state(self, n: int = 1) -> tuple[Tensor, ...]:
@@ -78,6 +80,7 @@ class ExportedPolicy(nn.Module):
             raise ValueError("This model learned with its environment's action_masks(): pass those too.")
         policy: Any = self.policy
         raw = model_observation(observation, self.env_spaces[0], policy.observation_space)
+        raw = checked_observation(raw, policy)
         seen = normalized(raw, self._statistics)
         mask = policy.action_mask(seen) if hasattr(policy, "action_mask") else None
         if action_masks is not None:
