@@ -70,7 +70,7 @@ def test_sac_learns_the_best_action_or_keeps_to_the_log():
     np.testing.assert_allclose(free.replay_buffer.actions[:100, 0], action / 5 - 1, atol=1e-6)
     assert free.predict([0], deterministic=True)[0] > 9
     assert held.predict([0], deterministic=True)[0] == pytest.approx(5, abs=1)
-    with pytest.raises(ValueError, match=r"outside .* row 50"):
+    with pytest.raises(ValueError, match=r"row 50: action 10\.1\d* is outside Box"):
         make().learn_offline(log.set("action", 2 * action), 1)
 
 
@@ -222,17 +222,17 @@ def test_vec_normalize_learns_its_statistics_from_the_log(tmp_path):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        (("next", "reward"), torch.nan, r"\('next', 'reward'\) entries are not finite in row 5"),
-        ("action", 2, "'action' entries hold one that the environment lacks, in row 5"),
-        ("action", 0.5, "'action'.* row 5"),
-        (("next", "observation"), -1, r"\('next', 'observation'\).* row 5"),
-        (("next", "terminated"), 2, "neither true nor false in row 5"),
+        (("next", "reward"), torch.nan, r"Dataset row 5: \('next', 'reward'\) nan is not finite"),
+        ("action", 2, r"^Dataset row 5: action 2.0 is outside Discrete\(2\)\.$"),
+        ("action", 0.5, "row 5: action 0.5"),
+        (("next", "observation"), -1, r"row 5: \('next', 'observation'\) -1"),
+        (("next", "terminated"), 2, "row 5: .* neither true nor false"),
         ("observation", None, "no 'observation'"),
-        ("action", torch.zeros(8, 3), r"'action'.* shape \(8, 3\)"),
-        ("action", torch.ones(8, 2), "not one-hot in row 0"),
-        ("action_mask", torch.tensor([[1, 0]] * 8), "mask forbids in row 4"),
-        (("next", "action_mask"), torch.zeros(8, 2), "allow no action in row 0"),
-        ("action_mask", torch.ones(8, 2), r"no \('next', 'action_mask'\)"),
+        ("action", torch.zeros(8, 3), r"action has the shape \(8, 3\)"),
+        ("action", torch.ones(8, 2), "row 0: .* not one-hot"),
+        ("action_mask", torch.tensor([[1, 0]] * 8), "row 4: action 1 is forbidden"),
+        (("next", "action_mask"), torch.zeros(8, 2), "row 0: .* allows no action"),
+        ("action_mask", torch.ones(8, 2), "no such mask under 'next'"),
         (("next", "reward_observed"), torch.arange(8) > 2, "3 rewards as not observed.*GPBoundedDQN"),
         ("n_step_discount", torch.ones(8), "n-step"),
     ],

@@ -1,33 +1,61 @@
-"""Learning from a log, with no environment."""
+"""Learning from a dataset, with no environment."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import closing
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import numpy as np
 from stable_baselines3.common.utils import configure_logger
+from tensordict import NestedKey
 
-from rl_plugins._plain import plain_scalars
-from rl_plugins._util.spaces import action_sizes, mask_size
-from rl_plugins.recipes.base.settings import COUNT, WEIGHT, WHOLE_FROM_0, require
-from rl_plugins.sb3.common.datasets import Log, read_log
-from rl_plugins.sb3.common.log_storage import checked_steps, store_steps, trajectory_ends
+from rl_plugins._util.spaces import mask_size, module_name
+from rl_plugins.recipes.offline.checking import Steps, checked_steps, require_observed_rewards
+from rl_plugins.recipes.offline.reading import Dataset, DatasetReader
+from rl_plugins.recipes.offline.storing import require_room, store_steps, trajectory_ends
+from rl_plugins.recipes.offline.updates import LOG_INTERVAL, PESSIMISM, OfflinePlan
+from rl_plugins.sb3.common import replay
 from rl_plugins.sb3.common.off_policy import OffPolicy
-from rl_plugins.sb3.common.replay import check_stored_rewards, keep_action_masks, require_observed_rewards
+from rl_plugins.sb3.common.replay_buffers import IndexedReplayBuffer
+from rl_plugins.sb3.common.spaces import parts_of, tidy_action, tidy_observation
 
-Self = TypeVar("Self", bound="Offline")
+
+class ModelReader(DatasetReader):
+    """Reads a dataset of the environment's own spaces, which the model may have converted."""
+
+    def __init__(self, model: OffPolicy) -> None:
+        recipe, reads_masks = model.recipe, model.use_masking and model.action_mask_key is None
+        super().__init__(recipe.problem, recipe.needs().info_keys, reads_masks)
+        self.env_spaces = model._original_spaces
+
+    def observation_keys(self, part: str | None) -> Sequence[NestedKey]:
+        own = parts_of(self.env_spaces[0]) if self.env_spaces else None
+        return super().observation_keys({module_name(key): str(key) for key in own or ()}.get(part, part))  # type: ignore[arg-type]
+
+    def from_gymnasium(self, observations: Any) -> Any:
+        if self.env_spaces is None:
+            return observations
+        parts = parts_of(self.env_spaces[0]) or {}
+        found = observations.keys() if isinstance(observations, dict) else set()
+        if bool(parts) != bool(found) or parts.keys() - found:
+            raise ValueError(
+                f"The dataset's observations have the parts {list(found)}; expected {self.env_spaces[0]}."
+            )
+        return tidy_observation(observations, self.env_spaces[0])
+
+    def actions_from_gymnasium(self, actions: Any) -> Any:
+        return actions if self.env_spaces is None else tidy_action(actions, self.env_spaces[1])
 
 
 class Offline(OffPolicy):
-    """An off-policy class that can also learn from a log."""
+    """An off-policy class that can also learn from a dataset."""
 
     def learn_offline(
-        self: Self,
+        self,
         data: Any,
         gradient_steps: int,
         *,
-        pessimism: float = 1.0,
-        log_interval: int | None = 1000,
+        pessimism: float = PESSIMISM,
+        log_interval: int | None = LOG_INTERVAL,
         tb_log_name: str | None = None,
         progress_bar: bool = False,
     ) -> Self:
@@ -45,65 +73,55 @@ class Offline(OffPolicy):
                 to estimate returns from a log that tries every action.
             log_interval: the updates between two logs.
         """
-        gradient_steps, pessimism, log_interval = plain_scalars((gradient_steps, pessimism, log_interval))
-        require("gradient_steps", gradient_steps, WHOLE_FROM_0)
-        require("pessimism", pessimism, WEIGHT)
-        if log_interval is not None:
-            require("log_interval", log_interval, COUNT)
+        plan = OfflinePlan(gradient_steps, pessimism, log_interval, progress_bar)
         self._use_normalization()
         with self._interruptible():
-            check_stored_rewards(self)
+            if isinstance(
+                buffer := self._own_buffer(), IndexedReplayBuffer
+            ):  # another model may have filled it
+                observed = buffer.reward_observed[: buffer.size()]
+                require_observed_rewards(observed, self.recipe.needs(), type(self).__name__, "replay buffer")
             if data is not None:
-                steps = store_log(self, read_log(self, data, self._log_extras()))
+                steps = self._store_dataset(ModelReader(self).read(data))
                 if (normalizer := self._vec_normalize_env) is not None and normalizer.training:
                     _update_statistics(normalizer, steps)
-            elif not self._own_buffer().size():
-                raise ValueError("The replay buffer is empty, so learn_offline needs a log.")
+            elif not buffer.size():
+                raise ValueError("The replay buffer is empty, so learn_offline needs a dataset.")
             if not self._custom_logger:
                 name = tb_log_name or f"{self._name}_offline"
                 self._logger = configure_logger(self.verbose, self.tensorboard_log, name)
-            with closing(self.recipe.offline_updates(gradient_steps, pessimism)) as updates:
-                for done in with_progress_bar(updates, gradient_steps) if progress_bar else updates:
+            with closing(
+                plan.follow(self.recipe.offline_updates(plan.gradient_steps, plan.pessimism))
+            ) as updates:
+                for logs_are_due in updates:
                     if self._interruption.is_pending:
                         raise KeyboardInterrupt
                     self.train(1, self.batch_size)
-                    if log_interval and (done % log_interval == 0 or done == gradient_steps):
+                    if logs_are_due:
                         self._record_diagnostics()
                         self.logger.dump(self._n_updates)
         return self
 
-    def _log_extras(self) -> dict[str, str]:
-        """What a log may have beside the transitions: its name here, and its key in a step's info."""
-        extras = {"reward_observed": "reward_observed"} | dict(
-            zip(["costs"], self.recipe.needs().info_keys, strict=False)
-        )
-        has_masks = self.use_masking and self.action_mask_key is None and action_sizes(self.action_space)
-        return extras | ({"next_action_masks": "action_mask"} if has_masks else {})
+    def _store_dataset(self, dataset: Dataset) -> Steps:
+        """Store all of ``dataset`` or, if any of it is malformed, none."""
+        buffer, needs = self._own_buffer(), self.recipe.needs()
+        if self.optimize_memory_usage or not buffer.handle_timeout_termination:
+            raise ValueError(
+                "With optimize_memory_usage=True or handle_timeout_termination=False, a buffer cannot hold "
+                "separate steps."
+            )
+        steps = checked_steps(dataset, self.recipe.problem, needs, self._mask_key)
+        require_observed_rewards(steps.get("reward_observed", True), needs, type(self).__name__, "dataset")
+        require_room(buffer, steps, self._stores_masks)
+        if "next_action_masks" in steps:
+            replay.keep_action_masks(buffer, mask_size(self.action_space))
+            self._masks_from_env = True
+        replay.cut_trajectories(buffer := self._own_buffer())
+        store_steps(buffer, steps)
+        return steps
 
 
-def with_progress_bar(updates: Iterable[int], total: int) -> Iterable[int]:
-    from tqdm.auto import tqdm
-
-    return tqdm(updates, total=total)
-
-
-def store_log(model: Offline, log: Log) -> dict[str, Any]:
-    """Store all of ``log`` or, if any of it is malformed, none."""
-    steps = checked_steps(model, log)
-    require_observed_rewards(model, steps.get("reward_observed", True), "log")
-    if "next_action_masks" in steps:
-        keep_action_masks(model._own_buffer(), mask_size(model.action_space))
-        model._masks_from_env = True
-    elif model._stores_masks:
-        raise ValueError(
-            "This model learns with action masks, and the log has no ('next', 'action_mask'). Give the log "
-            "its masks, or set model.use_masking = False."
-        )
-    store_steps(model, steps)
-    return steps
-
-
-def _update_statistics(normalizer: Any, steps: dict[str, Any]) -> None:
+def _update_statistics(normalizer: Any, steps: Steps) -> None:
     """As if ``VecNormalize`` had seen the steps."""
     if normalizer.norm_obs and isinstance(normalizer.obs_rms, dict):
         for key, moments in normalizer.obs_rms.items():

@@ -99,21 +99,6 @@ def require_same_gamma(gamma: float, buffer_kwargs: dict[str, Any] | None) -> No
         )
 
 
-def require_observed_rewards(model: Any, observed: Any, source: str) -> None:
-    """Raise if ``model`` would train on placeholders as if they were rewards."""
-    if not (np.all(observed) or model.recipe.needs().fills_rewards):
-        raise ValueError(
-            f"The {source} marks {np.size(observed) - np.count_nonzero(observed)} rewards as not observed, "
-            f"and {type(model).__name__} cannot fill them in. Use GPBoundedDQN, or leave those steps out."
-        )
-
-
-def check_stored_rewards(model: Any) -> None:
-    """As ``require_observed_rewards``, for a buffer that another model may have filled."""
-    if isinstance(buffer := model._own_buffer(), IndexedReplayBuffer):
-        require_observed_rewards(model, buffer.reward_observed[: buffer.size()], "replay buffer")
-
-
 def check_fits(model: OffPolicyAlgorithm, buffer: ReplayBuffer, file: Any) -> None:
     """Raise unless the model can train on a buffer that was read from ``file``."""
     check_format(file, getattr(buffer, "format_version", 1))

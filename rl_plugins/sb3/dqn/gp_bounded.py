@@ -20,9 +20,8 @@ from rl_plugins.modules import Agent, CostModel, RewardModel, SafetyCritic
 from rl_plugins.recipes.base.settings import FINITE, NUMBER
 from rl_plugins.sb3.common.acting import Choice
 from rl_plugins.sb3.common.arguments import pass_on
-from rl_plugins.sb3.common.datasets import from_arrays
 from rl_plugins.sb3.common.export import ExportedPolicy
-from rl_plugins.sb3.common.offline import store_log
+from rl_plugins.sb3.common.offline import ModelReader
 from rl_plugins.sb3.common.policy import Observation, State
 from rl_plugins.sb3.common.replay_buffers import IndexedReplayBuffer
 from rl_plugins.sb3.common.settings import setting
@@ -223,7 +222,8 @@ class GPBoundedDQN(EnsembleDQN):
         terminated = np.zeros(np.shape(actions), bool) if terminated is None else terminated
         log = {"observations": observations, "actions": actions, "rewards": rewards}
         log |= {"next_observations": next_observations, "terminated": terminated}
-        store_log(self, from_arrays(self, log if costs is None else {**log, "costs": costs}))
+        log |= {} if costs is None else {"infos": {self.cost_key: costs}}
+        self._store_dataset(ModelReader(self).read_arrays(log))
         gp_feeding.teach_gps(self, self.replay_buffer)
         if self._has_head:
             safe_acting.train_head_on_log(self, np.size(actions))

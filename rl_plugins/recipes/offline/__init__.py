@@ -1,0 +1,1 @@
+"""Reading, checking and storing a dataset of logged steps, for either host."""
