@@ -7,11 +7,12 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from minigrid.core.world_object import Door
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks.common import EVALUATION_SEED
+from benchmarks.hosts import torchrl_env
+from rl_plugins.recipes import Recipe
 
 Cell = tuple[int, int]
 _MAZES = {4: "MiniGrid-MultiRoom-N4-S5-v1", 6: "MiniGrid-MultiRoom-N6-v0"}
@@ -86,9 +87,11 @@ def sample_goals(n: int, seed: int) -> list[Cell]:
 
 
 def steps_to_succeed(
-    model: BaseAlgorithm, make_test_env: Callable[[], gym.Env], episodes: int, every: int, limit: int
+    model: Any, make_test_env: Callable[[], gym.Env], episodes: int, every: int, limit: int
 ) -> int:
     """Steps until the greedy policy first succeeds in 90% of ``episodes``, or ``limit`` if it never does."""
+    if isinstance(model, Recipe):
+        return _recipe_steps_to_succeed(model, make_test_env, episodes, every, limit)
     test_env = make_vec_env(make_test_env, episodes, EVALUATION_SEED)
 
     def goes_on(*_: Any) -> bool:
@@ -100,3 +103,18 @@ def steps_to_succeed(
         )
 
     return model.learn(limit, goes_on).num_timesteps
+
+
+def _recipe_steps_to_succeed(
+    recipe: Recipe, make_test_env: Callable[[], gym.Env], episodes: int, every: int, limit: int
+) -> int:
+    test_env, trainer = torchrl_env(make_test_env, episodes), recipe.trainer(limit, progress_bar=False)
+    test_env.set_seed(EVALUATION_SEED)
+
+    def stop_on_success() -> None:
+        if recipe.progress.steps % every == 0 and np.mean(recipe.evaluate(test_env, episodes) > 0) >= 0.9:
+            trainer.request_stop()
+
+    trainer.register_op("post_steps", stop_on_success)
+    trainer.train()
+    return recipe.progress.steps

@@ -8,8 +8,8 @@ from functools import cache, partial
 from typing import Any
 
 import gymnasium as gym
-from stable_baselines3.common.env_util import make_vec_env
 
+from benchmarks import hosts
 from benchmarks.common import parser, report
 from benchmarks.option_tasks import Maze, sample_goals, steps_to_succeed
 from examples.option_dqn_sb3 import ENV_ID, doorway_options
@@ -39,7 +39,7 @@ BEST_DRAW = {
 }
 
 
-def build(kind: Any, env: Any, seed: int, draw: int, **settings: Any) -> Any:
+def build(kind: Any, env: Any, seed: int, draw: int, host: str = "sb3", **settings: Any) -> Any:
     chosen = {name: values[draw] for name, values in DRAWS.items()} | {"exploration_fraction": 0.01}
     unused = {
         DQN: ["n_discovered"],
@@ -48,8 +48,8 @@ def build(kind: Any, env: Any, seed: int, draw: int, **settings: Any) -> Any:
     }
     chosen = {name: value for name, value in chosen.items() if name not in unused[kind]}
     seed *= 100  # environment i gets seed + i
-    return kind(
-        "MlpPolicy", make_vec_env(env, N_ENVS), seed=seed, **{"compile": True, **SHARED, **chosen, **settings}
+    return hosts.build(
+        host, kind.__name__, env, seed, N_ENVS, **{"compile": True, **SHARED, **chosen, **settings}
     )
 
 
@@ -76,16 +76,16 @@ def maze(agent: str, seed: int, rooms: int = 4, limit: int = 50_000, **settings:
 
 
 @cache
-def discover(seed: int) -> list[Option]:
+def discover(seed: int, host: str) -> list[Option]:
     """With no goal, and so no reward."""
-    model = build(OptionDQN, partial(Maze, None), seed, draw=0, exploration_final_eps=1.0)
-    return model.learn(DISCOVERY_STEPS).learned_options()
+    model = build(OptionDQN, partial(Maze, None), seed, draw=0, host=host, exploration_final_eps=1.0)
+    return hosts.train(model, DISCOVERY_STEPS).learned_options()
 
 
 def goals(agent: str, seed: int, n_goals: int = N_GOALS, **settings: Any) -> dict[str, Any]:
     steps, model = [], None
     for i, goal in enumerate(sample_goals(n_goals, seed)):
-        given, previous = {"options": discover(seed)} if agent == "options" else {}, model
+        given, previous = {"options": discover(seed, settings["host"])} if agent == "options" else {}, model
         model = build(
             OptionDQN if given else DQN,
             partial(Maze, goal),
@@ -93,8 +93,11 @@ def goals(agent: str, seed: int, n_goals: int = N_GOALS, **settings: Any) -> dic
             **given,
             **{"compile": "trace" if given else True, **settings},
         )
-        if agent == "fine-tuned" and previous is not None:
+        if agent == "fine-tuned" and previous is not None and settings["host"] == "sb3":
             model.set_parameters(previous.get_parameters())
+        elif agent == "fine-tuned" and previous is not None:
+            model.networks.load_state_dict(previous.networks.state_dict())
+            model.networks.optimizer.load_state_dict(previous.networks.optimizer.state_dict())
         steps.append(steps_to_succeed(model, partial(Maze, goal, patience=1), 1, 500, 20_000))
     return {"steps": sum(steps), "each": steps}
 
@@ -106,4 +109,4 @@ def run(variant: str, seed: int, **settings: Any) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    report(parser(__doc__, list(BEST_DRAW)).parse_args(), run)
+    report(parser(__doc__, list(BEST_DRAW), hosts=True).parse_args(), run)

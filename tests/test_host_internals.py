@@ -3,7 +3,9 @@
 import ast
 import importlib
 import inspect
+import textwrap
 from argparse import Namespace
+from functools import cache
 from pathlib import Path
 
 import stable_baselines3
@@ -21,6 +23,7 @@ from tests.meta_support import sac_networks
 from tests.support import Toy
 
 SOURCES = sorted(Path(rl_plugins.__file__).parent.rglob("*.py"))
+HOSTS = ("torch", "tensordict", "stable_baselines3", "rl_zoo3", "gymnasium", "gpytorch")
 
 # Hooks and state that the hosts leave to subclasses. They are reached only through self or super().
 SUBCLASS_NAMES = {
@@ -85,11 +88,38 @@ def test_no_other_private_name_of_a_host_is_used():
         if isinstance(statement, ast.AnnAssign):
             own.add(statement.target.id)
     assert {node.attr for node in nodes(ast.Attribute) if is_private(node.attr)} <= own | listed | {
-        "_exit"
+        "_exit",
+        "_replace",
     }  # os's
     for node in nodes(ast.ImportFrom):
         if not node.module.startswith("rl_plugins"):
             assert not any(map(is_private, [*node.module.split("."), *(alias.name for alias in node.names)]))
+
+
+def private_names_of(kind):
+    """The private methods that a host's class defines, and the private attributes that it assigns."""
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(kind)))
+    except (OSError, TypeError):  # a class written in C
+        return set()
+    stored = [x for x in ast.walk(tree) if isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Store)]
+    return set(filter(is_private, [*vars(kind), *(x.attr for x in stored)]))
+
+
+def test_no_name_that_we_assign_or_read_is_an_unlisted_one_of_a_host():
+    """A file's hosts are the classes that it imports from the libraries, and the bases of its own."""
+    listed, names_of = (
+        {name for names in SUBCLASS_NAMES.values() for name in names.split()},
+        cache(private_names_of),
+    )
+    root, found = Path(rl_plugins.__file__).parents[1], set()
+    for path in SOURCES:
+        module = importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))
+        bases = {base for _, kind in inspect.getmembers(module, inspect.isclass) for base in kind.__mro__}
+        theirs = set().union(*(names_of(x) for x in bases if x.__module__.startswith(HOSTS)))
+        used = {x.attr for x in ast.walk(ast.parse(path.read_text())) if isinstance(x, ast.Attribute)}
+        found |= {(path.name, name) for name in (used & theirs) - listed if path.name != "internals.py"}
+    assert not found, str(sorted(found))
 
 
 def test_no_private_method_overrides_a_hosts_by_accident():

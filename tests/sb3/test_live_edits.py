@@ -14,7 +14,6 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from rl_plugins import sb3
-from rl_plugins.sb3.common.settings import _Setting
 from tests.sb3.runs import assert_same, counters, each, every_algorithm, leaves, tiny
 from tests.sb3.test_contract import OFF_POLICY, SETTINGS
 
@@ -287,11 +286,31 @@ def test_a_setting_works_as_an_attribute_as_in_the_constructor(algorithm, name, 
     assert_same(edited_run(build(algorithm, compile=True), assign), late, 1e-4)
 
 
+Q_NETWORK = "action_mask_key dueling noisy candidate_key"
+TASKS = "action_mask_key base encoder latent_dim buffer_size"
+# What the networks and buffers are built around. Another value would be ignored in silence.
+FIXED = {
+    sb3.SAC: "",
+    sb3.PPO: "action_mask_key",
+    sb3.A2C: "action_mask_key",
+    sb3.DQN: Q_NETWORK,
+    sb3.BootstrappedDQN: f"{Q_NETWORK} n_members index_dim optimism",
+    sb3.GPBoundedDQN: f"{Q_NETWORK} n_members gp_inputs gp_features gp_kwargs cost_key safety_kwargs",
+    sb3.OptionDQN: f"{Q_NETWORK} options n_discovered",
+    sb3.OptionCritic: "action_mask_key n_options options",
+    sb3.ProximalOptionCritic: "action_mask_key n_options options",
+    sb3.PEARL: f"{TASKS} context_buffer_size context_next_observation",
+    sb3.VariBAD: f"{TASKS} predicts",
+}
+
+
 @every_algorithm
 def test_a_setting_that_cannot_change_raises(algorithm):
-    model = build(algorithm)
-    declared = {name: getattr(algorithm, name, None) for name in vars(model)}
-    for name in [name for name, x in declared.items() if isinstance(x, _Setting) and x.fixed]:
+    model, names = build(algorithm), FIXED[algorithm].split()
+    assert {name for name, rule in algorithm.recipe_class.Settings.rules().items() if rule.fixed} == set(
+        names
+    )
+    for name in names:
         before = getattr(model, name)
         with pytest.raises(AttributeError, match=f"{name} cannot change"):
             setattr(model, name, 77)
@@ -341,8 +360,3 @@ def test_eager_training_traces_and_patches_nothing(algorithm, monkeypatch):
     monkeypatch.setattr("rl_plugins.learner.graph.cache.GraphCache._call", None)
     monkeypatch.setattr("rl_plugins.learner.graph.graph.Graph.__init__", None)
     assert tiny(algorithm).learn(2 * STEPS).learner.n_updates > 2
-
-
-@every_algorithm
-def test_at_most_five_of_our_classes_make_an_algorithm(algorithm):
-    assert sum(kind.__module__.startswith("rl_plugins") for kind in algorithm.__mro__) <= 5

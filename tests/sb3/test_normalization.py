@@ -35,7 +35,8 @@ def moments(normalizer):
 @each([sb3.A2C, sb3.SAC, sb3.PEARL])
 def test_a_file_restores_its_statistics_or_refuses_a_raw_environment(algorithm):
     model = tiny(algorithm, env := normalized(algorithm, clip_obs=3.0)).learn(24)
-    assert moments(algorithm.load(saved(model)).get_normalizer()) == moments(env)
+    alone = algorithm.load(saved(model)).get_normalizer()
+    assert moments(deepcopy(alone)) == moments(env) and not hasattr(alone, "missing")
     resumed = algorithm.load(saved(algorithm.load(saved(model))), fresh := normalized(algorithm))
     assert moments(fresh) == moments(env) and fresh.clip_obs == 3
     resumed.learn(8, reset_num_timesteps=False)

@@ -28,7 +28,7 @@ def make(algorithm=SAC, env="Pendulum-v1", policy="MlpPolicy", policy_kwargs=Non
 
 def test_the_arguments_are_sb3s():
     ours, theirs = (inspect.signature(x).parameters.values() for x in (SAC, stable_baselines3.SAC))
-    positional = [(x.name, x.default) for x in ours if x.kind is not x.KEYWORD_ONLY]
+    positional = [(x.name, x.default) for x in ours if x.kind is x.POSITIONAL_OR_KEYWORD]
     assert positional == [(x.name, x.default) for x in theirs]
 
 
@@ -128,7 +128,7 @@ class OwnNStepBuffer(NStepReplayBuffer):
     ],
 )
 def test_n_step_discounts_reach_the_loss(settings):
-    assert make(gamma=0.5, **settings).learn(30)._last_batch["n_step_discount"].min() == 0.125
+    assert make(gamma=0.5, **settings).learn(30).recipe.last_batch.leaves["n_step_discount"].min() == 0.125
 
 
 @pytest.mark.parametrize(("discount", "message"), [(0.9**3, "not powers"), (None, "need `discounts`")])

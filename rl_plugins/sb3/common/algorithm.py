@@ -16,7 +16,6 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
-from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from torch import Tensor, nn
@@ -480,7 +479,7 @@ class Algorithm(BaseAlgorithm):
             logger.record(name, value)
 
     def dump_logs(self, *args: Any, **kwargs: Any) -> None:
-        if self.logger.output_formats or not is_untouched(self.logger, Logger):  # else nobody can see them
+        if self.logger.output_formats or self._custom_logger:  # else nobody can see them
             self._record_diagnostics()
         super().dump_logs(*args, **kwargs)
 

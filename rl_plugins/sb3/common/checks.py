@@ -12,7 +12,6 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from rl_plugins._stock import is_library_code
 from rl_plugins.recipes.base.run import Needs
 from rl_plugins.sb3.common.normalization import FINAL, ORIGINAL_FINAL
 from rl_plugins.sb3.common.stepping import VecTrueSteps
@@ -173,7 +172,7 @@ def _first_non_finite(
 @torch.no_grad()
 def _extractor_copes_with(policy: BasePolicy, observations: Any) -> bool:
     extractor = next((x for x in policy.modules() if isinstance(x, BaseFeaturesExtractor)), None)
-    if extractor is None or is_library_code(type(extractor)):
+    if extractor is None:
         return False
     tensors, was_training = policy.obs_to_tensor(observations)[0], extractor.training
     features = extractor.eval()(preprocess_obs(tensors, policy.observation_space, policy.normalize_images))

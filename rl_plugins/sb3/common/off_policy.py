@@ -81,7 +81,7 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
 
     def _replay(self) -> Any:
         if not isinstance(buffer := self._own_buffer(), IndexedReplayBuffer):
-            return replay.OwnBuffer(buffer, self._vec_normalize_env, self.gamma)
+            return replay.OwnBuffer(buffer, self)
         buffer.normalizer = self._vec_normalize_env
         return buffer
 

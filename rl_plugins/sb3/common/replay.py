@@ -26,8 +26,10 @@ class OwnBuffer:
 
     priorities = None
 
-    def __init__(self, buffer: Any, normalizer: Any, gamma: float) -> None:
-        self.buffer, self.normalizer, self.gamma = buffer, normalizer, gamma
+    def __init__(self, buffer: Any, model: OffPolicyAlgorithm) -> None:
+        self.buffer, self.normalizer, self.gamma = buffer, model.get_vec_normalize_env(), model.gamma
+        self.observation_space, self.action_space = model.observation_space, model.action_space
+        self.device = model.device
 
     def draw(self, batch_size: int, beta: float) -> Any:
         return self.buffer.sample(batch_size, env=self.normalizer)
@@ -41,7 +43,7 @@ class OwnBuffer:
             drawn.dones.bool(),
             drawn.rewards,
         )
-        return transition_batch(self.buffer, *steps, discounts)
+        return transition_batch(self, *steps, discounts)
 
     def update_priorities(self, drawn: Any, errors: Any) -> None:
         """It has none."""

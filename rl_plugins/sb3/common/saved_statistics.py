@@ -41,7 +41,7 @@ class Normalization:
         if wrappers := normalizers(env):
             self.copy_to(env)
             # The shallow copies share the running moments, and keep them if another model takes over.
-            self._live, self._kept = wrappers, [copy(layer) for layer in wrappers]
+            self._live, self._kept = wrappers, [_detached(layer) for layer in wrappers]
             _OWNERS.update(dict.fromkeys(wrappers, self._token))
 
     def copy_to(self, env: Any) -> bool:
@@ -133,15 +133,23 @@ def _state(layer: VecNormalize) -> dict[str, Any]:
 
 
 def _from_state(state: dict[str, Any], space: Any) -> VecNormalize:
-    """A ``VecNormalize`` without an environment, as unpickling gives one."""
+    """A ``VecNormalize`` without an environment."""
     moments = {key: _running_moments(**x) for key, x in state["observations"].items()}
     boxes = {key: spaces.Box(-np.inf, np.inf, x.mean.shape) for key, x in moments.items()}
     if boxes:
         space = boxes[""] if "" in boxes else spaces.Dict({**getattr(space, "spaces", {}), **boxes})
     stand_in = DummyVecEnv([lambda: SpacesOnly(space, spaces.Discrete(1))])
     layer = VecNormalize(stand_in, training=False, **state["settings"])
-    layer.obs_rms, layer.ret_rms = moments.get("", moments), _running_moments(**state["returns"])
-    return copy(layer)
+    layer.obs_rms = moments.get("") or moments
+    layer.ret_rms = _running_moments(**state["returns"])
+    return _detached(layer)
+
+
+def _detached(layer: VecNormalize) -> VecNormalize:
+    """A shallow copy without the environment. Unlike an unpickled one, it can be copied and saved again."""
+    detached = copy(layer)
+    detached.class_attributes, detached.returns = {}, np.zeros(layer.num_envs)
+    return detached
 
 
 def _running_moments(mean: Any, var: Any, count: float) -> RunningMeanStd:

@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env import (
 from stable_baselines3.common.vec_env.util import dict_to_obs
 from torch import Tensor
 
-from rl_plugins._stock import is_library_code, is_untouched
+from rl_plugins._stock import is_untouched
 from rl_plugins.sb3.common import masks
 from rl_plugins.sb3.common.normalization import FINAL, ORIGINAL_FINAL, require_outermost
 from rl_plugins.sb3.common.spaces import parts_of, tidy_wrapper
@@ -59,7 +59,7 @@ class VecTrueSteps(VecEnvWrapper):
         self._info_masks: Any = None
         self._workers: Any = layers[-1] if _has_stock_workers(layers[-1]) else None
         self._in_process: Any = layers[-1] if isinstance(layers[-1], DummyVecEnv) else None
-        self._copies = not all(map(is_library_code, layers))
+        self._copies = type(venv) is not DummyVecEnv  # which returns copies itself
         self._is_tidied = tidy_wrapper(venv) is not None  # which makes new arrays, and knows them by identity
         self._compares = stores_originals and self.normalizer not in (None, venv)
         self._below_normalizer = self.normalizer.venv if keeps_finals and self.normalizer else None

@@ -78,7 +78,7 @@ class MlpPolicy(OptionPolicy):
         self.has_target = has_target
         check_mask_key(observation_space, action_space, action_mask_key)
         self.action_mask_key = action_mask_key
-        features = make_features(observation_space, self.make_features_extractor(), normalize_images)
+        features = make_features(observation_space, self.make_features_extractor(), self)
         self.network = self._make_network(features)
         if has_target:
             self.network_target = deepcopy(self.network).requires_grad_(False).eval()

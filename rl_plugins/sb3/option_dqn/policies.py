@@ -39,7 +39,7 @@ class MlpPolicy(OptionValueNetworks, OptionPolicy, policies.MlpPolicy):
 
     def _network(self, shape: tuple[int, ...], dueling: bool = False) -> nn.Module:
         plain: Any = self._make_features()
-        features = make_features(plain.space, plain.extractor, self.normalize_images)
+        features = make_features(plain.space, plain.extractor, self)
         return option_network(
             self.layout, features, shape, self.net_arch, self.activation_fn, dueling=dueling
         )

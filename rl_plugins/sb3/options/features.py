@@ -9,7 +9,6 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor
 
 from rl_plugins._migrations.state_dicts import upgrade_image_features
-from rl_plugins._stock import is_library_code
 from rl_plugins.modules.features import is_small_grid
 from rl_plugins.sb3.common.policy import Features
 
@@ -17,10 +16,12 @@ from rl_plugins.sb3.common.policy import Features
 class LogScaleFeatures(Features):
     """Reads small images as log(1 + x) / 2. Divided by 255, MiniGrid's codes of 0 to 10 all look alike."""
 
-    def __init__(self, space: spaces.Space, extractor: BaseFeaturesExtractor, keys: list[Any]) -> None:
+    def __init__(
+        self, space: spaces.Space, extractor: BaseFeaturesExtractor, keys: list[Any], is_on: bool
+    ) -> None:
         super().__init__(space, extractor, normalize_images=True)
         self.keys = tuple(keys)
-        self.uses_log_scale = torch.nn.Buffer(torch.tensor(True))
+        self.uses_log_scale = torch.nn.Buffer(torch.tensor(is_on))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         upgrade_image_features(self, state_dict, prefix)
@@ -36,10 +37,12 @@ class LogScaleFeatures(Features):
         return torch.where(self.uses_log_scale, image.log1p() * (255 / 2), image)  # SB3 divides by 255 next
 
 
-def make_features(space: spaces.Space, extractor: Any, normalize_images: bool) -> Features:
-    """A user's own extractor gets SB3's preprocessing."""
+def make_features(space: spaces.Space, extractor: Any, policy: Any) -> Features:
+    """The log scale is for ``policy``'s default extractor. One that was chosen gets SB3's preprocessing."""
     parts: Any = space.spaces if isinstance(space, spaces.Dict) else {None: space}
     keys = [key for key, part in parts.items() if is_image_space(part) and is_small_grid(part)]
-    if keys and normalize_images and is_library_code(type(extractor)):
-        return LogScaleFeatures(space, extractor, keys)
-    return Features(space, extractor, normalize_images)
+    if keys and policy.normalize_images:
+        return LogScaleFeatures(
+            space, extractor, keys, policy.features_extractor_class is policy.default_extractor
+        )
+    return Features(space, extractor, policy.normalize_images)
