@@ -24,6 +24,8 @@ def upgrade_settings(algorithm: str, settings: dict[str, Any]) -> None:
     state = settings.setdefault("_recipe_state", {})
     if "_running_loss" in settings:
         state["running_loss"] = settings.pop("_running_loss")
+    if (tuner := settings.pop("_tuner", None)) is not None:
+        state["tuner"] = dict(vars(tuner))
     if len(options := settings.pop("_last_options", ())):
         settings["_last_state"] = (options,)
     if algorithm == "GPBoundedDQN":

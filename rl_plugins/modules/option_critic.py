@@ -9,7 +9,6 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.data import TensorSpec
-from torchrl.modules import MLP
 
 from rl_plugins.functional.options import ADVICE_KEYS
 from rl_plugins.modules.agents.adapter import keys_named, set_next, sibling
@@ -24,6 +23,7 @@ from rl_plugins.modules.option import (
     learned_termination,
 )
 from rl_plugins.modules.option_actor import OptionActor
+from rl_plugins.modules.orthogonal import orthogonal_mlp
 
 HEAD_KEYS = ("option_value", "termination", "action_logits")
 GAUSSIAN_HEAD_KEYS = ("option_value", "termination", "loc", "scale")
@@ -70,12 +70,10 @@ class OptionCriticHeads(nn.Module):
         self.n_options = n_options = int(n_options)
         self.n_actions = n_actions = sum(sizes)
         self.n_given = int(n_given)
-        self.critic = _orthogonal_mlp(
-            in_features, n_options + self.n_given, hidden, activation, last_gain=0.1
-        )
+        self.critic = orthogonal_mlp(in_features, n_options + self.n_given, hidden, activation, last_gain=0.1)
         self.log_gain = nn.Parameter(torch.zeros(()))
         per_option = 1 + n_actions * (2 if state_dependent_std else 1)
-        self.actor = _orthogonal_mlp(in_features, n_options * per_option, hidden, activation, 0.01)
+        self.actor = orthogonal_mlp(in_features, n_options * per_option, hidden, activation, 0.01)
         self.state_dependent_std = state_dependent_std
         self.log_std = (
             nn.Parameter(torch.full((n_options, n_actions), float(log_std_init))) if continuous else None
@@ -121,17 +119,6 @@ def count_given(network: nn.Module, stated: int | None) -> int:
     """``stated``, or else the number of given options that ``network``'s heads were built for."""
     found = (heads.n_given for heads in network.modules() if isinstance(heads, OptionCriticHeads))
     return next(found, 0) if stated is None else stated
-
-
-def _orthogonal_mlp(
-    in_features: int, out_features: int, hidden: Sequence[int], activation: type[nn.Module], last_gain: float
-) -> nn.Sequential:
-    layers = list(MLP(in_features, out_features, num_cells=list(hidden), activation_class=activation))
-    for layer in layers:
-        if isinstance(layer, nn.Linear):
-            nn.init.orthogonal_(layer.weight, last_gain if layer is layers[-1] else 2**0.5)
-            nn.init.zeros_(layer.bias)
-    return nn.Sequential(*layers)
 
 
 class OptionCriticNetwork(TensorDictModule):
@@ -242,7 +229,6 @@ class OptionCriticActor(OptionActor):
         self._declare_keys(
             *network.in_keys, *(sibling(action_key, name) for name in ADVICE_KEYS if self.n_given)
         )
-        self.out_keys[4:6] = self.out_keys[5], self.out_keys[4]  # callers may take the outputs by position
         self.out_keys += self._carried_keys()
 
     def option(self, index: int) -> Option:

@@ -15,8 +15,8 @@ from torch.testing import assert_close
 
 from rl_plugins import sb3
 from rl_plugins._util.batch import FlatBatch, as_tensordict
+from rl_plugins.data.rollouts import sequences
 from rl_plugins.modules.memory import Memory
-from rl_plugins.sb3.common.rollout_buffers import sequences
 from tests.sb3.runs import assert_same, counters, each, tiny, weights
 from tests.support import Cue, Toy
 
@@ -116,7 +116,7 @@ def test_ppo_values_a_timeout_and_a_rollouts_end_with_the_memory_of_that_episode
 
 
 def test_an_options_target_reads_the_final_observation_with_the_memory_of_its_own_episode():
-    batch = with_memory(sb3.OptionCritic, n_steps=12).learn(24)._last_batch
+    batch = with_memory(sb3.OptionCritic, n_steps=12).learn(24).recipe.last_batch.leaves
     ended, following = batch["next", "done"][:-1], batch["next", "memory"][:-1]
     assert torch.equal(following[~ended], batch["memory"][1:][~ended])
     assert ended.any() and following[ended].any(-1).all() and not batch["memory"][1:][ended].any()

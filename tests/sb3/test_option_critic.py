@@ -8,7 +8,6 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from rl_plugins._util.batch import as_tensordict
 from rl_plugins.sb3 import OptionCritic
-from rl_plugins.sb3.option_critic import MlpPolicy
 from tests.support import Clock, Toy
 
 
@@ -63,15 +62,3 @@ def test_schedules_and_option_logs():
     model.dump_logs()
     assert logged["options/mean_duration"] == 7
     assert sum(logged[f"options/use_{option}"] for option in range(4)) == pytest.approx(1)
-
-
-def test_a_policys_own_act_is_what_learn_and_predict_use():
-    class AlwaysLast(MlpPolicy):
-        def act(self, observation, state, is_first, deterministic):
-            action, option, switched = super().act(observation, state, is_first, deterministic)
-            return torch.ones_like(action), torch.full_like(option, 3), switched
-
-    model = OptionCritic(AlwaysLast, Toy(), n_steps=16).learn(16)
-    assert (model.rollout_buffer.options == 3).all() and (model.rollout_buffer.actions == 1).all()
-    actions, (options,) = model.predict(np.zeros((20, 3)))
-    assert (actions == 1).all() and (options == 3).all()

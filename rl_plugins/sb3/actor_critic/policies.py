@@ -17,14 +17,16 @@ from stable_baselines3.common.policies import (
 from stable_baselines3.common.type_aliases import Schedule
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor, nn
+from torch import Tensor, distributions, nn
 from torch.distributions import Categorical
+from torchrl.modules.distributions.utils import has_analytic_kl
 
 from rl_plugins._observations import count_observations
 from rl_plugins.functional import pick
 from rl_plugins.functional.acting import draw_index
 from rl_plugins.functional.policy_gradient import categorical_entropy
 from rl_plugins.objectives._networks import plain
+from rl_plugins.sb3.common.acting import forget_last_pass
 from rl_plugins.sb3.common.extractors import make_extractor
 from rl_plugins.sb3.common.masks import as_mask, check_mask_key, mask_in, masking, valid_mask
 from rl_plugins.sb3.common.policy import set_mode
@@ -168,6 +170,15 @@ class PolicyView(TensorDictModuleBase):
             return values.flatten(), log_prob, entropy
         found = evaluate_sequences(self.policy, tensordict)
         return tuple(None if x is None else x.reshape(tensordict.shape) for x in found)  # type: ignore[return-value]
+
+    def distributions(self, steps: TensorDictBase) -> list[Any]:
+        """The policy at ``steps``, as independent parts; none if torch knows no KL for a custom policy's."""
+        forget_last_pass(self.policy)
+        evaluate_sequences(self.policy, steps)
+        found = getattr(getattr(self.policy, "action_dist", None), "distribution", None)
+        parts: list[Any] = found if isinstance(found, list) else [found]
+        is_known = all(isinstance(x, distributions.Distribution) and has_analytic_kl(x, x) for x in parts)
+        return parts if is_known else []
 
 
 def evaluate_sequences(policy: Any, steps: TensorDictBase) -> Any:

@@ -1,4 +1,4 @@
-"""SB3's PPO, trained by ``ClipPPOLoss``."""
+"""SB3's PPO, on the recipe of the same name."""
 
 from typing import Any
 
@@ -8,50 +8,48 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
-from rl_plugins.learner.graph.cache import Mode
-from rl_plugins.objectives import ClipPPOLoss
-from rl_plugins.sb3.actor_critic.policies import PolicyView
-from rl_plugins.sb3.actor_critic.proximal import Proximal
-from rl_plugins.sb3.actor_critic.rollouts import ActorCritic
-from rl_plugins.sb3.common.arguments import pass_on
+from rl_plugins import recipes
+from rl_plugins.recipes.ppo import PPOSettings
+from rl_plugins.sb3.actor_critic.algorithm import ActorCritic
+from rl_plugins.sb3.common.settings import arguments, takes_settings
+
+Settings = PPOSettings
 
 
-class PPO(Proximal, ActorCritic, stable_baselines3.PPO):
-    """SB3's ``PPO``: the same arguments, defaults and meanings, and these keyword additions.
-
-    Args:
-        action_mask_key: the part of a Dict observation that marks the valid actions.
-        use_masking: whether to obey the environment's ``action_masks()``, if it has that.
-        max_grad_value: the largest gradient entry, or None.
-        compile: True runs updates and acting as compiled graphs, and ``"trace"`` as traced ones.
-            ``"background"`` trains eagerly while it compiles.
+class PPO(ActorCritic, stable_baselines3.PPO):
+    """SB3's ``PPO``: the same arguments, defaults, policies and files.
 
     ``policy_kwargs={"state_dependent_std": True}`` makes a Gaussian policy's σ depend on the state.
+
+    Args:
+        **settings: the other fields of ``recipes.PPO.Settings``, such as ``action_mask_key`` and ``compile``.
     """
 
+    recipe_class = recipes.PPO
     _name = "PPO"
 
+    @takes_settings(Settings)
     def __init__(
         self,
         policy: str | type[ActorCriticPolicy],
         env: GymEnv | str,
-        learning_rate: float | Schedule = 3e-4,
-        n_steps: int = 2048,
-        batch_size: int = 64,
-        n_epochs: int = 10,
-        gamma: float = 0.99,
-        gae_lambda: float = 0.95,
-        clip_range: float | Schedule = 0.2,
-        clip_range_vf: float | Schedule | None = None,
-        normalize_advantage: bool = True,
-        ent_coef: float = 0.0,
-        vf_coef: float = 0.5,
-        max_grad_norm: float = 0.5,
+        learning_rate: float | Schedule = Settings.learning_rate,
+        n_steps: int = Settings.n_steps,
+        batch_size: int = Settings.batch_size,
+        n_epochs: int = Settings.n_epochs,
+        gamma: float = Settings.gamma,
+        gae_lambda: float = Settings.gae_lambda,
+        clip_range: float | Schedule = Settings.clip_range,
+        clip_range_vf: float | Schedule | None = Settings.clip_range_vf,
+        normalize_advantage: bool = Settings.normalize_advantage,
+        ent_coef: float | Schedule = Settings.ent_coef,
+        vf_coef: float = Settings.vf_coef,
+        max_grad_norm: float | None = Settings.max_grad_norm,
         use_sde: bool = False,
         sde_sample_freq: int = -1,
         rollout_buffer_class: type[RolloutBuffer] | None = None,
         rollout_buffer_kwargs: dict[str, Any] | None = None,
-        target_kl: float | None = None,
+        target_kl: float | None = Settings.target_kl,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
         policy_kwargs: dict[str, Any] | None = None,
@@ -59,23 +57,6 @@ class PPO(Proximal, ActorCritic, stable_baselines3.PPO):
         seed: int | None = None,
         device: torch.device | str = "auto",
         _init_setup_model: bool = True,
-        *,
-        action_mask_key: str | None = None,
-        use_masking: bool = True,
-        max_grad_value: float | None = None,
-        compile: Mode = False,
+        **settings: Any,
     ) -> None:
-        super().__init__(**pass_on(PPO, locals()))
-
-    def _loss_parts(self) -> dict[str, Any]:
-        return {"policy": self.policy, **self._clipping_arguments()}
-
-    @staticmethod
-    def _build_loss(policy: ActorCriticPolicy, **clipping: Any) -> ClipPPOLoss:  # type: ignore[override]
-        view = PolicyView(policy)
-        return ClipPPOLoss(view, view, **clipping)
-
-    def train(self) -> None:
-        """``n_epochs`` passes over the rollout, or fewer if ``target_kl`` stops them."""
-        with self._updating():
-            self._train_epochs(lambda: self._batches(self.batch_size))
+        super().__init__(**arguments(locals()))

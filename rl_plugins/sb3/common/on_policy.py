@@ -12,25 +12,17 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from rl_plugins._memory import require_memory
 from rl_plugins._util.tensors import as_tensors
-from rl_plugins.recipes.base.settings import COUNT, FINITE, UNIT, WEIGHT
 from rl_plugins.sb3.common.algorithm import Algorithm
 from rl_plugins.sb3.common.normalization import normalizers, store_as_floats
 from rl_plugins.sb3.common.policy import clip_actions
 from rl_plugins.sb3.common.rollout_buffers import Step
-from rl_plugins.sb3.common.settings import setting
 from rl_plugins.sb3.common.sizes import transition_bytes
 
 Self = TypeVar("Self", bound="OnPolicy")
 
 
 class OnPolicy(Algorithm, OnPolicyAlgorithm):
-    """Collects rollouts with the agent. A subclass stores each ``Step``, and trains on the rollout."""
-
-    n_steps = setting(COUNT)
-    gamma = setting(UNIT, on_change="_set_gamma")
-    gae_lambda = setting(UNIT, on_change="_set_lambda")
-    ent_coef = setting(FINITE)
-    vf_coef = setting(WEIGHT)
+    """Collects rollouts with the agent. A subclass stores each ``Step``, and shows the recipe its buffer."""
 
     def _store_step(self, buffer: Any, step: Step) -> None:
         buffer.add_step(step)
@@ -42,17 +34,16 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
         """Complete a full buffer. Callbacks find what this returns among their locals."""
         return {}
 
-    def _set_gamma(self, value: float) -> None:
+    def _change_gamma(self, value: float) -> None:
         self.rollout_buffer.gamma = value  # SB3's buffer computes advantages with copies of these two
 
-    def _set_lambda(self, value: float) -> None:
+    def _change_gae_lambda(self, value: float) -> None:
         self.rollout_buffer.gae_lambda = value
 
     def _check_setup(self) -> None:
         super()._check_setup()
-        needed = (
-            (self.n_steps or 0) * self.n_envs * transition_bytes(self.observation_space, self.action_space, 1)
-        )
+        self.n_steps = self.recipe.rollout_length()
+        needed = self.n_steps * self.n_envs * transition_bytes(self.observation_space, self.action_space, 1)
         require_memory(needed, f"A rollout of n_steps={self.n_steps}")
 
     def _restore_normalization(self, env: Any) -> None:
@@ -82,6 +73,7 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
         """Fill the buffer. Callbacks see SB3's local names, and the agent's columns by theirs."""
         self.policy.set_training_mode(False)
         self._start_rollout(rollout_buffer, n_rollout_steps)
+        self.recipe.on_rollout_start()
         self._draw_exploration_noise()
         callback.on_rollout_start()
         is_attended = self._start_acting(callback)
@@ -124,6 +116,15 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
         if self.policy.squash_output and isinstance(self.action_space, spaces.Box):
             return self.policy.unscale_action(actions)
         return clip_actions(actions, self.action_space)
+
+    def train(self) -> None:
+        """The recipe's ``update``. SB3's figures are recorded at once, since callbacks read them."""
+        figures, logger = self._update(), self.logger
+        for name, value in figures.items():
+            logger.record(f"train/{name}", value)
+        logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        if self.verbose >= 1 and (kl := getattr(self.recipe, "stopping_kl", None)) is not None:
+            print(f"Stopping early in epoch {figures['epochs'] - 1}: the KL reached {kl:.3g}.")
 
     def _record_diagnostics(self) -> None:
         super()._record_diagnostics()

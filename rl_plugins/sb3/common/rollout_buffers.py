@@ -1,18 +1,17 @@
 """SB3's rollout buffers, with true next observations and declared columns."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
-from tensordict import TensorDict
+from tensordict import TensorDictBase
 from torch import Tensor
 
 from rl_plugins._stock import is_untouched
 from rl_plugins._util.batch import FlatBatch
 from rl_plugins._util.tensors import as_array, as_tensor, observation_leaves, observation_tensors
+from rl_plugins.data.rollouts import Rollout
 from rl_plugins.data.transitions import Column
 
 
@@ -85,7 +84,7 @@ class TransitionBuffer(RolloutBuffer):
         leaves = {key: as_tensor(array, device) for key, array in arrays.items()}
         return FlatBatch(leaves, shape, ("time", None))
 
-    def keep_estimates(self, rollout: TensorDict) -> None:
+    def keep_estimates(self, rollout: TensorDictBase) -> None:
         """Fill SB3's usual arrays from a rollout to which the loss has added advantages."""
         self.values, self.returns, self.advantages, self.log_probs = (
             rollout[key].reshape(rollout.shape).cpu().numpy()
@@ -97,26 +96,23 @@ class DictTransitionBuffer(TransitionBuffer, DictRolloutBuffer):
     """For Dict observations."""
 
 
-def sequences(rollout: FlatBatch, size: int | None, length: int) -> Iterator[FlatBatch]:
-    """One epoch over a ``[time, env]`` rollout, in minibatches ``[time, sequence]`` of ``size`` steps.
+class TransitionRollout(Rollout):
+    """What a ``TransitionBuffer`` holds so far, as a recipe's rollout."""
 
-    They are made of runs of ``length`` steps, cut at new places in each epoch. Their entry ``continues``
-    marks each step that follows the one above it within an episode.
-    """
-    n_steps, n_envs = rollout.shape
-    total = n_steps * n_envs
-    size = size or total
-    length = min(length, size, n_steps)
-    order = torch.arange(total).roll(int(torch.randint(length, ())) if length < n_steps else 0)
-    runs = order.split(length)
-    order = torch.cat([runs[i] for i in torch.randperm(len(runs)).tolist()])
-    for chosen in order.to(rollout.leaves["is_init"].device).split(size):
-        n = len(chosen)
-        rows = chosen.reshape(-1, next(k for k in range(min(length, n), n + 1) if n % k == 0)).T.contiguous()
-        time, env = rows % n_steps, rows // n_steps
-        leaves = {key: leaf[time, env] for key, leaf in rollout.leaves.items()}
-        leaves["continues"] = (rows == rows.roll(1, 0) + 1) & (time > 0) & ~leaves["is_init"]
-        yield FlatBatch(leaves, tuple(rows.shape))
+    has_advantages = False
+
+    def __init__(self, buffer: TransitionBuffer) -> None:
+        self.buffer = buffer
+
+    def steps(self) -> FlatBatch:
+        steps, n = self.buffer.as_batch(), self.buffer.size()
+        if self.buffer.full:
+            return steps
+        return FlatBatch({key: x[:n] for key, x in steps.leaves.items()}, (n, steps.shape[1]), steps.names)
+
+    def with_advantages(self, steps: TensorDictBase) -> Rollout:
+        self.buffer.keep_estimates(steps)
+        return super().with_advantages(steps)
 
 
 def add_to(buffer: RolloutBuffer, step: Step, values: Tensor, log_probs: Tensor) -> None:
