@@ -35,7 +35,7 @@ PARTS, BITS = (partial(Toy, action_space=x) for x in (spaces.MultiDiscrete([2, 3
 class Masked(gym.Env):
     """Three actions, of which a random one is forbidden."""
 
-    observation_space = spaces.Dict(x=spaces.Box(-1, 1, (2,)), action_mask=spaces.MultiBinary(3))
+    observation_space = spaces.Dict(action_mask=spaces.MultiBinary(3), x=spaces.Box(-1, 1, (2,)))
     action_space = spaces.Discrete(3)
 
     def _observe(self):
