@@ -8,7 +8,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from rl_plugins._util.batch import as_tensordict
 from rl_plugins.sb3 import OptionCritic
-from tests.support import Clock, Toy
+from tests.support import Clock, Toy, logged
 
 
 def never_terminating(env, **kwargs):
@@ -57,8 +57,6 @@ def test_schedules_and_option_logs():
     )
     model.learn(56, log_interval=None)
     assert model.learner.loss.entropy_coeff == 0.25 and model.learner.loss.deliberation_cost == 0.5
-    logged = {}
-    model.logger.record = lambda name, value, **_: logged.update({name: value})
-    model.dump_logs()
-    assert logged["options/mean_duration"] == 7
-    assert sum(logged[f"options/use_{option}"] for option in range(4)) == pytest.approx(1)
+    figures = logged(model)
+    assert figures["options/mean_duration"] == 7
+    assert sum(figures[f"options/use_{option}"] for option in range(4)) == pytest.approx(1)
