@@ -114,7 +114,7 @@ def with_other_rounding(module):
 
 def logged(model):
     """What an SB3 model would write to its logs now."""
-    with patch.object(model.logger, "dump"):
+    with patch.object(model.logger, "dump"), patch.object(model, "_custom_logger", True):
         model.dump_logs()
     return dict(model.logger.name_to_value)
 
