@@ -34,6 +34,14 @@ def upgrade_settings(algorithm: str, settings: dict[str, Any]) -> None:
 
 def _upgrade_gp_bounded(settings: dict[str, Any]) -> None:
     settings.pop("_extremes", None)
+    if (log := settings.pop("_safety_log", None)) is not None:
+        settings["_recipe_state"].update(
+            violations=log.violations,
+            pending_updates=settings.pop("_owed_updates"),
+            violating_envs=sorted(log.spoilt),
+            violating_episodes=list(log.episodes),
+            safe_set_sizes=list(log.set_sizes),
+        )
     if settings.pop("_normalized_observations", False):
         settings["_normalizes_observations"] = True
     # A file that does not say has a GP over the whole list of candidates, and an index into it.

@@ -16,6 +16,21 @@ from rl_plugins.data.padding import real_steps
 from rl_plugins.functional.tensors import require_shape
 
 _SUSPICIOUS_ZEROS = 1000
+_TRUST = " If the costs do not come from a Gymnasium info, pass trust_zeros=True."
+
+
+def require_reported(critic: Any, costs: Tensor, key: NestedKey, advice: str = "") -> None:
+    """Raise if, with ``costs``, the first 1,000 that ``critic`` sees could all be stand-ins for missing ones."""
+    before, known = int(critic.n_observed), critic.costs
+    if not before < _SUSPICIOUS_ZEROS <= before + costs.numel():
+        return
+    if (not before or known.least == known.greatest == 0) and may_be_filled_in(costs):
+        raise ValueError(
+            f"The first {_SUSPICIOUS_ZEROS} values of {key!r} are all 0, which is what TorchRL fills in for a "
+            "cost that is missing from info. Read it with "
+            "env.set_info_dict_reader(rl_plugins.data.CostReader(key)), which tells the two apart."
+            f"{advice} Nothing was stored."
+        )
 
 
 class CostMargins(Transform):
@@ -32,8 +47,6 @@ class CostMargins(Transform):
         trust_zeros: take it as true if the first 1,000 costs are all 0. By default that is an error unless a
             ``CostReader`` read them, since TorchRL's own reader gives 0 for a cost that is missing.
     """
-
-    trust_zeros = False
 
     @plain_arguments
     def __init__(
@@ -56,21 +69,9 @@ class CostMargins(Transform):
         observation = read_observation(tensordict, self.observation_key)
         inputs = self.critic.costs.inputs(observation, tensordict[self.action_key], None, cost.shape)
         if not self.trust_zeros:
-            self._require_reported(cost[real])
+            require_reported(self.critic, cost[real], self.cost_key, _TRUST)
         self.critic.observe(inputs[real], cost[real])
         return tensordict
-
-    def _require_reported(self, costs: Tensor) -> None:
-        before, known = int(self.critic.n_observed), self.critic.costs
-        if not before < _SUSPICIOUS_ZEROS <= before + len(costs):
-            return
-        if (not before or known.least == known.greatest == 0) and may_be_filled_in(costs):
-            raise ValueError(
-                f"The first {_SUSPICIOUS_ZEROS} values of {self.cost_key!r} are all 0, which is what TorchRL "
-                "fills in for a cost that is missing from info. Read it with "
-                "env.set_info_dict_reader(rl_plugins.data.CostReader(key)), which tells the two apart. If "
-                "the costs do not come from a Gymnasium info, pass trust_zeros=True. Nothing was stored."
-            )
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         cost, real = self._cost(tensordict), real_steps(tensordict)

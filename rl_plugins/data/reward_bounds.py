@@ -14,7 +14,7 @@ from rl_plugins.data.next_states import next_observation
 from rl_plugins.data.padding import real_steps
 from rl_plugins.data.transforms import GP_INPUT_KEY, GP_OBSERVED_KEY, STEPS_KEY
 from rl_plugins.functional import bounded_rewards
-from rl_plugins.functional.bounds import BOUNDS, head_rewards, require_beta
+from rl_plugins.functional.bounds import BOUNDS, DEFAULT_BETA, head_rewards, require_beta
 
 
 class RewardPosterior(Protocol):
@@ -25,6 +25,12 @@ class RewardPosterior(Protocol):
     def inputs(
         self, observation: Any, action: Tensor, next_observation: Any, shape: torch.Size
     ) -> Tensor: ...
+
+
+def posterior_bounds(gp: Any, inputs: Tensor, beta: float, reward: Tensor, observed: Tensor) -> Tensor:
+    """``[*, 3]``: μ - βσ, the reward (μ where it was not observed) and μ + βσ, under ``gp`` as it is now."""
+    mean, std = gp.predict(inputs)
+    return bounded_rewards(mean.to(reward), std.to(reward), beta, reward, observed)
 
 
 class GPRewardBounds(Transform):
@@ -46,13 +52,11 @@ class GPRewardBounds(Transform):
     With ``NStep``, use ``Compose(NStep(...), GPRewardBounds(...))``: storing runs from right to left.
     """
 
-    threshold: float | None = None
-
     @plain_arguments
     def __init__(
         self,
         model: RewardPosterior,
-        beta: float = 2.0,
+        beta: float = DEFAULT_BETA,
         *,
         bound: str = "all",
         n_members: int = 1,
@@ -98,8 +102,7 @@ class GPRewardBounds(Transform):
             raise ValueError("Bounds on an n-step reward need each step: use rl_plugins.data.NStep.")
         source = tensordict if steps is None else steps
         reward, observed = self._reward(source), source[GP_OBSERVED_KEY]
-        mean, std = self.model.gp.predict(source[GP_INPUT_KEY])
-        bounds = bounded_rewards(mean.to(reward), std.to(reward), self.beta, reward, observed)
+        bounds = posterior_bounds(self.model.gp, source[GP_INPUT_KEY], self.beta, reward, observed)
         heads = head_rewards(bounds, None if steps is None else steps["weight"], self.n_members)
         if self.threshold is not None:
             following, mask = tensordict["next"], tensordict.get(("next", self.action_mask_key), None)

@@ -9,6 +9,7 @@ from rl_plugins.functional.safety import probes, safe_set
 from rl_plugins.functional.tensors import require_shape
 
 BOUNDS = ("lower", "middle", "upper")
+DEFAULT_BETA = 2.0  # the bounds' half-width in standard deviations
 
 
 def require_beta(beta: float) -> float:

@@ -15,6 +15,16 @@ from rl_plugins.modules import SafetyCritic
 from rl_plugins.objectives import SafetyLoss
 
 LEARNING_RATE = 1e-3
+_UPDATES_PER_VIOLATION, _VIOLATIONS_BEFORE_DECAY = 300, 20
+
+
+def violation_updates(n_new: int, n_so_far: int) -> int:
+    """The extra updates that ``n_new`` violations earn a safety head, so that they are not repeated.
+
+    Each of the first 20 earns 300, and later ones ever fewer. ``n_so_far`` includes the new ones.
+    """
+    share = _VIOLATIONS_BEFORE_DECAY / max(n_so_far, _VIOLATIONS_BEFORE_DECAY)
+    return int(n_new * share * _UPDATES_PER_VIOLATION)
 
 
 class SafetyLearner(Learner):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchrl.data import TensorSpec
 
 from rl_plugins._observations import ObservationKey, as_keys, read_observation
-from rl_plugins.functional.bounds import BOUNDS, require_beta, select_bound
+from rl_plugins.functional.bounds import BOUNDS, DEFAULT_BETA, require_beta, select_bound
 from rl_plugins.modules.acting_rules import EnsembleRule
 from rl_plugins.modules.agents.adapter import sibling
 from rl_plugins.modules.agents.protocol import Agent
@@ -51,7 +51,7 @@ class SafeAction(EnsembleRule):
         model: RewardModel,
         threshold: float,
         *,
-        beta: float = 2.0,
+        beta: float = DEFAULT_BETA,
         epsilon: float = 1.0,
         probe: bool = False,
         observation_key: ObservationKey = "observation",

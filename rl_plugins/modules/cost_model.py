@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_plugins._plain import plain_arguments
-from rl_plugins.functional.bounds import require_beta, reward_interval
+from rl_plugins.functional.bounds import DEFAULT_BETA, require_beta, reward_interval
 from rl_plugins.modules.reward_model import RewardModel
 
 _GRADED = 10.0  # the ratio of the greatest violation to the least
@@ -39,7 +39,7 @@ class CostModel(RewardModel):
 
     @plain_arguments
     def __init__(
-        self, state_dim: int, n_actions: int, *, limit: float = 0.0, beta: float = 2.0, **kwargs: Any
+        self, state_dim: int, n_actions: int, *, limit: float = 0.0, beta: float = DEFAULT_BETA, **kwargs: Any
     ) -> None:
         if not math.isfinite(limit):
             raise ValueError(f"The cost limit must be finite, got {limit}.")

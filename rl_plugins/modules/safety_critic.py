@@ -23,7 +23,7 @@ _MILDEST_VIOLATION = -1.0
 _ERRORS_IN_RESERVE, _LARGEST_RESERVE = 30.0, 0.5
 _ROWS_AT_ONCE = 2**17
 _TRIES = 4  # of an action, before the head's output for it means anything
-_FEWEST_UPDATES, _MOST_UPDATES = 300, 6000  # for a new limit
+_FEWEST_UPDATES, MOST_HEAD_UPDATES = 300, 6000  # to learn a new limit, or a dataset
 _STALE = (
     "The cost limit has changed, and the safety head still looks ahead for the old one. Retrain it with "
     "SafetyLearner.retrain(lambda: buffer.sample(128)) before it acts."
@@ -137,7 +137,7 @@ class SafetyCritic(nn.Module):
         self.error.lerp_(torch.where(error.isfinite(), error, self.error), 0.01)
         limit, n_updates = self._retraining
         n_updates = n_updates + 1 if limit == self.costs.limit else 1
-        if self.is_stale and n_updates < min(max(int(self.n_observed), _FEWEST_UPDATES), _MOST_UPDATES):
+        if self.is_stale and n_updates < min(max(int(self.n_observed), _FEWEST_UPDATES), MOST_HEAD_UPDATES):
             self._retraining = self.costs.limit, n_updates
             self.trained_limit.fill_(math.inf)  # a head that is between two limits serves neither
         else:

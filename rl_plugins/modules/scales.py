@@ -13,7 +13,8 @@ from rl_plugins.functional.returns import return_size
 _INPUT_SIZE = 0.2
 _LONGEST_HORIZON = 1000
 _HEADROOM = 2  # above the best possible value, for optimism, in sizes of the returns
-_MOST_REACHES = 10  # a column that has held only noise must not explode when it first moves
+# In a column's largest deviations so far. One that has held only noise must not explode when it first moves.
+_INPUT_CLIP = 10
 _NO_LIMIT = 1e38  # finite, since TorchRL's soft updates blend buffers
 _LEAST_SHARE = 1e-5  # of a column's size: smaller movements are rounding errors
 
@@ -39,9 +40,9 @@ class _Means(nn.Module):
 
 
 class InputScale(_Means):
-    """Centres each column and divides it by its reach, and then gives the whole a fixed root mean square.
+    """Centres each column and divides it by its largest deviation, then fixes the root mean square.
 
-    A standard deviation in place of the reach would blow up a column that is rarely on.
+    A standard deviation in place of the largest would blow up a column that is rarely on.
     """
 
     def __init__(self, shape: Sequence[int]) -> None:
@@ -71,7 +72,7 @@ class InputScale(_Means):
             least = 1 / (reach.numel() * self.count)
             gain = _INPUT_SIZE * self.mean_square.maximum(least).rsqrt()
             self.gain.copy_(gain / reach)
-            self.limit.copy_(gain * _MOST_REACHES)
+            self.limit.copy_(gain * _INPUT_CLIP)
 
 
 class Scales(_Means):

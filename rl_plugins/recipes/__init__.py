@@ -3,7 +3,9 @@
 from rl_plugins.recipes.a2c import A2C
 from rl_plugins.recipes.base.recipe import Recipe
 from rl_plugins.recipes.base.settings import Linear
+from rl_plugins.recipes.bootstrapped_dqn import BootstrappedDQN
 from rl_plugins.recipes.dqn import DQN
+from rl_plugins.recipes.gp_bounded_dqn import GPBoundedDQN
 from rl_plugins.recipes.option_critic import OptionCritic
 from rl_plugins.recipes.option_dqn import OptionDQN
 from rl_plugins.recipes.ppo import PPO
@@ -15,6 +17,8 @@ __all__ = [
     "DQN",
     "PPO",
     "SAC",
+    "BootstrappedDQN",
+    "GPBoundedDQN",
     "Linear",
     "OptionCritic",
     "OptionDQN",

@@ -141,7 +141,7 @@ def test_the_gp_sees_raw_values_under_vec_normalize(tmp_path):
 @pytest.mark.parametrize(
     ("algorithm", "settings", "message"),
     [
-        (GPBoundedDQN, {"beta": -1}, "≥ 0"),
+        (GPBoundedDQN, {"beta": -1}, "beta must be"),
         (GPBoundedDQN, {"act": "bold"}, "optimistic"),
         (GPBoundedDQN, {"act": "safe"}, "safety_threshold"),
         (GPBoundedDQN, {"act": "mean", "safety_threshold": 0}, "act='safe'"),

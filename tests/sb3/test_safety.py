@@ -16,7 +16,6 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from rl_plugins import sb3
 from rl_plugins._migrations.models import upgrade_settings
-from rl_plugins.sb3.dqn import safe_acting
 from tests.sb3.runs import assert_same, counters, stored, tiny, weights
 from tests.sb3.test_export import as_onnx, as_program, assert_plays_like_predict
 from tests.sb3.test_masks import Strict
@@ -29,7 +28,7 @@ both_rules = pytest.mark.parametrize("act", ["safe", "shield"])
 
 @pytest.fixture(autouse=True)
 def few_extra_updates(monkeypatch):
-    monkeypatch.setattr(safe_acting, "_UPDATES_PER_VIOLATION", 2)
+    monkeypatch.setattr("rl_plugins.learner.safety._UPDATES_PER_VIOLATION", 2)
 
 
 class Slope(gym.Env):
@@ -59,7 +58,8 @@ def slope_log(repeats):
         following, reward, ended, _, info = env.step(action)
         rows.append((STATES[state], action, reward, following, info["cost"], ended))
     names = ("observations", "actions", "rewards", "next_observations", "costs", "terminated")
-    return dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
+    log = dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
+    return {"infos": {"cost": log.pop("costs")}, **log}
 
 
 def guarded(act="shield", env=None, **kwargs):
@@ -72,7 +72,7 @@ def fitted(act, env, **kwargs):
 
 def test_the_shield_avoids_the_slope_that_the_one_step_rule_takes(tmp_path):
     env = Slope()
-    model = fitted("shield", env).start_from(**slope_log(25)).learn(60)
+    model = fitted("shield", env).learn_offline(slope_log(25), 0).learn(60)
     assert env.violations == 0 and (model.predict(np.tile(START, (50, 1)))[0] == 0).all()
     assert (model.safety_values(START)[0] > 0).tolist() == [True, False, False]
     lower, upper = model.cost_bounds(START)
@@ -107,7 +107,7 @@ def test_a_limit_is_kept_unless_act_says_otherwise(limits, act):
 
 
 def test_a_new_limit_retrains_the_head_from_the_buffer_or_raises(tmp_path):
-    model = fitted("shield", Slope(), cost_limit=2.0).start_from(**slope_log(6))
+    model = fitted("shield", Slope(), cost_limit=2.0).learn_offline(slope_log(6), 0)
     model.save(tmp_path / "model"), model.save_replay_buffer(tmp_path / "buffer")
     loaded = sb3.GPBoundedDQN.load(tmp_path / "model", Slope(), cost_limit=0.5)
     for use in (partial(loaded.predict, START), partial(loaded.safety_values, START), loaded.export):
@@ -126,14 +126,14 @@ def test_a_new_limit_retrains_the_head_from_the_buffer_or_raises(tmp_path):
 
 
 def test_no_query_answers_for_a_reading_that_is_not_finite():
-    model = guarded().start_from(**slope_log(1))
+    model = guarded().learn_offline(slope_log(1), 0)
     for query in (model.predict, model.safety_values, model.cost_bounds, model.reward_bounds):
         with pytest.raises(ValueError, match="finite"):
             query(np.float32([np.nan, 0, 0]))
 
 
 def test_a_saved_program_loads_and_still_refuses_nan():
-    model, file = guarded(safety_kwargs={"hidden": []}).start_from(**slope_log(1)), io.BytesIO()
+    model, file = guarded(safety_kwargs={"hidden": []}).learn_offline(slope_log(1), 0), io.BytesIO()
     torch.export.save(model.export().program(START), file)
     program = torch.export.load(io.BytesIO(file.getvalue())).module()
     rest = (torch.zeros(3).long(),), torch.ones(3).bool()
@@ -152,7 +152,7 @@ def test_flags_and_signed_margins_both_teach_the_one_step_rule(costs, limit):
 
 def test_a_kernel_of_the_users_exports():
     kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.MaternKernel())
-    model = guarded("safe", gp_kwargs={"capacity": 16, "kernel": kernel}).start_from(**slope_log(8))
+    model = guarded("safe", gp_kwargs={"capacity": 16, "kernel": kernel}).learn_offline(slope_log(8), 0)
     assert_plays_like_predict(model, as_program, make_vec_env(Slope, 2))
 
 
@@ -268,17 +268,18 @@ def test_a_bad_cost_is_named_and_its_step_is_not_stored(info, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"costs": None}, "needs costs"),
-        ({"costs": [0, 0, np.nan, *[0] * 6]}, "costs are not finite in row 2"),
+        ({"infos": {}}, "no .*'cost'"),
+        ({"costs": [0] * 9}, "may have .*'infos'"),
+        ({"infos": {"cost": [0, 0, np.nan, *[0] * 6]}}, "row 2: infos..cost"),
         ({"actions": [0, 3, *[0] * 7]}, "row 1"),
-        ({"rewards": [0]}, "rewards have the shape"),
+        ({"rewards": [0]}, "rewards.* shape"),
     ],
 )
 def test_a_bad_log_is_named_and_none_of_it_is_stored(change, message):
     model = guarded()
     before = stored(model)
     with pytest.raises(ValueError, match=message):
-        model.start_from(**slope_log(1) | change)
+        model.learn_offline(slope_log(1) | change, 0)
     assert_same(stored(model), before)
 
 
@@ -347,5 +348,6 @@ def test_a_probe_leaves_a_safe_set_that_cannot_grow(limit, probe):
     settings |= {"probe": True} if probe else {}
     model = sb3.GPBoundedDQN("MlpPolicy", Harmless(), act="safe", seed=0, **settings, **limit)
     seen, signs = np.tile(START, (40, 1)), np.resize([-1.0, 1.0], 40)  # so that an untried action has σ = 1
-    model.start_from(seen, np.zeros(40, int), signs, seen, signs if "cost_key" in limit else None).learn(8)
+    log = {"observations": seen, "actions": np.zeros(40, int), "rewards": signs, "next_observations": seen}
+    model.learn_offline(log | {"infos": {"cost": signs}}, 0).learn(8)
     assert model.replay_buffer.actions.any() == probe

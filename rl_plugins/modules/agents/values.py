@@ -161,6 +161,10 @@ class NoisyAgent(Agent):
     def traceable(self) -> bool:  # type: ignore[override]
         return self.agent.traceable
 
+    @property
+    def column_keys(self) -> tuple[str, ...]:  # type: ignore[override]
+        return self.agent.column_keys
+
     def state_layout(self) -> Layout:
         return self.agent.state_layout()
 

@@ -1,5 +1,6 @@
 """A recipe's way of acting, as a policy for TorchRL's collectors."""
 
+import math
 from typing import Any
 
 import torch
@@ -19,13 +20,14 @@ class RecipePolicy(TensorDictModuleBase):
     """Acts as ``recipe.agent()`` does, with the recipe's warm-up and its random actions.
 
     All that changes in training is a parameter or a buffer, so a collector's weight update carries it to
-    any worker: the networks, and how far training has come.
+    any worker: the networks, how far training has come, and the recipe's ``acting_settings``.
     """
 
     def __init__(self, recipe: Any, entries: Entries) -> None:
         super().__init__()
         self.recipe, self.entries, self.networks = recipe, entries, recipe.networks
         self.steps, self.schedules = nn.Buffer(torch.tensor(0)), nn.Buffer(torch.zeros(2))
+        self.numbers = nn.Buffer(torch.zeros(len(recipe.acting_settings), dtype=torch.float64))
         self.is_copy, agent = False, recipe.agent()
         self.state_keys, self.column_keys = list(agent.state_layout()), list(agent.column_keys)
         self.in_keys = [*entries.in_keys, *self.state_keys, *["is_init"] * bool(self.state_keys)]
@@ -42,6 +44,8 @@ class RecipePolicy(TensorDictModuleBase):
         progress = self.recipe.progress
         self.steps.fill_(progress.steps)
         self.schedules.copy_(torch.tensor([progress.remaining, progress.epsilon]))
+        for i, name in enumerate(self.recipe.acting_settings):
+            self.numbers[i] = math.nan if (value := getattr(self.recipe.settings, name)) is None else value
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy gets a recipe that can only act: one without the environment, the buffer or the learner."""
@@ -69,6 +73,8 @@ class RecipePolicy(TensorDictModuleBase):
         if self.is_copy:
             progress = self.recipe.progress
             progress.steps, (progress.remaining, progress.epsilon) = int(self.steps), self.schedules.tolist()
+            for name, value in zip(self.recipe.acting_settings, self.numbers.tolist(), strict=True):
+                vars(self.recipe.settings)[name] = None if math.isnan(value) else value
         self.networks.set_training_mode(False)
         device, home = self.steps.device, data[self.in_keys[0]].device
         observation, mask = (

@@ -61,6 +61,7 @@ class Recipe:
     host_class: ClassVar[type[Host]] = Host
     action_spaces: ClassVar[tuple[type[spaces.Space], ...]] = ()
     squashes_actions: ClassVar[bool] = False  # whether the agent's Box actions lie in [-1, 1]
+    acting_settings: ClassVar[tuple[str, ...]] = ()  # numbers whose changes must reach a collector's workers
 
     settings: Any
     networks: Any

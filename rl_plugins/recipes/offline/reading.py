@@ -14,6 +14,9 @@ from rl_plugins.data.padding import unpadded
 from rl_plugins.recipes.base.run import Problem
 from rl_plugins.recording import load_recording
 
+_NEEDED_ARRAYS = ("observations", "actions", "rewards", "next_observations")
+_OPTIONAL_ARRAYS = ("terminated", "done", "infos", "reward_observed", "action_masks", "next_action_masks")
+
 
 class Field(NamedTuple):
     """An array with a row for each step, and what the user calls it."""
@@ -35,7 +38,7 @@ Dataset = dict[str, Any]
 
 
 class DatasetReader:
-    """Reads a TensorDict, the folder of a recording or a Minari dataset.
+    """Reads a TensorDict, a dict of arrays, the folder of a recording or a Minari dataset.
 
     A host's subclass says where its environment differs from what the networks see.
 
@@ -82,8 +85,14 @@ class DatasetReader:
             return self._read_tensordict(unpadded(data))
         if hasattr(data, "iterate_episodes"):
             return self._read_minari(data)
+        if isinstance(data, Mapping):
+            if not set(_NEEDED_ARRAYS) <= data.keys() <= {*_NEEDED_ARRAYS, *_OPTIONAL_ARRAYS}:
+                raise ValueError(
+                    f"A dict of arrays needs {_NEEDED_ARRAYS}, and may have {_OPTIONAL_ARRAYS}; got {list(data)}."
+                )
+            return self.read_arrays({"terminated": np.zeros(np.size(data["rewards"]), bool), **data})
         raise TypeError(
-            "A dataset is a TensorDict, the folder of a recording or a Minari dataset, not a "
+            "A dataset is a TensorDict, a dict of arrays, the folder of a recording or a Minari dataset, not a "
             f"{type(data).__name__}."
         )
 

@@ -1,28 +1,20 @@
 """Policies over many Q heads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import Schedule
-from torch import Tensor, nn
 
-from rl_plugins.functional.bounds import BOUNDS
-from rl_plugins.learner.graph.internals import set_mode
 from rl_plugins.modules import Agent
 from rl_plugins.modules.agents.values import EnsembleAgent
-from rl_plugins.modules.ensemble import WithPrior, ensemble_head
-from rl_plugins.modules.q_layout import QNetwork
-from rl_plugins.modules.scales import Scales
+from rl_plugins.recipes.bootstrapped_dqn import BootstrappedDQNSettings as Settings
+from rl_plugins.recipes.parts import ensemble
 from rl_plugins.sb3.common.policy import AgentPolicy, State, require_indices
 from rl_plugins.sb3.dqn import policies
-
-MEMBER_RULES = ("member", "vote", "mean")
-SAFE_RULES = ("safe", "shield")
-BOUND_RULES = {"mean": "middle", "optimistic": "upper", "pessimistic": "lower"}
-BOUND_RULES |= dict.fromkeys(SAFE_RULES, "middle")
 
 
 class MlpPolicy(AgentPolicy, policies.MlpPolicy):
@@ -31,10 +23,7 @@ class MlpPolicy(AgentPolicy, policies.MlpPolicy):
     With ``bounded``, each member has three heads, and ``rule`` says which bound to act on.
     """
 
-    # Set by GPBoundedDQN, which owns the GP.
-    make_safe: Callable[[EnsembleAgent], Agent] | None = None
-    index_dim: int | None = None
-    has_scales, optimism = False, 1.0
+    find_model: Callable[[], Any] | None = None  # a weak reference, which the model sets
     action_mask = policies.MlpPolicy.action_mask
 
     def __init__(
@@ -44,108 +33,69 @@ class MlpPolicy(AgentPolicy, policies.MlpPolicy):
         lr_schedule: Schedule,
         net_arch: list[int] | None = None,
         *,
-        n_members: int = 20,
-        prior_scale: float | str = 5.0,
+        n_members: int = Settings.n_members,
+        prior_scale: float | str = Settings.prior_scale,
         has_scales: bool = False,
         index_dim: int | None = None,
-        optimism: float = 1.0,
+        optimism: float = Settings.optimism,
         bounded: bool = False,
-        rule: str = "member",
-        kappa: float = 0.0,
+        rule: str = Settings.act,
+        kappa: float = Settings.kappa,
         **kwargs: Any,
     ) -> None:
-        self.n_states = self.n_members = n_members
+        self.n_members = n_members
         self.prior_scale, self.bounded, self.index_dim = prior_scale, bounded, index_dim
         self.has_scales, self.optimism = has_scales or prior_scale == "auto", optimism
         self.set_rule(rule, kappa)
-        super().__init__(
-            observation_space,
-            action_space,
-            lr_schedule,
-            # Members need hidden layers of their own to differ, even on top of a CNN.
-            net_arch if net_arch is not None else [64, 64] if bounded or index_dim else [50, 50],
-            **kwargs,
-        )
+        hidden = ensemble.default_hidden(bounded, index_dim) if net_arch is None else net_arch
+        super().__init__(observation_space, action_space, lr_schedule, hidden, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "make_safe"}
+        return {name: value for name, value in vars(self).items() if name != "find_model"}
 
     def set_rule(self, rule: str, kappa: float = 0.0) -> None:
-        """Change how the heads' values become an action."""
-        known = tuple(BOUND_RULES) if self.bounded else MEMBER_RULES
-        if rule not in known:
-            raise ValueError(f"act must be one of {known}, got {rule!r}.")
-        if kappa and (self.bounded or rule != "mean"):
-            raise ValueError(
-                "kappa weighs the members' spread, and only BootstrappedDQN's act='mean' uses it."
-            )
+        """Change how the heads' values become an action, for a policy that acts without a model."""
+        ensemble.check_rule(rule, kappa, self.bounded)
         self.rule, self.kappa = rule, kappa
 
     def set_training_mode(self, mode: bool) -> None:
-        """Twice for each update, so not through ``WithPrior.train``, which is slow."""
-        if self.q_net.training != mode:
-            set_mode(self.q_net.network, mode)  # type: ignore[arg-type]
-        vars(self)["training"] = vars(self.q_net)["training"] = mode
+        ensemble.set_ensemble_mode(self.q_net, mode)
+        vars(self)["training"] = mode
 
     def make_q_net(self) -> Any:
         is_discrete = isinstance(self.observation_space, spaces.Discrete)
         as_index = is_discrete and self.features_extractor_class is FlattenExtractor
-        options: dict[str, Any] = {
-            "copies": len(BOUNDS) if self.bounded else 1,
-            "index_input": as_index,
-            "index_dim": self.index_dim,
-        }
+        scales = None
+        if self.has_scales:
+            scales = ensemble.ensemble_scales(self.layout, self._is_normalized, self.index_dim)
+        names = ("n_members", "bounded", "prior_scale", "noisy", "dueling", "index_dim", "optimism")
+        return ensemble.ensemble_network(
+            self.layout,
+            partial(self._make_features, as_index),
+            self.net_arch,
+            self.activation_fn,
+            scales=scales,
+            index_input=as_index,
+            **{name: getattr(self, name) for name in names},
+        )
 
-        def build(noisy: bool) -> nn.Module:
-            def make_head(size: int) -> nn.Module:
-                shape = (size, self._n_outputs, self.n_members, self.net_arch, self.activation_fn)
-                return ensemble_head(*shape, dueling=self.dueling, noisy=noisy, **options)
-
-            return QNetwork(self.layout, self._make_features(as_index), make_head)
-
-        network, prior = build(self.noisy), build(False) if self.prior_scale else None
-        scales = self._make_scales() if self.has_scales else None
-        return WithPrior(network, prior, self.prior_scale, scales, self.optimism)
-
-    def _make_scales(self) -> Scales:
+    def _is_normalized(self, part: spaces.Box) -> bool:
         """Images have a scale of their own, and a user's extractor may count on the environment's units."""
-        space, layout = self.layout.context_space, self.layout
-        parts = dict(space.items()) if isinstance(space, spaces.Dict) else {None: space}
-        shapes: dict[Any, Sequence[int]] = {
-            key: part.shape
-            for key, part in parts.items()
-            if isinstance(part, spaces.Box)
-            and not is_image_space(part)
-            and self.features_extractor_class in (FlattenExtractor, CombinedExtractor)
-        }
-        if layout.candidate_key is not None:
-            shapes[layout.candidate_key] = (layout.candidate_dim,)
-        # A candidate's value must not depend on the others.
-        shrinks_gaps = layout.candidate_key is None and self.index_dim is None
-        return Scales(shapes, (layout.candidate_key, layout.mask_key), shrinks_gaps)
+        is_default = self.features_extractor_class in (FlattenExtractor, CombinedExtractor)
+        return is_default and not is_image_space(part)
+
+    def chooser(self, rule: str, kappa: float = 0.0) -> EnsembleAgent:
+        """How the heads choose under ``rule``."""
+        return ensemble.ensemble_agent(self.q_net, rule, kappa, self.bounded)
 
     @property
     def agent(self) -> Agent:
-        return self._agent_with(self.make_safe)
-
-    def _agent_with(self, make_safe: Callable[[EnsembleAgent], Agent] | None) -> Agent:
-        rule = self.rule
-        if not self.bounded:
-            pool: Any = "mean" if rule == "mean" else "vote"
-            return self._with_noise(EnsembleAgent(self.q_net, rule == "member", pool, self.kappa))
-        agent = EnsembleAgent(self.q_net, True, "mean", bound=BOUND_RULES[rule])
-        if rule not in SAFE_RULES:
-            return self._with_noise(agent)
-        if make_safe is None:
+        """That of the model's recipe or, for a policy on its own, that of ``rule``."""
+        if self.find_model is not None and (model := self.find_model()) is not None:
+            return model._recipe_agent()
+        if self.rule in ensemble.SAFE_RULES:
             raise RuntimeError("Safe acting needs the GP: load the whole GPBoundedDQN, not its policy alone.")
-        return self._with_noise(make_safe(agent))
-
-    def act(self, observation: Any, state: Tensor, is_first: Tensor, deterministic: bool) -> Sequence[Tensor]:
-        """The actions and the members, for a batch of observation tensors."""
-        decision = self.agent.act(
-            observation, (state,), is_first, deterministic, self.action_mask(observation)
-        )
-        return decision.action, *decision.state
+        return self._with_noise(self.chooser(self.rule, self.kappa))
 
     def _check_state(self, state: State) -> None:
         require_indices(state[0], self.n_members)

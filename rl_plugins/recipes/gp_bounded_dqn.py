@@ -1,0 +1,367 @@
+"""DQN with bounds on Q from a Gaussian process over rewards, and with safe exploration."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rl_plugins import functional
+from rl_plugins._observations import count_observations
+from rl_plugins._util.batch import Batch
+from rl_plugins._util.tensors import as_tensor
+from rl_plugins.data.transitions import Column, Draw, Transitions
+from rl_plugins.functional.acting import mask_scores
+from rl_plugins.functional.bounds import BOUNDS, DEFAULT_BETA
+from rl_plugins.learner import UpdateResult
+from rl_plugins.modules import Agent, CostModel, RewardModel, SafetyCritic
+from rl_plugins.modules.agents.protocol import as_given
+from rl_plugins.modules.safety_critic import MOST_HEAD_UPDATES
+from rl_plugins.objectives import DQNLoss
+from rl_plugins.recipes.adapter.infos import InfoHost
+from rl_plugins.recipes.base.ensemble import EnsembleDQN, EnsembleNetworks, EnsembleSettings
+from rl_plugins.recipes.base.recipe import in_group
+from rl_plugins.recipes.base.run import Needs
+from rl_plugins.recipes.base.settings import FINITE, NUMBER, WEIGHT, Linear, Schedule, one_of, setting
+from rl_plugins.recipes.parts.costs import SafetyState, read_costs
+from rl_plugins.recipes.parts.ensemble import BOUND_RULES, SAFE_RULES
+from rl_plugins.recipes.parts.gp_feeding import GPFeeding, gp_figures
+from rl_plugins.recipes.parts.gp_inputs import GPInputs, gp_arguments
+from rl_plugins.recipes.parts.head_training import HeadTraining
+from rl_plugins.recipes.parts.safe_acting import SafeActing
+
+_FALLING_RATE = Linear(2e-3, 1e-5)
+# The steps between two updates of a GP. A safe agent repeats a mistake until the GP has learnt it.
+GP_INTERVAL, SAFE_GP_INTERVAL = 32, 8
+NO_COSTS = "cost_limit needs cost_key, which says where info holds the cost."
+
+
+@dataclass(kw_only=True)
+class GPBoundedDQNSettings(EnsembleSettings):
+    """An ensemble's settings, and those of the GPs and of safe acting.
+
+    Attributes:
+        beta: the bounds' half-width in standard deviations.
+        act: the head to act on: ``"mean"`` (middle), ``"optimistic"`` (upper) or ``"pessimistic"`` (lower).
+            ``"safe"`` keeps to actions whose lower reward bound reaches ``safety_threshold``: it takes the
+            middle head's best, or with probability ε the one with the widest reward interval.
+            With a ``cost_key``, ``"safe"`` keeps to actions whose upper cost bound is within ``cost_limit``,
+            and ``"shield"`` to those after which every later cost can be.
+            By default it is ``"safe"`` given a ``safety_threshold``, else ``"shield"`` given a ``cost_key``,
+            a ``cost_limit`` or ``safety_kwargs``, and else ``"mean"``.
+        safety_threshold: in the environment's reward units.
+        probe: where the safe actions have little left to teach, ``"safe"`` explores one that is safe at half
+            of ``beta``. That takes a known risk. Without it, the safe set can stop growing for good.
+        cost_key: where ``info``, or under TorchRL ``next``, holds each step's cost, which gets a GP of its own.
+            ``"shield"`` reads ``"cost"`` by default.
+        cost_limit: a step is a violation if its cost exceeds this, by default 0. After a change, a shield
+            retrains its head on the replay buffer before it next acts.
+        safety_kwargs: for the shield's ``SafetyCritic``: ``reserve``, ``n_members``, ``hidden``.
+        n_members: bootstrapped members for each of the three heads.
+        prior_scale: by default 0 for one member, and ``"auto"`` for several.
+        mask_probability: by default 1 for one member, and 0.5 for several.
+        gp_inputs: what the reward depends on: ``"state"``, ``"state_action"`` or ``"next_state"``.
+        gp_features: a fixed map from a batch of raw observations, as tensors, to ``[batch, features]``.
+        gp_kwargs: for ``rl_plugins.modules.RewardGP``: ``capacity``, ``kernel``, ``fit_interval`` and so on.
+            ``update_interval`` is 32 by default, or 8 when acting safely.
+    """
+
+    learning_rate: Schedule = _FALLING_RATE
+    batch_size: int = 128
+    train_freq: int | tuple[int, str] = 2
+    target_update_interval: int = 100
+    exploration_fraction: float = 0.5
+    n_members: int = 1
+    prior_scale: Any = None
+    mask_probability: Any = None
+    beta: float = setting(DEFAULT_BETA, WEIGHT)
+    act: Any = setting(None, one_of(*BOUND_RULES))
+    safety_threshold: float | None = setting(None, NUMBER)
+    probe: bool = False
+    cost_key: str | None = setting(None, fixed=True)
+    cost_limit: Any = setting(None, FINITE)
+    safety_kwargs: Any = setting(None, fixed=True)
+    gp_inputs: str = setting("state_action", fixed=True)
+    gp_features: Callable[[Any], Tensor] | None = setting(None, fixed=True)
+    gp_kwargs: Any = setting(None, fixed=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.act is None:  # whoever names a limit wants it kept; for costs, the shield does that best
+            has_costs = self.cost_key is not None or self.cost_limit is not None or self.safety_kwargs
+            self.act = "safe" if self.safety_threshold is not None else "shield" if has_costs else "mean"
+        if self.probe and self.act != "safe":
+            raise ValueError("probe is only used by act='safe'.")
+        if self.safety_threshold is not None and self.act != "safe":
+            raise ValueError("safety_threshold is only used by act='safe'.")
+        if self.safety_kwargs and self.act != "shield":
+            raise ValueError("safety_kwargs are only used by act='shield'.")
+        if self.cost_key is None and self.act == "shield":
+            self.cost_key = "cost"
+        if self.cost_limit is None:
+            self.cost_limit = 0.0
+        elif self.cost_key is None:
+            raise ValueError(NO_COSTS)
+        if self.prior_scale is None:
+            self.prior_scale = "auto" if self.n_members > 1 else 0.0
+        if self.mask_probability is None:
+            self.mask_probability = 0.5 if self.n_members > 1 else 1.0
+        self.gp_kwargs, self.safety_kwargs = self.gp_kwargs or {}, self.safety_kwargs or {}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "cost_limit" and vars(self).get("_is_live") and self.cost_key is None:
+            raise ValueError(NO_COSTS)
+        super().__setattr__(name, value)
+
+
+class GPNetworks(EnsembleNetworks):
+    """An ensemble with a ``reward_model``; with costs, a ``safety_critic``; with a shield, ``head_training``."""
+
+    def __init__(
+        self, q_net: nn.Module, noisy: bool, rewards: RewardModel, critic: SafetyCritic | None
+    ) -> None:
+        super().__init__(q_net, noisy, bounded=True)
+        self.reward_model, self.safety_critic = rewards, critic
+        self.head_training = None if critic is None or critic.head is None else HeadTraining(critic)
+        self.safety_head_target = self.head_training and self.head_training.target
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"head_training": None}
+
+
+class GPBoundedDQN(EnsembleDQN):
+    """Three Q functions, trained on μ - βσ, on the reward, and on μ + βσ of a reward GP.
+
+    The bounds cover uncertainty about the reward, not the network's own error. Where a step's
+    ``reward_observed`` is false, the reward is ignored and μ stands in.
+
+    Examples:
+        >>> from torchrl.envs import GymEnv
+        >>> recipe = GPBoundedDQN(GymEnv("rl_plugins/HazardGrid-v0"), seed=0, safety_threshold=-1.0)
+        >>> recipe.trainer(total_frames=20, progress_bar=False).train()
+        >>> lower, upper = recipe.reward_bounds(torch.zeros(2))
+        >>> lower.shape
+        torch.Size([1, 4])
+    """
+
+    Settings, State, host_class = GPBoundedDQNSettings, SafetyState, InfoHost
+    settings: GPBoundedDQNSettings
+    state: SafetyState
+    bounded = True
+    acting_settings = ("beta", "safety_threshold", "cost_limit")
+    _can_train = True
+
+    # Networks
+
+    def build_gps(self, look_ahead: bool, reads_candidates: bool = True) -> tuple[RewardModel, Any]:
+        """The reward's model and, with a ``cost_key``, a critic of costs, which has a head to ``look_ahead``."""
+        settings, n_actions = self.settings, int(self.problem.action_space.n)
+        layout = self.layout() if settings.candidate_key is not None and reads_candidates else None
+        size, reading = gp_arguments(self.problem.observation_space, layout, settings.gp_features)
+        interval = SAFE_GP_INTERVAL if self.acts_safely else GP_INTERVAL
+        options = {"update_interval": interval, **settings.gp_kwargs, **reading}
+        rewards = RewardModel(size, n_actions, inputs=settings.gp_inputs, **options)
+        if settings.cost_key is None:
+            return rewards, None
+        costs = CostModel(size, n_actions, limit=settings.cost_limit, **options)
+        return rewards, SafetyCritic(costs, look_ahead=look_ahead, **settings.safety_kwargs)
+
+    def build_networks(self, *args: Any, **kwargs: Any) -> GPNetworks:  # type: ignore[override]
+        """As an ensemble's. A ``q_net`` of yours has ``3 * n_members`` heads: lower, middle, then upper."""
+        q_net = super().build_networks(*args, **kwargs).q_net
+        return GPNetworks(q_net, self.settings.noisy, *self.build_gps(self.settings.act == "shield"))
+
+    # The parts only refer to the networks, so they are cheap to make, and always current.
+
+    @cached_property
+    def _layout(self) -> Any:
+        return self.layout()
+
+    @property
+    def inputs(self) -> GPInputs:
+        """The part that reads observations for the GPs."""
+        return GPInputs(self.problem, self._layout, self.networks.reward_model.gp)
+
+    @property
+    def feeding(self) -> GPFeeding:
+        """The part that teaches the GPs."""
+        critic = None if self.settings.cost_key is None else self.safety.critic
+        return GPFeeding(self.inputs, self.networks.reward_model, critic)
+
+    @property
+    def safety(self) -> SafeActing:
+        """The part that judges actions."""
+        networks, retrain = self.networks, self.retrain_head if self._can_train else None
+        return SafeActing(self.settings, self.inputs, networks.reward_model, networks.safety_critic, retrain)
+
+    def for_acting(self) -> Self:
+        acting = super().for_acting()
+        acting._can_train = False
+        return acting
+
+    # Acting
+
+    @property
+    def acts_safely(self) -> bool:
+        return self.settings.act in SAFE_RULES
+
+    def agent(self, to_raw: Callable[[Any], Any] = as_given) -> Agent:
+        """``to_raw`` undoes what a host has done to the observations, since the GPs judge the true ones."""
+        agent = chooser = self.networks.chooser(self.settings.act)
+        if self.acts_safely:
+            epsilon = 1.0 if super().is_warming_up() else self.progress.epsilon
+            agent = self.safety.agent(chooser, epsilon, to_raw)
+        return self.with_noise(agent, chooser)
+
+    def is_warming_up(self) -> bool:
+        """A safe agent does its own exploring, from the first step: a random action could be anything."""
+        return not self.acts_safely and super().is_warming_up()
+
+    def random_share(self) -> float | None:
+        return None if self.acts_safely else super().random_share()
+
+    def on_choice(self, columns: dict[str, Tensor], is_first: np.ndarray) -> None:
+        if "n_safe" in columns:
+            self.state.note_safe_sets(columns["n_safe"].tolist())
+
+    # Storing
+
+    def needs(self) -> Needs:
+        key, reads_terminal = self.settings.cost_key, self.settings.gp_inputs == "next_state"
+        own: Any = {"reads_terminal": reads_terminal, "info_keys": () if key is None else (key,)}
+        return super().needs()._replace(fills_rewards=True, keeps_finals=True, **own)
+
+    def declare_columns(self, buffer: Transitions) -> None:
+        if (key := self.settings.cost_key) is not None:
+            buffer.declare(costs=Column(None, np.float32, value=partial(read_costs, key)))
+        super().declare_columns(buffer)
+        self.feeding.adopt(buffer)
+
+    def on_step(self) -> None:
+        """The GPs learn the step. A violation gives the head extra updates, so that it is not repeated."""
+        replay, state = self.replay, self.state
+        self.feeding.teach_if_due(replay)
+        if self.settings.cost_key is not None:
+            violated = replay.costs[replay.pos - 1] > np.float32(self.settings.cost_limit)
+            state.note_violations(violated, replay.dones[replay.pos - 1])
+            if self.networks.head_training is not None:
+                self.train_head(state.head_updates_due(violated))
+        if self.settings.act == "shield":  # a collector's workers cannot retrain it themselves
+            self.safety.refresh_head()
+        super().on_step()
+
+    def on_reset(self) -> None:
+        self.state.violating_envs = []
+
+    def on_training_end(self) -> None:
+        self.feeding.teach(self.replay)
+
+    # Training
+
+    def update(self, n_updates: int, batch_size: int) -> list[UpdateResult]:
+        """Any safety head takes as many updates as Q."""
+        results = super().update(n_updates, batch_size)
+        self.train_head(n_updates)
+        return results
+
+    def batch_at(self, replay: Transitions, draw: Draw) -> Batch:
+        """Each head's reward is its bound under the present GP. A member's three heads share its mask."""
+        settings, feeding, device = self.settings, self.feeding, self.problem.device
+        feeding.teach_if_due(replay)  # the user may have added steps
+        batch = replay.batch_at(draw)
+        leaves, rewards = batch.leaves, feeding.head_rewards(replay, draw, settings.beta, settings.n_members)
+        leaves["next", "reward"] = as_tensor(rewards, device)
+        leaves["bootstrap_mask"] = torch.cat([leaves["bootstrap_mask"]] * len(BOUNDS), -1)
+        if self.acts_safely:
+            leaves["next", "safe_actions"] = as_tensor(self.safety.allowed_after(replay, *draw.last), device)
+        return batch
+
+    def loss_parts(self) -> dict[str, Any]:
+        return super().loss_parts() | {"is_restricted": self.acts_safely}
+
+    def make_loss(self, is_restricted: bool, **parts: Any) -> DQNLoss:  # type: ignore[override]
+        loss = super().make_loss(**parts)
+        if is_restricted:  # or Q would lead the agent to a shortcut that it may not take, and leave it there
+            loss.set_keys(action_mask="safe_actions")
+        return loss
+
+    def train_head(self, n_updates: int) -> None:
+        """Update the safety head, if there is one."""
+        if n_updates > 0 and (training := self.networks.head_training) is not None:
+            training.critic = self.safety.critic
+            training.run(self.replay, self.inputs, self.compile_mode(), n_updates)
+
+    def retrain_head(self) -> None:
+        """Teach the safety head a new ``cost_limit``. It runs by itself, before the head next judges."""
+        self.networks.head_training.retrain(self.replay, self.inputs, self.compile_mode())
+
+    def offline_updates(self, n_updates: int, pessimism: float) -> Iterator[int]:
+        """The GPs learn the whole dataset. The head has at least one update for each new step, up to 6,000."""
+        replay, critic = self.replay, self.networks.safety_critic
+        is_untrained = critic is not None and critic.trained_limit.isnan()
+        n_new = (replay.size() if is_untrained else replay.n_unread) * replay.n_envs
+        self.feeding.flush(replay)
+        self.train_head(min(n_new, MOST_HEAD_UPDATES) - n_updates)
+        yield from super().offline_updates(n_updates, pessimism)
+
+    # Asking. Each query takes what ``as_batch`` does, and gives tensors ``[n_obs, n_actions]``.
+
+    def q_bounds(self, observations: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """``(lower, middle, upper)`` of Q, averaged over members.
+
+        Heads can cross, so lower and upper are the least and the greatest of the three.
+        """
+        return functional.q_bounds(self.q_values(observations))
+
+    def action_probability_bounds(self, observations: Any) -> tuple[Tensor, Tensor]:
+        """The least and greatest probability of each action, for a softmax agent with Q within the bounds."""
+        lower, _, upper = self.q_bounds(observations)
+        if (mask := self._layout.mask(self.as_batch(observations))) is not None:
+            lower, upper = mask_scores(lower, mask), mask_scores(upper, mask)
+        return functional.action_probability_bounds(lower, upper)
+
+    def reward_bounds(self, observations: Any) -> tuple[Tensor, Tensor]:
+        """``(lower, upper)`` of each action's immediate reward."""
+        seen, shape = self._for_gps(observations)
+        return self.networks.reward_model.action_bounds(seen, self.settings.beta, shape)
+
+    def cost_bounds(self, observations: Any) -> tuple[Tensor, Tensor]:
+        """``(lower, upper)`` of each action's immediate cost."""
+        seen, shape = self._for_gps(observations)
+        return self.safety.critic.costs.action_bounds(seen, self.settings.beta, shape)
+
+    def safety_values(self, observations: Any) -> Tensor:
+        """Each action's margin or, with a shield, the worst margin to come.
+
+        A margin is 1 for the safest cost so far, and negative for a violation.
+        """
+        return self.safety.verdict(*self._for_gps(observations)).values
+
+    def _for_gps(self, observations: Any) -> tuple[Any, torch.Size]:
+        shape = torch.Size([count_observations(batch := self.as_batch(observations))])
+        return self.inputs.observations(batch, shape), shape
+
+    # Logs and checkpoints
+
+    def logs(self) -> dict[str, Any]:
+        self.feeding.teach(self.replay)
+        figures = super().logs() | in_group("gp", gp_figures(self.networks.reward_model.gp))
+        safety = self.state.safe_set_figures()
+        if (critic := self.networks.safety_critic) is not None:
+            figures |= in_group("cost_gp", gp_figures(critic.costs.gp))
+            safety |= self.state.violation_figures()
+            if critic.head is not None:
+                safety |= {"reserve": float(critic.reserve), "error": float(critic.error)}
+        return figures | in_group("safety", safety)
+
+    def state_dict(self) -> dict[str, Any]:
+        training = self.networks.head_training
+        return super().state_dict() | {"head_optimizer": training and training.optimizer.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if (training := self.networks.head_training) is not None:
+            training.optimizer.load_state_dict(state_dict["head_optimizer"])

@@ -1,0 +1,82 @@
+"""Reading each step's cost, and counting violations."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rl_plugins.learner.safety import violation_updates
+from rl_plugins.recipes.base.recipe import State
+
+_LOGGED_EPISODES, _LOGGED_STEPS = 100, 1000
+_MOST_UPDATES_PER_STEP = 16
+
+
+def read_costs(key: str, infos: list[dict[str, Any]]) -> np.ndarray:
+    """Each environment's cost, in float32 as it is stored."""
+    costs = np.empty(len(infos), np.float32)
+    for env, info in enumerate(infos):
+        if key not in info:
+            raise ValueError(
+                f"cost_key is {key!r}, but a step's info has only {sorted(map(str, info))}. Every step "
+                "needs a cost, those of a replay buffer included. Nothing of that step was stored."
+            )
+        cost = np.asarray(info[key])
+        if cost.size != 1 or cost.dtype.kind not in "biuf" or not abs(float(cost.item())) < 3e38:
+            raise ValueError(
+                f"info[{key!r}] must be one finite number, but is {info[key]!r} in environment {env}. "
+                "Nothing of that step was stored."
+            )
+        costs[env] = cost.item()
+    return costs
+
+
+@dataclass
+class SafetyState(State):
+    """What a recipe that acts safely keeps count of.
+
+    Attributes:
+        violations: since training began.
+        pending_updates: the extra updates that violations have earned the safety head, and it has yet to take.
+        violating_envs: the environments whose present episode has had a violation.
+        violating_episodes: whether each of the latest episodes had one.
+        safe_set_sizes: the number of safe actions at each of the latest steps.
+    """
+
+    violations: int = 0
+    pending_updates: int = 0
+    violating_envs: list[int] = field(default_factory=list)
+    violating_episodes: list[bool] = field(default_factory=list)
+    safe_set_sizes: list[int] = field(default_factory=list)
+
+    def note_violations(self, violated: np.ndarray, dones: np.ndarray) -> None:
+        """Count one step of every environment."""
+        self.violations += int(violated.sum())
+        envs, ended = (
+            {*self.violating_envs, *np.flatnonzero(violated).tolist()},
+            np.flatnonzero(dones).tolist(),
+        )
+        if ended:
+            latest = [*self.violating_episodes, *(env in envs for env in ended)]
+            self.violating_episodes = latest[-_LOGGED_EPISODES:]
+        self.violating_envs = sorted(envs.difference(ended))
+
+    def note_safe_sets(self, sizes: list[int]) -> None:
+        self.safe_set_sizes = (self.safe_set_sizes + sizes)[-_LOGGED_STEPS:]
+
+    def head_updates_due(self, violated: np.ndarray) -> int:
+        """After ``note_violations``: the extra updates for this step. They are spread over the next steps."""
+        self.pending_updates += violation_updates(int(violated.sum()), self.violations)
+        due = min(self.pending_updates, _MOST_UPDATES_PER_STEP * len(violated))
+        self.pending_updates -= due
+        return due
+
+    def violation_figures(self) -> dict[str, float]:
+        episodes = self.violating_episodes
+        shares = {"episodes_with_violation": float(np.mean(episodes))} if episodes else {}
+        return {"violations": self.violations, **shares}
+
+    def safe_set_figures(self) -> dict[str, float]:
+        if not len(sizes := np.array(self.safe_set_sizes)):
+            return {}
+        return {"no_safe_action": float((sizes == 0).mean()), "safe_set_size": float(sizes.mean())}
