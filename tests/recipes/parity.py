@@ -91,6 +91,7 @@ def assert_same_training(model, recipe, pairs, n_steps, steps=None, batch_size=7
         with same_draws(recipe):
             for batch in steps.batch(recipe.policy).split(batch_size, 1):
                 recipe.learn_from(batch)
+            recipe.host.finish()
     assert recipe.progress.updates == model._n_updates > 2
     assert (
         max(

@@ -322,7 +322,11 @@ def test_an_older_file_keeps_its_rule_and_its_need_for_statistics():
     upgraded = settings | {"_extremes": {}, "_normalized_observations": True}
     with pytest.warns(UserWarning, match="whole list of candidates"):
         upgrade_settings("GPBoundedDQN", upgraded)
-    assert upgraded == settings | {"_reads_candidates": False, "_normalizes_observations": True}
+    assert upgraded == settings | {
+        "_reads_candidates": False,
+        "_normalizes_observations": True,
+        "_recipe_state": {},
+    }
 
 
 class Harmless(Slope):

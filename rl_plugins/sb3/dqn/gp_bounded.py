@@ -122,8 +122,7 @@ class GPBoundedDQN(EnsembleDQN):
         if not self.recipe.acts_safely:
             return super()._sample_action(learning_starts, *args, **kwargs)
         actions = super()._sample_action(0, *args, **kwargs)
-        columns = self._last_columns or self._act(None, None).columns  # predict() drops them
-        self.recipe.on_choice(columns, self._last_episode_starts)
+        self._last_columns = self._last_columns or self._act(None, None).columns  # predict() drops them
         return actions
 
     def export(self, vec_normalize: Any = None) -> ExportedPolicy:
