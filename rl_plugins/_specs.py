@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
 from tensordict import NestedKey, TensorDictBase
 from torchrl.data import Bounded, Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
 from torchrl.envs import (
@@ -184,11 +185,20 @@ def inspect_env(env: EnvBase) -> Inspection:
         return Inspection([], [], [])
     names = list(env.observation_space) if isinstance(env.observation_space, spaces.Dict) else []
     require_free_names(names)
+    _require_true_steps(env)
     _require_zero_starts(env)
     _read_missing_infos_right(env)
     _copy_outputs(env)
     specs = [getattr(reader, "info_spec", None) or () for reader in env.info_dict_reader]
     return Inspection([], names, [key for spec in specs if spec for key in spec.keys(True, True)])
+
+
+def _require_true_steps(env: GymWrapper) -> None:
+    if getattr(env, "autoreset_mode", None) is AutoresetMode.NEXT_STEP:
+        raise ValueError(
+            "This vector environment resets on the step after an episode's end, as GymEnv(num_envs=...) "
+            "does, and TorchRL would record that reset as a transition. Use SerialEnv or ParallelEnv."
+        )
 
 
 def _require_zero_starts(env: GymWrapper) -> None:

@@ -6,6 +6,8 @@ import gymnasium
 
 # Meta-World's and learn2learn's, and that of PEARL's and VariBAD's own code.
 TASK_SETTERS = ("set_task", "reset_task")
+# The upper bound of ``trial_episode`` in a ``TaskCycle`` whose trials last as long as a recipe says.
+ANY_TRIAL_LENGTH = 1_000_000
 
 
 def translates_tasks(wrapper: Any) -> bool:

@@ -35,6 +35,9 @@ from rl_plugins._plain import plain_arguments
 from rl_plugins._specs import Specs, read_specs
 from rl_plugins.functional.acting import valid_actions
 from rl_plugins.functional.laplacian import representation_size
+from rl_plugins.recipes.base.meta import HIDDEN
+from rl_plugins.recipes.pearl import PEARL, PEARLSettings
+from rl_plugins.recipes.varibad import VariBADSettings
 
 __all__ = [
     "build_actor_critic",
@@ -225,8 +228,12 @@ def build_sac(
 
 @plain_arguments
 def build_pearl(
-    env: EnvBase, latent_dim: int = 5, *, hidden: Sequence[int] = (128, 128), **acting_kwargs: Any
-) -> tuple[TensorDictSequential, ProbabilisticActor, TensorDictModule, modules.GaussianContextEncoder]:
+    env: EnvBase,
+    latent_dim: int = PEARLSettings.latent_dim,
+    *,
+    hidden: Sequence[int] = HIDDEN,
+    **acting_kwargs: Any,
+) -> tuple[TensorDictSequential, ProbabilisticActor, TensorDictModule, modules.BeliefEncoder]:
     """The policy, ``build_sac``'s actor and critics, and the encoder for ``PEARLLoss``.
 
     Args:
@@ -235,8 +242,10 @@ def build_pearl(
     """
     specs = read_specs(env)
     rows, size = _context_features(specs)
-    row_size = 2 * size + specs.width + 1
-    encoder = modules.GaussianContextEncoder(row_size, latent_dim, hidden, features=rows).to(env.device)
+    sizes = (size, specs.width, hidden)
+    encoder = PEARL.make_encoder(rows, *sizes, nn.ReLU, PEARLSettings.encoder, latent_dim, True).to(
+        env.device
+    )
     actor, critics = _soft_networks(specs, hidden, latent_dim)
     policy = TensorDictSequential(modules.TaskLatent(encoder, **acting_kwargs), actor)
     return specs.checked(policy), actor, critics, encoder
@@ -245,9 +254,9 @@ def build_pearl(
 @plain_arguments
 def build_varibad(
     env: EnvBase,
-    latent_dim: int = 4,
+    latent_dim: int = VariBADSettings.latent_dim,
     *,
-    hidden: Sequence[int] = (128, 128),
+    hidden: Sequence[int] = HIDDEN,
     encoder_class: type[modules.TrialEncoder] = modules.FactorEncoder,
     **encoder_kwargs: Any,
 ) -> tuple[TensorDictSequential, ProbabilisticActor, TensorDictModule, modules.TrialEncoder]:

@@ -1,21 +1,25 @@
 """The builders, on environments and settings as people write them."""
 
 import pickle
+from contextlib import nullcontext
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
 from torchrl.envs import (
     Compose,
+    GymEnv,
     GymWrapper,
     SerialEnv,
     StepCounter,
     default_info_dict_reader,
 )
 
-from rl_plugins import builders, data
+from rl_plugins import builders, data, recipes
 from rl_plugins.learner import Learner, TargetUpdate
 from rl_plugins.modules import RewardModel
 from tests import test_torchrl_pipelines as pipelines
@@ -163,3 +167,13 @@ def test_numpy_settings_leave_a_checkpoint_that_loads(tmp_path):
         return weights(loss)
 
     assert run(int, float).equal(run(np.int64, np.float32))
+
+
+@pytest.mark.parametrize("build", [builders.build_dqn, recipes.DQN])
+def test_a_vector_environment_with_false_steps_is_refused(build, monkeypatch):
+    for mode in (AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP):
+        vector = partial(gym.vector.SyncVectorEnv, autoreset_mode=mode)
+        monkeypatch.setattr(GymEnv, "_async_env", staticmethod(vector))
+        is_false = mode is AutoresetMode.NEXT_STEP
+        with pytest.raises(ValueError, match="SerialEnv") if is_false else nullcontext():
+            build(GymEnv("CartPole-v1", num_envs=2))

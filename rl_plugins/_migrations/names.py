@@ -17,11 +17,14 @@ MOVED = {
     "rl_plugins.sb3.dqn.head_training": "rl_plugins.recipes.parts.head_training",
     "rl_plugins.sb3.dqn.buffers": "rl_plugins.sb3.common.replay_buffers",
     "rl_plugins.sb3.options.holding:OptionPolicy": "rl_plugins.sb3.options.policy:OptionPolicy",
+    "rl_plugins.sb3.meta.policy:_GaussianHead": "rl_plugins.modules.features:GaussianHead",
+    "rl_plugins.sb3.meta.policy:_Head": "rl_plugins.modules.features:Head",
     "rl_plugins.sb3.options.features:_keep_linear_scale": (
         "rl_plugins._migrations.state_dicts:upgrade_image_features"
     ),
     "rl_plugins.sb3.pearl.policies:_GaussianHead": "rl_plugins.sb3.meta.policy:_GaussianHead",
     "rl_plugins.sb3.pearl.policies:_Head": "rl_plugins.sb3.meta.policy:_Head",
+    "rl_plugins.sb3.varibad.policies:_BlindEncoder": "rl_plugins.modules.trial_encoders:BlindEncoder",
 }
 
 

@@ -1,6 +1,7 @@
 """The replay buffer of VariBAD."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,9 @@ _LENGTH_DIGITS = 4
 
 
 class TrialReplayBuffer(TaskBuffer):
-    """Whole trials, so that beliefs can be computed anew. A trial can be sampled once it has ended.
+    """Whole trials, so that beliefs can be computed anew.
+
+    A trial can be sampled once it has ended. Until the first has, the open ones are sampled as they stand.
 
     Args:
         capacity: transitions kept. The oldest trials go first, and memory is taken only as they arrive.
@@ -81,9 +84,9 @@ class TrialReplayBuffer(TaskBuffer):
         """Append ``steps`` to the trial that is open in ``stream``, such as an environment's index."""
         self._keep_open(stream, self._checked_steps(steps))
 
-    def end_trials(self) -> None:
-        """Take the open trials as ended."""
-        for stream in list(self._open):
+    def end_trials(self, streams: Sequence[int] | None = None) -> None:
+        """Take the open trials as ended: those in ``streams``, or all."""
+        for stream in [x for x in self._open if streams is None or x in streams]:
             self._end(stream)
 
     def sample(self, n_trials: int, batch_size: int) -> TensorDictBase:
@@ -94,7 +97,11 @@ class TrialReplayBuffer(TaskBuffer):
         """
         require_positive(n_trials=n_trials, batch_size=batch_size)
         if not len(self.lengths):
-            raise ValueError("No trial has ended yet. Wait until lengths has an entry, or call end_trials().")
+            if not self._open:
+                raise ValueError("The buffer is empty: extend it before sampling.")
+            early = deepcopy(self)
+            early.end_trials()
+            return early.sample(n_trials, batch_size)
         trials = np.searchsorted(self._ends, uniform_below(self._ends[-1:, None], n_trials)[0], "right")
         lengths, only = self.lengths[trials, None], np.zeros(n_trials, np.int64)
         starts = self.transitions.sizes[0] - self._ends[-1] + self._ends[trials, None] - lengths

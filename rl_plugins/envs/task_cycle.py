@@ -9,12 +9,15 @@ from gymnasium import spaces
 from gymnasium.utils import RecordConstructorArgs
 
 from rl_plugins._plain import plain
-from rl_plugins._task_setting import set_task
+from rl_plugins._task_setting import ANY_TRIAL_LENGTH, set_task
+
+_EPISODES_WITHOUT_A_RECIPE = 3
 
 
 class TaskCycle(gymnasium.Wrapper, RecordConstructorArgs):
     """Goes round ``tasks`` from index ``start``, and stays on each for a trial of ``n_episodes``.
 
+    With a recipe, leave ``n_episodes`` out: a trial then lasts as its settings say. Without one, it is 3.
     The observation becomes a Dict. ``observation``, or the parts of one that was a Dict, are joined by
     ``task`` (the index in ``tasks``) and ``trial_episode`` (from 0). Keep those two out of the networks.
     A reset that follows no step does not count as an episode, and a seeded one starts a trial afresh.
@@ -24,7 +27,9 @@ class TaskCycle(gymnasium.Wrapper, RecordConstructorArgs):
     _start = 0
     _restored: tuple[int, int] | None = None
 
-    def __init__(self, env: gymnasium.Env, tasks: Sequence[Any], n_episodes: int = 3, start: int = 0) -> None:
+    def __init__(
+        self, env: gymnasium.Env, tasks: Sequence[Any], n_episodes: int | None = None, start: int = 0
+    ) -> None:
         self.tasks, n_episodes, start = list(tasks), plain(n_episodes), plain(start)
         RecordConstructorArgs.__init__(
             self, tasks=list(self.tasks), n_episodes=n_episodes, start=start, _disable_deepcopy=True
@@ -32,16 +37,16 @@ class TaskCycle(gymnasium.Wrapper, RecordConstructorArgs):
         super().__init__(env)
         if not self.tasks:
             raise ValueError("There are no tasks: pass at least one.")
-        if n_episodes < 1:
+        if n_episodes is not None and n_episodes < 1:
             raise ValueError(f"n_episodes must be at least 1, got {n_episodes}.")
-        self.n_episodes = n_episodes
+        self.n_episodes = n_episodes or _EPISODES_WITHOUT_A_RECIPE
         self._index, self._episode, self._stepped = start % len(self.tasks), 0, False
         self._start = self._index
         space = env.observation_space
         self._is_dict = isinstance(space, spaces.Dict)
         parts = dict(space.spaces) if isinstance(space, spaces.Dict) else {"observation": space}
         # Boxes, since TorchRL would one-hot encode a Discrete.
-        counts = {"task": len(self.tasks), "trial_episode": n_episodes}
+        counts = {"task": len(self.tasks), "trial_episode": n_episodes or ANY_TRIAL_LENGTH}
         if taken := sorted(set(parts) & set(counts)):
             raise ValueError(f"The observation already has {taken}; rename that part.")
         added = {name: spaces.Box(0, count, (1,), np.int64) for name, count in counts.items()}
@@ -73,7 +78,7 @@ class TaskCycle(gymnasium.Wrapper, RecordConstructorArgs):
         if "task" in (options or {}):
             raise ValueError("TaskCycle chooses the task itself; pass the tasks to its constructor.")
         self._episode = 0 if seed is not None else self._episode + self._stepped
-        if self._episode == self.n_episodes:
+        if self._episode >= self.n_episodes:
             self._index, self._episode = (self._index + 1) % len(self.tasks), 0
         if self._restored is not None:
             (self._index, self._episode), self._restored = self._restored, None

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torchrl.envs import TensorDictPrimer
 
 from rl_plugins.modules.agents.belief import BayesAdaptiveAgent, BeliefAgent
-from rl_plugins.modules.agents.trial_primer import TrialPrimer
+from rl_plugins.modules.agents.trial_primer import PolicyLink, TrialPrimer
 from rl_plugins.modules.belief_encoder import as_encoder
 from rl_plugins.modules.trial_encoders import TrialEncoder
 
@@ -43,21 +43,24 @@ class TaskLatent(TensorDictModuleBase):
         super().__init__()
         self.encoder = as_encoder(encoder)
         self.prior_episodes, self.context_episodes, self.sample = prior_episodes, context_episodes, sample
-        self.latent_key = latent_key
+        self.latent_key, self.link = latent_key, PolicyLink()
         self.in_keys = ["trial_episode", "is_init", "task_belief", latent_key]
         self.out_keys = ["task_belief", latent_key, "is_context"]
 
+    @property
+    def agent(self) -> BeliefAgent:
+        return BeliefAgent(self.encoder)
+
     def make_tensordict_primer(self) -> TensorDictPrimer:
         """The transform that adds each transition to the belief, and keeps that from episode to episode."""
-        return TrialPrimer(BeliefAgent(self.encoder), ["task_belief", self.latent_key])
+        return TrialPrimer(self, ["task_belief", self.latent_key], self.agent)
 
     @torch.no_grad()
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        self.link.acting = self
         episode, is_init, belief, latent = _read_trial(self, tensordict)
         informed = torch.where(episode < self.prior_episodes, 0, belief)
-        latent = BeliefAgent(self.encoder).episode_latent(
-            (informed, latent), is_init[..., 0], not self.sample
-        )
+        latent = self.agent.episode_latent((informed, latent), is_init[..., 0], not self.sample)
         is_context = episode < (self.context_episodes or torch.inf)
         for key, value in zip(self.out_keys, (belief, latent, is_context), strict=True):
             tensordict.set(key, value)
@@ -75,15 +78,20 @@ class TaskBelief(TensorDictModuleBase):
 
     def __init__(self, encoder: TrialEncoder, *, latent_key: NestedKey = "task_latent") -> None:
         super().__init__()
-        self.encoder, self.latent_key = encoder, latent_key
+        self.encoder, self.latent_key, self.link = encoder, latent_key, PolicyLink()
         self.in_keys, self.out_keys = ["trial_episode", "is_init", "task_belief"], ["task_belief", latent_key]
+
+    @property
+    def agent(self) -> BayesAdaptiveAgent:
+        return BayesAdaptiveAgent(self.encoder)
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
         """The transform that adds each transition to the belief, and keeps that from episode to episode."""
-        return TrialPrimer(BayesAdaptiveAgent(self.encoder), ["task_belief"])
+        return TrialPrimer(self, ["task_belief"], self.agent)
 
     @torch.no_grad()
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        self.link.acting = self
         belief = _read_trial(self, tensordict)[2]
         return tensordict.set("task_belief", belief).set(self.latent_key, self.encoder.summary(belief))
 

@@ -146,6 +146,22 @@ class GRUTrialEncoder(TrialEncoder):
         return self.decoding_errors(self.decoders, latent, rows).square().sum(-1)
 
 
+class BlindEncoder(TrialEncoder):
+    """Its belief is always the prior: the baseline that cannot adapt."""
+
+    belief_size = 1
+
+    def beliefs(self, belief: Tensor, rows: Tensor, mask: Tensor, counts: Tensor) -> Tensor:
+        return belief.unsqueeze(-2).expand(*counts.shape, 1)
+
+    def posterior(self, belief: Tensor) -> tuple[Tensor, Tensor]:
+        mean = belief.expand(*belief.shape[:-1], self.latent_dim)
+        return mean, torch.ones_like(mean)
+
+    def prediction_error(self, beliefs: Tensor, rows: Tensor) -> Tensor:
+        return beliefs.expand(*beliefs.shape[:-1], rows.shape[-2])
+
+
 def networks(sizes: Sequence[tuple[int, int]], hidden: Sequence[int], activation: Any) -> nn.ModuleList:
     """An MLP for each pair of an input's and an output's width."""
     return nn.ModuleList(MLP(x, y, num_cells=list(hidden), activation_class=activation) for x, y in sizes)

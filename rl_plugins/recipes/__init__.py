@@ -8,13 +8,16 @@ from rl_plugins.recipes.dqn import DQN
 from rl_plugins.recipes.gp_bounded_dqn import GPBoundedDQN
 from rl_plugins.recipes.option_critic import OptionCritic
 from rl_plugins.recipes.option_dqn import OptionDQN
+from rl_plugins.recipes.pearl import PEARL
 from rl_plugins.recipes.ppo import PPO
 from rl_plugins.recipes.proximal_option_critic import ProximalOptionCritic
 from rl_plugins.recipes.sac import SAC
+from rl_plugins.recipes.varibad import VariBAD
 
 __all__ = [
     "A2C",
     "DQN",
+    "PEARL",
     "PPO",
     "SAC",
     "BootstrappedDQN",
@@ -24,4 +27,5 @@ __all__ = [
     "OptionDQN",
     "ProximalOptionCritic",
     "Recipe",
+    "VariBAD",
 ]

@@ -91,7 +91,7 @@ def test_the_buffer_by_task_saves_alike_and_neither_opens_the_others_state(tmp_p
 
 def test_bad_input_is_named_and_changes_nothing():
     buffer = TrialReplayBuffer(5)
-    with pytest.raises(ValueError, match="No trial has ended"):
+    with pytest.raises(ValueError, match="buffer is empty"):
         buffer.sample(1, 1)
     buffer.add(trial(0, 3))
     with pytest.raises(ValueError, match="6 steps cannot be kept"):

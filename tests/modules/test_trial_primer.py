@@ -1,15 +1,17 @@
 """Beliefs under TorchRL's collectors: a user's own encoder, and a collector that is restored."""
 
+from copy import deepcopy
 from functools import partial
 
 import gymnasium as gym
 import pytest
 import torch
+from tensordict import TensorDict
 from tensordict.nn import TensorDictSequential
 from torch import nn
 from torch.testing import assert_close
 from torchrl.collectors import Collector
-from torchrl.envs import GymWrapper, SerialEnv
+from torchrl.envs import GymWrapper, InitTracker, SerialEnv
 
 from rl_plugins import builders
 from rl_plugins.data import TrialReplayBuffer
@@ -59,6 +61,38 @@ def test_a_restored_collector_goes_on_with_its_task_episode_and_belief(build, ma
     assert_close(found["task_belief"][..., 0, :], expected["task_belief"][..., 0, :])
     goals = torch.tensor(TASKS)[found["task"].squeeze(-1)]
     assert_close(found["next", "reward"].squeeze(-1), -(found["next", "observation"] - goals).norm(dim=-1))
+
+
+@pytest.mark.parametrize("build", [builders.build_pearl, builders.build_varibad])
+def test_weight_updates_reach_the_beliefs_of_a_collector_that_copied_the_policy(build):
+    policy, _, _, encoder = build(family(), 2, hidden=[4])
+    options = {"frames_per_batch": 4, "auto_register_policy_transforms": True}
+    source = Collector(family(), deepcopy(policy), policy_device="cpu:0", **options)
+    with torch.no_grad():
+        for parameter in encoder.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    source.update_policy_weights_(TensorDict.from_module(policy).data)
+    batch = next(iter(source))
+    expected = encoder.update(batch["task_belief"], encoder.features(batch).unsqueeze(-2))
+    assert_close(batch["next", "task_belief"], expected)
+
+
+def test_a_primer_in_another_process_than_its_policy_is_refused(monkeypatch):
+    belief = builders.build_varibad(family(), 2, hidden=[4])[0][0]
+    env = family().append_transform(InitTracker()).append_transform(belief.make_tensordict_primer())
+    assert len(env.rollout(2)) == 2
+    monkeypatch.setattr(belief.link, "home", -1)
+    with pytest.raises(RuntimeError, match="ParallelEnv itself"):
+        env.rollout(2)
+
+
+def test_open_trials_are_sampled_until_one_has_ended():
+    buffer, policy = TrialReplayBuffer(), builders.build_varibad(family(), 2, hidden=[4])[0]
+    batches = iter(collector(family(), policy, 4))
+    buffer.extend(first := next(batches).clone())
+    assert_close(buffer.sample(1, 2)["context", "observation"][0], first["observation"])
+    buffer.extend(next(batches))
+    assert buffer.lengths.tolist() == [6] and buffer.sample(9, 1)["context_mask"].all()
 
 
 def test_a_state_without_places_still_loads():

@@ -101,7 +101,8 @@ def test_a_trial_has_prior_posterior_and_rl_only_episodes():
     informed = [model.policy.encoder(context[:n])[0] for n in (8, 12, 12)]
     assert_close(latents[::4], [torch.zeros(2), torch.zeros(2), *informed, torch.zeros(2)])
     model.reward_scale = 3.0
-    batch = model._sample(4)
+    model.train(1, 4)
+    batch = model.recipe.last_batch
     assert (batch["next", "critic_reward"] == -3).all() and (batch["context", "next", "reward"] == 3).all()
     assert model.learner.loss.loss.tensor_keys.reward == "critic_reward"
 

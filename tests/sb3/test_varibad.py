@@ -133,3 +133,12 @@ def test_a_users_encoder_trains_and_is_saved(algorithm, encoder, tmp_path):
 def test_bad_settings_are_named(settings, message):
     with pytest.raises(ValueError, match=message):
         tiny(VariBAD, **settings)
+
+
+@each([PEARL, VariBAD])
+def test_acting_draws_in_a_way_that_a_cuda_graph_can_capture(algorithm):
+    """``torch.normal`` on tensors reads σ back from the device, to check its sign."""
+    model = tiny(algorithm, Sign(), train_tasks=[-1, 1], learning_starts=0, compile="trace").learn(2)
+    (built,) = model._actor.traced.graphs.values()
+    draws = {str(node.target) for node in built.graph._graph.nodes}
+    assert any("randn" in name for name in draws) and not any("normal.Tensor" in name for name in draws)

@@ -6,11 +6,36 @@ from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 
+from rl_plugins.functional.acting import mask_scores
+from rl_plugins.modules.agents.gaussian import TanhGaussianAgent
 from rl_plugins.modules.agents.protocol import Agent, Decision, Layout, Mask, State
-from rl_plugins.modules.belief_encoder import BeliefEncoder
+from rl_plugins.modules.agents.values import GreedyAgent
+from rl_plugins.modules.belief_encoder import BeliefEncoder, as_encoder
 from rl_plugins.modules.trial_encoders import TrialEncoder
+
+
+@dataclass(frozen=True)
+class LatentPolicy:
+    """SAC's way of acting or, with no actor, DQN's, on networks that read a latent beside the observation."""
+
+    actor: nn.Module | None
+    critic: nn.Module
+    is_discrete: bool
+    epsilon: float
+
+    def __call__(self, observation: Any, latent: Tensor, deterministic: bool, mask: Mask) -> Tensor:
+        """Indices, or flat vectors in [-1, 1]."""
+        actor, no_flags = self.actor, latent
+        if actor is None:
+            agent: Agent = GreedyAgent(lambda seen: self.critic(seen, latent), self.epsilon)
+        elif not self.is_discrete:
+            agent = TanhGaussianAgent(lambda seen: actor(seen, latent))
+        else:
+            logits = mask_scores(actor(observation, latent), mask)
+            return logits.argmax(-1) if deterministic else logits.softmax(-1).multinomial(1).squeeze(-1)
+        return agent.act(observation, (), no_flags, deterministic, mask).action
 
 
 @dataclass(unsafe_hash=True)
@@ -27,6 +52,16 @@ class TaskAgent(Agent):
     # Whether a step changes how the rest of its own episode is played.
     adapts_within_episodes: ClassVar[bool]
 
+    @staticmethod
+    def checked_encoder(module: nn.Module) -> BeliefEncoder:
+        """A user's module, as this agent's encoder."""
+        return as_encoder(module)
+
+    @staticmethod
+    def latent_size(encoder: BeliefEncoder) -> int:
+        """The width of what the policy reads of the belief."""
+        return encoder.latent_dim
+
     def state_layout(self) -> Layout:
         return {"task_belief": ((self.encoder.belief_size,), self.encoder.prior_belief().dtype)}
 
@@ -39,6 +74,14 @@ class TaskAgent(Agent):
         rows = rows.unsqueeze(-2) if rows.ndim == belief.ndim else rows
         mask = None if is_context is None else is_context.reshape(rows.shape[:-1])
         return self.encoder.update(belief.to(device), rows, mask).to(belief.device), *others
+
+    def belief_after(self, context: TensorDictBase, start: Tensor | None = None) -> Tensor:
+        """The present encoder's belief from a trial's ``context``, after ``start`` or the prior."""
+        return self.observe((self.encoder.prior_belief() if start is None else start,), context)[0]
+
+    def episode_state(self, belief: Tensor, deterministic: bool) -> State:
+        """The state for an episode that starts from ``belief``."""
+        return (belief,)
 
     def without_redraws(self) -> "TaskAgent":
         """The agent for a caller that draws any z itself, where an episode starts."""
@@ -69,6 +112,9 @@ class BeliefAgent(TaskAgent):
         mean, variance = self.encoder.posterior(belief)
         return mean if deterministic else self.encoder.sample(mean, variance)
 
+    def episode_state(self, belief: Tensor, deterministic: bool) -> State:
+        return belief, self.draw(belief, deterministic)
+
     def without_redraws(self) -> "BeliefAgent":
         return replace(self, redraws=False)
 
@@ -93,6 +139,16 @@ class BayesAdaptiveAgent(TaskAgent):
 
     encoder: TrialEncoder
     adapts_within_episodes = True
+
+    @staticmethod
+    def checked_encoder(module: nn.Module) -> TrialEncoder:
+        if not isinstance(module, TrialEncoder):
+            raise TypeError(f"The encoder must be a TrialEncoder, not a {type(module).__name__}.")
+        return module
+
+    @staticmethod
+    def latent_size(encoder: BeliefEncoder) -> int:
+        return 2 * encoder.latent_dim
 
     def act(
         self, observation: Any, state: State, is_first: Tensor, deterministic: bool = False, mask: Mask = None

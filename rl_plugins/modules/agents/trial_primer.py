@@ -1,22 +1,62 @@
 """Carrying a belief under TorchRL, and saving where each environment stands in its tasks."""
 
+import os
+from collections.abc import Sequence
 from typing import Any
+from uuid import uuid4
+from weakref import WeakValueDictionary
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 
 from rl_plugins._migrations.state_dicts import upgrade_trial_primer
 from rl_plugins.modules.agents.adapter import StatePrimer
+from rl_plugins.modules.agents.protocol import Agent, State
 
 _PLACE = "trial_place"
+_LINKS: "WeakValueDictionary[str, PolicyLink]" = WeakValueDictionary()
+
+
+class PolicyLink:
+    """Says which copy of a policy acted last. All its copies in a process, and their primers, share one link.
+
+    A collector makes the primer first. It may then copy the policy to another device, and send weight updates
+    to that copy alone.
+    """
+
+    def __init__(self, name: str | None = None, home: int | None = None) -> None:
+        self.name, self.home = name or uuid4().hex, home or os.getpid()
+        self.acting: Any = None
+        _LINKS[self.name] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _link_named, (self.name, self.home)
+
+
+def _link_named(name: str, home: int) -> PolicyLink:
+    return _LINKS.get(name) or PolicyLink(name, home)
 
 
 class TrialPrimer(StatePrimer):
-    """Puts each ``TaskCycle``'s place, and the belief, into the ``state_dict`` of a collector.
+    """Adds each transition to the belief, by the encoder of the policy that has just acted.
 
+    A collector's ``state_dict`` gets each ``TaskCycle``'s place, and the belief.
     A new collector that loads it starts that episode again. One that has stepped already finishes its
     episodes first, and then starts new trials on the saved tasks.
     """
+
+    def __init__(self, policy: Any, keys: Sequence[NestedKey], agent: Agent) -> None:
+        super().__init__(agent, keys)
+        # Not a submodule, or the environment would set the networks' device and mode.
+        self.__dict__["policy"] = policy
+
+    def acting_policy(self) -> Any:
+        """The copy of the policy that acted last or, before any has, the one that made this primer."""
+        return self.policy if (acting := self.policy.link.acting) is None else acting
+
+    def observe(self, state: State, transition: TensorDictBase) -> State:
+        """The state after a step."""
+        return self.acting_policy().agent.observe(state, transition)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         upgrade_trial_primer(state_dict, prefix)
@@ -54,7 +94,12 @@ class TrialPrimer(StatePrimer):
         is_first_step = self.__dict__.get("_unplayed") is not None and "task" in tensordict
         if is_first_step and not torch.equal(tensordict["task"], next_tensordict["task"]):
             raise RuntimeError("The task changed within an episode. After loading, call collector.reset().")
-        self.__dict__["_unplayed"] = None
+        if (link := self.policy.link).acting is None and link.home != os.getpid():
+            raise RuntimeError(
+                "The policy acts in another process, so its encoder's updates would never reach this primer. "
+                "Append make_tensordict_primer() to the ParallelEnv itself, not to each of its environments."
+            )
+        self.__dict__.update(_unplayed=None, observer=self)
         return super()._step(tensordict, next_tensordict)
 
 

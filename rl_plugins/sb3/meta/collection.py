@@ -7,13 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 from tensordict import TensorDictBase
 
+from rl_plugins.modules.agents.belief import TaskAgent
 from rl_plugins.sb3.common.files import TASK_BUFFER, name_of, reading, replacing
 from rl_plugins.sb3.common.masks import random_actions
 from rl_plugins.sb3.common.off_policy import OffPolicy
-from rl_plugins.sb3.common.settings import setting
 from rl_plugins.sb3.meta.policy import TaskPolicy
 from rl_plugins.sb3.meta.tasks import (
     PROBED_TASKS,
@@ -34,33 +35,14 @@ class TrialCollection(OffPolicy):
     _unsaved = ("_trial", "_trial_keys", "_chosen")
     policy: TaskPolicy
     train_tasks: Any
-    critic_reward_key: str | None = setting()
+    critic_reward_key: str | None
     _task_queue: list[int]
     _n_drawn = 0
     _trains_on_all: bool | None = None  # whether train_tasks was left to a list of factories
     _trial: Trial | None = None
     _trial_keys: list[int]
+    _chosen: Any = None  # the latest actions, as the buffer holds them
     evaluation_seeds: np.random.Generator
-
-    # What an algorithm defines
-
-    def _episode_plan(self) -> tuple[int, float, int]:
-        """How many of a trial's episodes act on the prior, how many are context, and how many there are."""
-        raise NotImplementedError
-
-    def _make_buffer(self) -> Any:
-        raise NotImplementedError
-
-    def _buffer_keys(self, indices: list[int]) -> list[int]:
-        """Where the buffer takes new trials of the tasks at ``indices``. Drawn tasks count up from 0."""
-        raise NotImplementedError
-
-    @staticmethod
-    def _store(buffer: Any, key: int, steps: TensorDictBase, is_context: bool) -> None:
-        raise NotImplementedError
-
-    def _can_sample(self) -> bool:
-        raise NotImplementedError
 
     # Tasks
 
@@ -74,11 +56,15 @@ class TrialCollection(OffPolicy):
             # Not a list, which SB3 would save as JSON, turning tuples into lists.
             self.train_tasks = UserList(listed_tasks(None, self.train_tasks))
             self._task_queue = [index for index in self._task_queue if index < len(self.train_tasks)]
-        self.replay_buffer = self._make_buffer()
+        self.replay_buffer = self.recipe.make_buffer(self._n_tasks)
 
     @property
     def _draws_tasks(self) -> bool:
         return callable(self.train_tasks)
+
+    @property
+    def _n_tasks(self) -> int | None:
+        return None if self._draws_tasks else len(self.train_tasks)
 
     def _some_tasks(self, n: int) -> list[Any]:
         """The training tasks, or ``n`` drawn ones."""
@@ -150,6 +136,9 @@ class TrialCollection(OffPolicy):
     def _own_buffer(self) -> Any:
         return self.replay_buffer
 
+    def _replay(self) -> Any:
+        return self.replay_buffer
+
     def _n_stored(self) -> int:
         return len(self.replay_buffer)
 
@@ -188,21 +177,37 @@ class TrialCollection(OffPolicy):
         first = np.flatnonzero(store.sizes)[:1]
         return store.read(first, np.zeros((1, 1), int)).get("action_mask", None) is not None
 
-    def _end_learn(self) -> None:
+    def learn(
+        self: Self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 100,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """As in SB3: train for ``total_timesteps``, and return the model."""
+        super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
         self._flush()
         if not self._episode_num and self.num_timesteps > self.learning_starts:
-            warnings.warn(f"No episode ended in {self.num_timesteps} steps. {ENDLESS}", stacklevel=3)
+            warnings.warn(f"No episode ended in {self.num_timesteps} steps. {ENDLESS}", stacklevel=2)
+        return self
+
+    # Trials
+
+    def _agent(self) -> TaskAgent:
+        return self.recipe.agent()
 
     def _start_trial(self, env: VecEnv) -> Trial:
         self._end_trial()
         indices, tasks = self._next_tasks(env.num_envs)
-        self._trial_keys, (n_prior, n_context, _) = self._buffer_keys(indices), self._episode_plan()
+        self._trial_keys = self.recipe.start_trials(list(range(env.num_envs)), indices, self._n_tasks)
         self._trial = Trial(
             self.policy,
+            self.recipe.agent,
             self._checked_for(env),
             tasks,
-            prior_episodes=n_prior,
-            context_episodes=n_context,
+            self.recipe.episode_plan(),
             store=self._store_steps,
             info_reward_key=self.critic_reward_key,
         )
@@ -211,25 +216,29 @@ class TrialCollection(OffPolicy):
     def _end_trial(self) -> None:
         self._flush()
         self._trial = None
+        self.recipe.end_trials()
 
     def _flush(self) -> None:
         if self._trial is not None:
             self._trial.flush()
 
     def _store_steps(self, env_index: int, steps: TensorDictBase, is_context: bool) -> None:
-        self._store(self.replay_buffer, self._trial_keys[env_index], steps, is_context)
+        self.recipe.store(self.replay_buffer, self._trial_keys[env_index], steps, is_context)
 
     def _sample_action(
         self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         """Changes tasks first, if the trial is over."""
-        trial, length = self._trial, self._episode_plan()[-1]
+        trial, length = self._trial, self.recipe.episode_plan().total
         if trial is None or trial.env.venv is not self.env or trial.n_episodes >= length:  # type: ignore[attr-defined]
             self._is_mid_step = True
             trial = self._start_trial(self.env)  # type: ignore[arg-type]
         self._last_obs = trial.observation
-        if self.num_timesteps < learning_starts:
-            self._chosen = self._random_actions()
+        if self._is_warming_up(learning_starts):
+            mask = None if trial.mask is None else trial.mask.numpy()
+            self._chosen = self.recipe.warm_up_actions(
+                self._random_actions(), self._chosen, trial.is_first, mask
+            )
         else:
             self._chosen = self._act(trial.state, trial.is_first, trial.agent).actions  # type: ignore[arg-type]
         return self.policy.env_actions(self._chosen), self._chosen
@@ -266,7 +275,7 @@ class TrialCollection(OffPolicy):
         if self._trial is not None and (unfinished := self._trial.unfinished()):
             buffer = deepcopy(buffer)  # storing them now would make the run depend on when it was saved
             for env_index, steps, is_context in unfinished:
-                self._store(buffer, self._trial_keys[env_index], steps, is_context)
+                self.recipe.store(buffer, self._trial_keys[env_index], steps, is_context)
         with replacing(path, "pkl") as file:
             torch.save(buffer.state_dict(), file)
 

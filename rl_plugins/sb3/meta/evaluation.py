@@ -11,6 +11,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback, EventCallback
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization, unwrap_vec_normalize
 
+from rl_plugins.recipes.parts.episode_plan import EpisodePlan
 from rl_plugins.sb3.common.files import replacing
 from rl_plugins.sb3.meta.collection import TrialCollection
 from rl_plugins.sb3.meta.tasks import check_task_protocol, listed_tasks
@@ -46,14 +47,14 @@ def run_trials(
     if seed is not None:
         env.seed(seed)
     policy.set_training_mode(False)
-    finished, checked = [], model._checked(env)
+    finished, checked, plan = [], model._checked(env), EpisodePlan.for_evaluation(n_episodes)
     own_seed = int(seeds.integers(2**62))
     with _leaving_no_trace(model, env, own_seed):
         for first in range(0, len(tasks), env.num_envs):
             chunk = list(tasks[first : first + env.num_envs])
             padded = chunk + chunk[-1:] * (env.num_envs - len(chunk))
             trial = Trial(
-                policy, checked, padded, context_episodes=n_episodes, sample_latent=sample_latent, start=start
+                policy, model.recipe.agent, checked, padded, plan, sample_latent=sample_latent, start=start
             )
             while min(map(len, trial.returns[: len(chunk)])) < n_episodes:
                 trial.play(deterministic)

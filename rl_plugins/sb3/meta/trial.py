@@ -13,6 +13,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from rl_plugins._util.tensors import as_tensors
 from rl_plugins.modules.agents.belief import TaskAgent
+from rl_plugins.recipes.parts.episode_plan import EpisodePlan
 from rl_plugins.sb3.common.normalization import original_observation, original_reward, with_finals
 from rl_plugins.sb3.common.stepping import VecTrueSteps
 from rl_plugins.sb3.meta.policy import TaskPolicy
@@ -30,8 +31,7 @@ class Trial:
     One that has finished its episodes goes on until the others have.
 
     Args:
-        prior_episodes: how many episodes draw z from the prior.
-        context_episodes: how many episodes are context.
+        make_agent: gives the agent, on the present networks and settings.
         sample_latent: whether z is drawn, or is the posterior's mean.
         store: is given an environment's index, a run of its transitions, and whether they are context.
         info_reward_key: an entry of ``info`` to keep as ``critic_reward``.
@@ -43,10 +43,10 @@ class Trial:
     """
 
     policy: TaskPolicy
+    make_agent: Callable[[], TaskAgent]
     env: VecTrueSteps
     tasks: Sequence[Any]
-    prior_episodes: int = 1
-    context_episodes: float = math.inf
+    plan: EpisodePlan
     sample_latent: bool = True
     store: Callable[[int, TensorDictBase, bool], None] | None = None
     info_reward_key: str | None = None
@@ -55,6 +55,7 @@ class Trial:
     def __post_init__(self) -> None:
         policy, tasks, self.normalizer = self.policy, self.tasks, unwrap_vec_normalize(self.env)
         self._reset()
+        self._adapts_within_episodes = self.agent.adapts_within_episodes
         self.returns: list[list[float]] = [[] for _ in tasks]
         self.successes: list[list[float]] = [[] for _ in tasks]
         self._start = policy.encoder.prior_belief() if self.start is None else self.start
@@ -87,7 +88,7 @@ class Trial:
     @property
     def agent(self) -> TaskAgent:
         """It acts on ``state``. Any z in that is drawn here, as soon as an episode has ended."""
-        return self.policy.agent.without_redraws()
+        return self.make_agent().without_redraws()
 
     @property
     def is_first(self) -> np.ndarray:
@@ -111,7 +112,7 @@ class Trial:
         if self.env.has_masks and self.store is not None:
             masks = np.stack([self.mask, self.env.next_masks(dones, infos)], 1)  # type: ignore[list-item]
         rewards = original_reward(normalizer, rewards)
-        if self.policy.agent.adapts_within_episodes:
+        if self._adapts_within_episodes:
             self._observe(actions, rewards, with_finals(observation, infos) if dones.any() else observation)
         self._see(observation)
         after = self._raw
@@ -135,7 +136,7 @@ class Trial:
     def _observe(self, actions: np.ndarray, rewards: np.ndarray, following: Any) -> None:
         after = {"observation": following, "reward": rewards[:, None].astype(np.float32)}
         step = TensorDict({"observation": self.observation, "action": actions, "next": after}, [len(actions)])
-        self.state = self.policy.agent.observe(self.state, step.clone())  # an extractor may work in place
+        self.state = self.agent.observe(self.state, step.clone())  # an extractor may work in place
 
     def _note_success(self, i: int, info: dict[str, Any]) -> None:
         """SB3 reads ``is_success`` at an episode's end, and Meta-World counts ``success`` at any step."""
@@ -151,8 +152,7 @@ class Trial:
             self.returns[i].append(float(self._running_return[i]))
             self.successes[i].append(float(self._success[i]))
             self._running_return[i], self._episode_steps[i], self._success[i] = 0, 0, np.nan
-            informed = len(self.returns[i]) >= self.prior_episodes
-            belief = self.belief(i) if informed else self._start
+            belief = self.belief(i) if self.plan.is_informed(len(self.returns[i])) else self._start
             for part, value in zip(self.state, self._episode_state(belief), strict=True):
                 part[i] = value
 
@@ -167,11 +167,11 @@ class Trial:
         if not self._context[i]:
             return self._start
         context = normalize_observations(torch.cat(self._context[i]), self.normalizer)  # type: ignore[arg-type]
-        return self.policy.agent.observe((self._start,), context)[0]
+        return self.agent.belief_after(context, self._start)
 
     @torch.no_grad()
     def _episode_state(self, belief: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return self.policy.episode_state(belief, not self.sample_latent)
+        return self.agent.episode_state(belief, not self.sample_latent)
 
     def _critic_reward(self, info: dict[str, Any], reward: float) -> float:
         if (key := self.info_reward_key) is None:
@@ -212,7 +212,7 @@ class Trial:
         steps = {"observation": _stacked(before, space), "action": _stacked(actions), "next": following}
         if len(masks[0]):
             steps["action_mask"], following["action_mask"] = _stacked(masks).unbind(1)
-        return TensorDict(steps, [len(actions)]), len(self.returns[i]) < self.context_episodes
+        return TensorDict(steps, [len(actions)]), self.plan.is_context(len(self.returns[i]))
 
 
 def normalize_observations(steps: TensorDictBase, normalizer: VecNormalize | None) -> TensorDictBase:

@@ -1,33 +1,18 @@
 """PEARL policies."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import Schedule
-from torch import Tensor, nn
+from torch import nn
 
 from rl_plugins._migrations.state_dicts import upgrade_pearl_policy
-from rl_plugins.modules import (
-    ContextEncoder,
-    DeterministicContextEncoder,
-    GaussianContextEncoder,
-    RecurrentContextEncoder,
-)
-from rl_plugins.modules.agents.belief import BeliefAgent
-from rl_plugins.modules.belief_encoder import as_encoder
+from rl_plugins.recipes.base.meta import EncoderChoice, NetArch
+from rl_plugins.recipes.pearl import PEARL, PEARLSettings
 from rl_plugins.sb3.common.arguments import saved_arguments
-from rl_plugins.sb3.common.policy import Features
-from rl_plugins.sb3.meta.policy import EncoderChoice, NetArch, TaskPolicy
-
-_ENCODERS: dict[str | None, type[ContextEncoder]] = {
-    "gaussian": GaussianContextEncoder,
-    "deterministic": DeterministicContextEncoder,
-    "recurrent": RecurrentContextEncoder,
-    None: DeterministicContextEncoder,
-}
+from rl_plugins.sb3.meta.policy import TaskPolicy
 
 
 class MlpPolicy(TaskPolicy):
@@ -37,6 +22,8 @@ class MlpPolicy(TaskPolicy):
     The state of ``predict`` is the belief about the task, and the episode's z, which is drawn again at each
     ``episode_start`` or, if ``deterministic``, is the posterior's mean.
     """
+
+    recipe_class = PEARL
 
     def __init__(
         self,
@@ -52,45 +39,13 @@ class MlpPolicy(TaskPolicy):
         optimizer_class: type[torch.optim.Optimizer] = torch.optim.Adam,
         optimizer_kwargs: dict[str, Any] | None = None,
         *,
-        base: str = "sac",
-        encoder: EncoderChoice = "gaussian",
-        latent_dim: int = 5,
-        context_next_observation: bool = True,
+        base: str = PEARLSettings.base,
+        encoder: EncoderChoice = PEARLSettings.encoder,
+        latent_dim: int = PEARLSettings.latent_dim,
+        context_next_observation: bool = PEARLSettings.context_next_observation,
         action_mask_key: str | None = None,
     ) -> None:
         self._build(MlpPolicy, locals())
-
-    def _make_encoder(self, features: Features, hidden: Sequence[int], **settings: Any) -> tuple[Any, int]:
-        choice, latent_dim, has_next = (
-            settings[x] for x in ("encoder", "latent_dim", "context_next_observation")
-        )
-        rows = self._context_features(features, has_next, standardize_reward=True)
-        width = features.size * (1 + has_next) + spaces.flatdim(self.action_space) + 1
-        if callable(choice):
-            sizes = {"in_features": width, "latent_dim": latent_dim}
-            encoder = as_encoder(choice(width, latent_dim), **sizes)
-            encoder.features = rows
-            return encoder, latent_dim
-        if choice not in _ENCODERS:
-            raise ValueError(f"encoder must be one of {list(_ENCODERS)} or a class, got {choice!r}.")
-        encoder = _ENCODERS[choice](
-            width, latent_dim, hidden if choice else [], settings["activation_fn"], rows
-        )
-        if choice is None:
-            for parameter in encoder.requires_grad_(False).network.parameters():
-                parameter.zero_()
-        return encoder, latent_dim
-
-    @property
-    def agent(self) -> BeliefAgent:
-        return BeliefAgent(self.encoder, self._act_within)
-
-    def episode_state(self, belief: Tensor, deterministic: bool) -> tuple[Tensor, ...]:
-        return belief, self.draw_latent(belief, deterministic)
-
-    def draw_latent(self, belief: Tensor, deterministic: bool) -> Tensor:
-        """z for a new episode: a draw from the posterior, or its mean."""
-        return self.agent.draw(belief, deterministic)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         upgrade_pearl_policy(self, state_dict, prefix)

@@ -1,0 +1,425 @@
+"""What PEARL and VariBAD share: SAC or DQN on a family of tasks, with networks that also read a latent."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from tensordict import TensorDictBase
+from torch import nn
+from torch.distributions import Categorical
+from torchrl.envs import EnvBase
+from torchrl.modules import MLP, MaskedCategorical, ProbabilisticActor
+from torchrl.objectives import LossModule
+
+from rl_plugins.learner import UpdateResult
+from rl_plugins.learner.gradients import prefer_fast_steps
+from rl_plugins.modules import BeliefEncoder, ContextFeatures, StackedCritics
+from rl_plugins.modules.agents.belief import LatentPolicy, TaskAgent
+from rl_plugins.modules.features import GaussianHead, Head, ObservationFeatures
+from rl_plugins.modules.moments import RunningMoments
+from rl_plugins.objectives import DiscreteSACLoss, DQNLoss, SACLoss
+from rl_plugins.objectives._networks import LiveNetwork
+from rl_plugins.objectives._task import TaskLoss
+from rl_plugins.recipes.adapter.trials import TrialHost
+from rl_plugins.recipes.base.networks import Networks, target_of
+from rl_plugins.recipes.base.off_policy import OffPolicyRecipe
+from rl_plugins.recipes.base.recipe import in_group
+from rl_plugins.recipes.base.run import Needs
+from rl_plugins.recipes.base.settings import (
+    COUNT,
+    SCALE,
+    UNIT,
+    WEIGHT,
+    Linear,
+    MaskSettings,
+    Range,
+    Schedule,
+    setting,
+    value_at,
+)
+from rl_plugins.recipes.dqn import mask_in_batch
+from rl_plugins.recipes.parts.episode_plan import EpisodePlan
+from rl_plugins.recipes.sac import PENALTIES, SoftSettings, parse_ent_coef, tanh_gaussian_actor
+
+NetArch = Sequence[int] | dict[str, Sequence[int]] | None
+# The name of one of ours, or a function from the sizes to a user's own.
+EncoderChoice = str | Callable[..., nn.Module] | None
+
+HIDDEN = (128, 128)
+_FALLING_RATE = Linear(2e-3, 1e-4)
+_TRANSITIONS_PER_UPDATE = 4
+_DISCRETE_ENTROPY_SHARE = 0.3
+_EPSILON = 0.1
+_AUTO_OR_SCALE = Range("'auto', or finite and positive", lambda x: x == "auto" or SCALE.holds(x))
+
+
+@dataclass(kw_only=True)
+class MetaSettings(MaskSettings, SoftSettings):
+    """The settings that PEARL and VariBAD share.
+
+    Attributes:
+        base: ``"sac"``, which is discrete SAC for discrete actions, or ``"dqn"`` (double DQN).
+        encoder: what infers the task. None is a baseline that cannot adapt.
+        latent_dim: the size of z, which stands for the task.
+        kl_coef: the weight of the encoder's KL term, if it has one.
+        tasks_per_update: how many tasks an update samples.
+        batch_size: transitions from each of those.
+        gradient_steps: updates after each ``train_freq``; by default, one for every 4 transitions.
+        critic_reward_key: an entry of ``info`` for the critic to train on. The encoder keeps the reward.
+        reward_scale: multiplies the critic's rewards. With ``"auto"``, their units do not matter: the
+            critic's are divided by their root mean square, and the encoder's are standardized.
+        target_entropy: for discrete actions, ``"auto"`` is 0.3 · log(actions).
+        exploration_eps: the chance of a random action with ``base="dqn"``; by default, 0.1.
+        encoder_learning_rate: a number or a schedule; by default, it follows ``learning_rate``.
+    """
+
+    base: str = setting("sac", fixed=True)
+    encoder: EncoderChoice = setting(None, fixed=True)
+    latent_dim: int = setting(1, COUNT, fixed=True)
+    kl_coef: float = setting(0.0, WEIGHT)
+    tasks_per_update: int = setting(16, COUNT)
+    batch_size: int = 16
+    buffer_size: int = setting(1_000_000, COUNT, fixed=True)
+    learning_starts: int = 1000
+    train_freq: int | tuple[int, str] = 4
+    gradient_steps: int | None = None  # type: ignore[assignment]
+    critic_reward_key: str | None = None
+    reward_scale: str | float = setting("auto", _AUTO_OR_SCALE)
+    exploration_eps: float | None = setting(None, UNIT)
+    learning_rate: Schedule = _FALLING_RATE
+    encoder_learning_rate: Schedule | None = setting(None, WEIGHT)
+
+
+class MetaRecipe(OffPolicyRecipe):
+    """The host plays trials and hands over their episodes. A subclass says how the task is inferred."""
+
+    Settings = MetaSettings
+    settings: MetaSettings
+    host_class = TrialHost
+    host: TrialHost
+    action_spaces = (spaces.Box, spaces.Discrete)
+    squashes_actions = True
+    agent_class: ClassVar[type[TaskAgent]]
+    loss_class: ClassVar[Any]
+    encoder_layers: ClassVar[Sequence[int]] = HIDDEN
+    encoder_settings: ClassVar[tuple[str, ...]]  # those that ``make_encoder`` takes
+
+    # What an algorithm defines
+
+    @staticmethod
+    def make_encoder(*args: Any, **settings: Any) -> BeliefEncoder:
+        """From a transition's features, the widths of s and a, the hidden layers and their activation."""
+        raise NotImplementedError
+
+    def episode_plan(self) -> EpisodePlan:
+        """The episodes of a trial."""
+        raise NotImplementedError
+
+    def make_buffer(self, n_tasks: int | None) -> Any:
+        """``n_tasks`` is None where each trial has a freshly drawn task."""
+        raise NotImplementedError
+
+    def start_trials(self, envs: list[int], tasks: list[int], n_tasks: int | None) -> list[int]:
+        """The keys under which to ``store`` new trials. ``tasks`` are indices; drawn ones count up from 0."""
+        raise NotImplementedError
+
+    @staticmethod
+    def store(buffer: Any, key: int, steps: TensorDictBase, is_context: bool) -> None:
+        """Keep an episode, or as much of it as was played."""
+        raise NotImplementedError
+
+    def end_trials(self, keys: list[int] | None = None) -> None:
+        """Runs when the trials under ``keys``, or all that are under way, are over."""
+
+    def can_sample(self) -> bool:
+        """Whether the buffer holds enough for ``sample``."""
+        raise NotImplementedError
+
+    def sample(self, batch_size: int) -> TensorDictBase:
+        """A batch, ``[task]``, as it was stored."""
+        raise NotImplementedError
+
+    # Networks
+
+    def build_networks(  # type: ignore[override]
+        self,
+        encoder: nn.Module | None = None,
+        actor: nn.Module | None = None,
+        critic: nn.Module | None = None,
+        net_arch: NetArch = None,
+        activation_fn: type[nn.Module] = nn.ReLU,
+        n_critics: int = 2,
+    ) -> nn.Module:
+        """The encoder, the actor, the critics, their target and Adam.
+
+        Args:
+            encoder: your own, as the loss takes it.
+            actor: your own module, from observations and latents, with any leading dimensions, to the
+                Gaussian's mean and σ, or to logits.
+            critic: your own module, from observations, latents and actions in [-1, 1] to ``[*, critics, 1]``.
+                It takes no discrete action, and gives ``[*, critics, actions]``, or ``[*, actions]`` for DQN.
+            net_arch: one list of layer sizes, or a dict of those for ``pi``, ``qf`` and ``encoder``.
+        """
+        choices = {name: getattr(self.settings, name) for name in ("base", *self.encoder_settings)}
+        if encoder is not None and any(
+            choices[name] != self.Settings.defaults()[name] for name in self.encoder_settings
+        ):
+            raise ValueError(f"{self.encoder_settings} shape the default encoder, and not your own.")
+        parts = self.make_networks(
+            lambda: ObservationFeatures(self.problem.observation_space),
+            self.problem.action_space,
+            choices | {"net_arch": net_arch, "activation_fn": activation_fn, "n_critics": n_critics},
+            encoder,
+            actor,
+            critic,
+        )
+        networks = Networks()
+        for name, part in parts.items():
+            setattr(networks, name, part)
+        networks.log_alpha.data = torch.tensor(parse_ent_coef(self.settings.ent_coef)[0]).log()
+        networks.optimizer = prefer_fast_steps(torch.optim.Adam(parameter_groups(parts)))
+        return networks
+
+    @classmethod
+    def make_networks(
+        cls,
+        make_features: Callable[[], Any],
+        action_space: spaces.Space,
+        choices: Mapping[str, Any],
+        encoder: Any = None,
+        actor: nn.Module | None = None,
+        critic: nn.Module | None = None,
+    ) -> dict[str, Any]:
+        """The weights by name, for either host. Each network that is not given gets features of its own."""
+        is_dqn, net_arch, activation = choices["base"] == "dqn", choices["net_arch"], choices["activation_fn"]
+        named_layers = net_arch if isinstance(net_arch, dict) else {}
+        if is_dqn and (choices["n_critics"] != 2 or "pi" in named_layers or actor is not None):
+            raise ValueError(
+                "DQN has one critic and no actor, so n_critics, an actor and net_arch['pi'] would do nothing."
+            )
+        if (callable(choices["encoder"]) or encoder is not None) and "encoder" in named_layers:
+            raise ValueError("Your encoder sets its own layers: net_arch['encoder'] would do nothing.")
+        hidden = {"pi": HIDDEN, "qf": HIDDEN, "encoder": cls.encoder_layers}
+        if unknown := sorted(set(named_layers) - set(hidden)):
+            raise ValueError(f"net_arch takes {tuple(hidden)}, not {unknown}.")
+        hidden |= named_layers if isinstance(net_arch, dict | None) else dict.fromkeys(hidden, net_arch)
+
+        features, n_actions = make_features(), spaces.flatdim(action_space)
+        is_discrete = isinstance(action_space, spaces.Discrete)
+        if encoder is None:
+            rows = cls.context_features(choices, features, n_actions if is_discrete else None)
+            own = {name: choices[name] for name in cls.encoder_settings}
+            encoder = cls.make_encoder(rows, features.size, n_actions, hidden["encoder"], activation, **own)
+        else:
+            encoder = cls.agent_class.checked_encoder(encoder)
+        width = features.size + cls.agent_class.latent_size(encoder)
+
+        def mlp(part: str, n_outputs: int) -> nn.Module:
+            return MLP(width, n_outputs, num_cells=list(hidden[part]), activation_class=activation)
+
+        if is_dqn:
+            values = mlp("qf", n_actions)
+        else:
+            shape = (width, n_actions) if is_discrete else (width + n_actions, 1)
+            values = StackedCritics(*shape, choices["n_critics"], hidden=hidden["qf"], activation=activation)
+            if actor is None:
+                head, n_outputs = (Head, n_actions) if is_discrete else (GaussianHead, 2 * n_actions)
+                actor = head(make_features(), mlp("pi", n_outputs))
+        critic = Head(make_features(), values) if critic is None else critic
+        return {
+            "encoder": encoder,
+            "actor": actor,
+            "critic": critic,
+            "critic_target": target_of(critic),
+            "log_alpha": nn.Parameter(torch.zeros(())),
+            "reward_moments": RunningMoments(),
+        }
+
+    @staticmethod
+    def context_features(choices: Mapping[str, Any], features: nn.Module, n_actions: int | None) -> Any:
+        """What the encoder reads of a transition: s, a, r and s' - s."""
+        return ContextFeatures(True, n_actions=n_actions, observation_encoder=features)
+
+    # Checks
+
+    @property
+    def is_discrete(self) -> bool:
+        return isinstance(self.problem.action_space, spaces.Discrete)
+
+    def check_settings(self) -> None:
+        settings = self.settings
+        if settings.base not in ("sac", "dqn") or (settings.base == "dqn" and not self.is_discrete):
+            raise ValueError(
+                f"base must be 'sac', or 'dqn' for a Discrete action space; got {settings.base!r}."
+            )
+        unused = [*PENALTIES * self.is_discrete, "ent_coef" if settings.base == "dqn" else "exploration_eps"]
+        if settings.base == "dqn" or not parse_ent_coef(settings.ent_coef)[1]:
+            unused += ["target_entropy", "ent_coef_learning_rate"]
+        self._refuse_unused(unused)
+
+    def check_networks(self) -> None:
+        """Raise if the settings do not suit the networks, once those are built."""
+        self._refuse_unused([] if self.networks.encoder.has_bottleneck else ["kl_coef"])
+
+    def _refuse_unused(self, names: list[str]) -> None:
+        settings, defaults = self.settings, self.Settings.defaults()
+        if given := [name for name in names if getattr(settings, name) != defaults[name]]:
+            raise ValueError(
+                f"{given} would do nothing with base={settings.base!r}, encoder={settings.encoder!r}, "
+                f"ent_coef={settings.ent_coef!r} and {self.problem.action_space}."
+            )
+
+    def needs(self) -> Needs:
+        key = self.settings.critic_reward_key
+        return super().needs()._replace(reads_terminal=True, info_keys=() if key is None else (key,))
+
+    # Acting
+
+    def agent(self) -> TaskAgent:
+        networks = self.networks
+        epsilon = self.epsilon_for(self.settings.exploration_eps)
+        policy = LatentPolicy(networks.actor, networks.critic, self.is_discrete, epsilon)
+        return self.agent_class(networks.encoder, policy)
+
+    @staticmethod
+    def epsilon_for(exploration_eps: float | None) -> float:
+        """DQN's chance of a random action."""
+        return _EPSILON if exploration_eps is None else exploration_eps
+
+    def warm_up_actions(
+        self, random: np.ndarray, last: np.ndarray, is_first: np.ndarray, mask: np.ndarray | None
+    ) -> np.ndarray:
+        """What each environment does before ``learning_starts``, given a uniformly ``random`` action."""
+        return random
+
+    # Training
+
+    def updates_due(self, new_steps: int) -> int:
+        steps = self.progress.steps
+        if self.settings.gradient_steps is not None or steps <= self.settings.learning_starts:
+            return super().updates_due(new_steps)
+        return steps // _TRANSITIONS_PER_UPDATE - (steps - new_steps) // _TRANSITIONS_PER_UPDATE
+
+    def update(
+        self,
+        n_updates: int,
+        batch_size: int,
+        normalize: Callable[[TensorDictBase], TensorDictBase] | None = None,
+    ) -> list[UpdateResult]:
+        """Take ``n_updates``, once there is something to sample. ``normalize`` is SB3's ``VecNormalize``."""
+        if not self.can_sample():
+            return []
+        results, scale, device = [], self.settings.reward_scale, self.problem.device
+        with self.updating() as learn:
+            for _ in range(n_updates):
+                batch = self.sample(batch_size)
+                batch = batch if normalize is None else normalize(batch)
+                if scale != "auto":
+                    batch.set(("next", "critic_reward"), scale * batch["next", "critic_reward"])
+                results.append(learn(batch if device.type == "cpu" else batch.to(device)))
+        return results
+
+    def loss_parts(self) -> dict[str, Any]:
+        settings, networks = self.settings, self.networks
+        return {name: getattr(networks, name) for name in ("encoder", "actor", "critic", "critic_target")} | {
+            "log_alpha": networks.log_alpha if parse_ent_coef(settings.ent_coef)[1] else None,
+            "moments": networks.reward_moments if settings.reward_scale == "auto" else None,
+            "has_auto_entropy": settings.target_entropy == "auto",
+            "mask_part": settings.action_mask_key,
+            "has_masks": self.problem.has_masks,
+        }
+
+    def make_loss(  # type: ignore[override]
+        self, encoder: Any, moments: Any, mask_part: str | None, has_masks: bool, **parts: Any
+    ) -> TaskLoss:
+        """The encoder's loss, around the base's."""
+        mask_key = mask_in_batch(mask_part) or ("action_mask" if has_masks else None)
+        loss = self.loss_class(
+            self.make_base_loss(**parts, mask_key=mask_key), encoder, normalize_rewards=False
+        )
+        loss.set_keys(reward="critic_reward")
+        if moments is not None:  # they belong to the networks, and are saved with those
+            loss.reward_moments = moments
+        if hasattr(encoder.features, "reward_moments"):
+            encoder.features.reward_moments.is_frozen = moments is None
+        return loss
+
+    def make_base_loss(
+        self,
+        actor: nn.Module | None,
+        critic: nn.Module,
+        critic_target: nn.Module,
+        log_alpha: Any,
+        has_auto_entropy: bool,
+        mask_key: Any,
+    ) -> LossModule:
+        """Double DQN, discrete SAC or SAC, on networks that read ``task_latent``."""
+        state = ["observation", "task_latent"]
+        values = LiveNetwork(critic, state, ["action_value"], critic_target)
+        if actor is None:
+            return DQNLoss(values, double_dqn=True, action_mask_key=mask_key)
+        options: Any = {"num_qvalue_nets": None, "fixed_alpha": log_alpha is None, "target_entropy": 0.0}
+        if self.is_discrete:
+            keys = {"logits": "logits"} | ({} if mask_key is None else {"mask": mask_key})
+            kind = Categorical if mask_key is None else MaskedCategorical
+            policy = ProbabilisticActor(LiveNetwork(actor, state, ["logits"]), keys, distribution_class=kind)
+            if has_auto_entropy:  # under a mask, the target then follows the number of valid actions
+                options.update(target_entropy="auto", num_actions=2)
+            loss: LossModule = DiscreteSACLoss(policy, values, **options)
+        else:
+            values = LiveNetwork(critic, [*state, "action"], ["state_action_value"], critic_target)
+            loss = SACLoss(tanh_gaussian_actor(actor, state), values, **options)
+        if log_alpha is not None:
+            loss.log_alpha = log_alpha
+        return loss
+
+    def loss_coefficients(self) -> dict[str, float]:
+        settings = self.settings
+        own = {"kl_coeff": settings.kl_coef}
+        if settings.base == "sac":
+            n_actions, entropy = spaces.flatdim(self.problem.action_space), settings.target_entropy
+            if entropy == "auto":
+                entropy = _DISCRETE_ENTROPY_SHARE * math.log(n_actions) if self.is_discrete else -n_actions
+            own["loss.target_entropy"] = float(entropy)
+            own |= {f"loss.{name}": getattr(settings, name) for name in PENALTIES * (not self.is_discrete)}
+            alpha, is_learned = parse_ent_coef(settings.ent_coef)
+            if not is_learned:
+                own["loss.log_alpha"] = math.log(alpha) if alpha else -math.inf
+        return super().loss_coefficients() | own
+
+    def target_schedule(self) -> tuple[float, int]:
+        return self.settings.tau, self.settings.target_update_interval
+
+    def learning_rates(self, rate: float) -> dict[str, float]:
+        own = {x: getattr(self.settings, f"{x}_learning_rate") for x in ("critic", "encoder", "ent_coef")}
+        return {name: value_at(x, self.progress.remaining) for name, x in own.items() if x is not None}
+
+    def logs(self) -> dict[str, Any]:
+        if self.last_batch is None:
+            return super().logs()
+        return super().logs() | in_group("train", self.loss.statistics(self.last_batch))
+
+    # Under TorchRL
+
+    def evaluate(self, env: EnvBase, n_episodes: int = 3, *, sample_latent: bool = True) -> np.ndarray:
+        """Returns, ``[task, episode]``, of one trial on each task, from the prior. It acts deterministically.
+
+        Args:
+            env: an environment over a ``TaskCycle`` of the test tasks. A batched one shares them out, if each
+                has its own ``start``.
+            sample_latent: whether PEARL draws each episode's z, as in the paper, or takes the mean.
+        """
+        if not sample_latent and self.agent_class.adapts_within_episodes:
+            raise ValueError(f"{type(self).__name__} draws no latent, so sample_latent would do nothing.")
+        return self.host.evaluate(env, n_episodes, sample_latent)
+
+
+def parameter_groups(parts: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """For the optimizer of what ``make_networks`` returns."""
+    names = [name for name in ("critic", "encoder", "actor") if parts[name] is not None]
+    groups = [{"params": parts[name].parameters(), "name": name} for name in names]
+    return [*groups, {"params": [parts["log_alpha"]], "name": "ent_coef"}]
