@@ -8,10 +8,13 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
+from torchrl.envs import GymWrapper, SerialEnv
 
 from benchmarks.common import EVALUATION_SEED
+from benchmarks.hosts import train
 from examples.pearl_sb3 import Thermostat
-from rl_plugins.sb3 import evaluate_adaptation
+from rl_plugins import sb3
+from rl_plugins.envs import TaskCycle
 
 
 class SampledThermostat(Thermostat):
@@ -50,7 +53,13 @@ class Family(NamedTuple):
 
 
 def score(
-    algorithm: Any, family: Family, seed: int, save: Path | None = None, units: float = 1, **settings: Any
+    algorithm: Any,
+    family: Family,
+    seed: int,
+    save: Path | None = None,
+    units: float = 1,
+    host: str = "sb3",
+    **settings: Any,
 ) -> dict[str, float]:
     """The final model's mean return by episode. ``units`` multiplies the rewards that the model sees."""
     settings = {"compile": True, "steps": family.steps, **family.settings, **settings}
@@ -60,6 +69,17 @@ def score(
     make = partial(gym.make, f"rl_plugins/{family.env}-v0") if isinstance(family.env, str) else family.env
     tasks = make().unwrapped.sample_tasks(n_train + n_test, seed)
     scaled = partial(gym.wrappers.TransformReward, func=lambda reward: units * reward)
+    trials = tasks[n_train:] * family.trials_per_task
+    if host == "torchrl":
+        if family.normalize or save is not None or "critic_reward_key" in settings:
+            raise ValueError(
+                "Variants with VecNormalize or a critic's own reward, and save, need --host sb3."
+            )
+        envs = _cycles(lambda: scaled(make()), tasks[:n_train], family.n_envs)
+        recipe = train(algorithm.recipe_class(envs, seed=seed, **settings), steps)
+        test_envs = _cycles(lambda: scaled(make()), trials, n_test)
+        test_envs.set_seed(EVALUATION_SEED)
+        return by_episode(recipe.evaluate(test_envs, family.n_episodes).mean(0) / units)
     env, test_env = (make_vec_env(make, n, wrapper_class=scaled) for n in (family.n_envs, n_test))
     if family.normalize:
         env, test_env = VecNormalize(env, norm_reward=False), VecNormalize(test_env, norm_reward=False)
@@ -67,9 +87,17 @@ def score(
     model = algorithm("MlpPolicy", env, tasks[:n_train], seed=seed, **settings).learn(steps)
     if save is not None:
         model.save(save)
-    trials = tasks[n_train:] * family.trials_per_task
-    returns = evaluate_adaptation(model, test_env, trials, family.n_episodes, seed=EVALUATION_SEED)
+    returns = sb3.evaluate_adaptation(model, test_env, trials, family.n_episodes, seed=EVALUATION_SEED)
     return by_episode(returns.mean(0) / units)
+
+
+def _cycles(make: Any, tasks: list[Any], n_envs: int) -> SerialEnv:
+    """Environments that start at equal distances along ``tasks``."""
+
+    def cycle(start: int) -> GymWrapper:
+        return GymWrapper(TaskCycle(make(), tasks, start=start), categorical_action_encoding=True)
+
+    return SerialEnv(n_envs, [partial(cycle, i * len(tasks) // n_envs) for i in range(n_envs)])
 
 
 def by_episode(returns: Any) -> dict[str, float]:

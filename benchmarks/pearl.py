@@ -8,8 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from benchmarks.common import parser, report
-from benchmarks.meta import Cruise, Family, SampledThermostat, by_episode, score
-from examples import pearl_torchrl
+from benchmarks.meta import Cruise, Family, SampledThermostat, score
 from rl_plugins.sb3 import PEARL
 
 
@@ -76,13 +75,11 @@ FAMILIES = {
 
 
 def run(variant: str, seed: int, save: str | None = None, **settings: Any) -> dict[str, Any]:
-    if variant == "torchrl":
-        return by_episode(pearl_torchrl.main(seed=seed, **settings))
     path = None if save is None else Path(save) / f"{variant}-{seed}"
     return score(PEARL, FAMILIES[variant], seed, path, **settings)
 
 
 if __name__ == "__main__":
-    options = parser(__doc__, [*FAMILIES, "torchrl"])
+    options = parser(__doc__, list(FAMILIES), hosts=True)
     options.set_defaults(variants=[name for name in FAMILIES if not name.endswith("full")])
     report(options.parse_args(), run)

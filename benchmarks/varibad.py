@@ -4,8 +4,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks.common import parser, report
-from benchmarks.meta import Cruise, Family, by_episode, score
-from examples import varibad_torchrl
+from benchmarks.meta import Cruise, Family, score
 from rl_plugins.sb3 import VariBAD
 
 SPARSE = {
@@ -38,10 +37,8 @@ FAMILIES = {
 
 
 def run(variant: str, seed: int, **settings: Any) -> dict[str, Any]:
-    if variant == "torchrl":
-        return by_episode(varibad_torchrl.main(seed=seed, **settings))
     return score(VariBAD, FAMILIES[variant], seed, **settings)
 
 
 if __name__ == "__main__":
-    report(parser(__doc__, [*FAMILIES, "torchrl"]).parse_args(), run)
+    report(parser(__doc__, list(FAMILIES), hosts=True).parse_args(), run)

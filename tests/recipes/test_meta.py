@@ -218,9 +218,13 @@ def test_your_own_networks_train():
         assert not any(map(torch.equal, network.parameters(), before[name].parameters()))
 
 
+class Dense(Echo):
+    def step(self, action):
+        return *super().step(action)[:-1], {"dense": np.float32(-1)}
+
+
 def test_the_critics_reward_comes_from_an_info_reader():
-    env = cycle().set_info_dict_reader(default_info_dict_reader(["dense"]))
-    env.reset(), env.rand_step(env.reset())
+    env = cycle(Dense).set_info_dict_reader(default_info_dict_reader(["dense"]))
     batch = train(recipes.PEARL(env, critic_reward_key="dense", **SMALL), 16).last_batch
     assert (batch["next", "critic_reward"] == -1).all() and (batch["context", "next", "reward"] >= 0).all()
 

@@ -131,10 +131,10 @@ class TrialHost(OffPolicyHost):
         """Returns, ``[task, episode]``, of the first whole trial on each task."""
         require("n_episodes", n_episodes, COUNT)
         inspect_env(env)
-        offer_trial_length(env, n_episodes)
         n, n_tasks, agent = env.batch_size.numel(), upper_bound(env, "task"), self.recipe.agent()
         plan, contexts = EpisodePlan.for_evaluation(n_episodes), Contexts(n)
         data, state = env.reset(), agent.initial_state(n)
+        offer_trial_length(env, n_episodes)  # the reset has started any batch of environments
         starts, never = np.ones(n, bool), torch.zeros(n, dtype=torch.bool)
         returns: list[list[float]] = [[] for _ in range(n)]
         found: dict[int, list[float]] = {}
