@@ -1,6 +1,6 @@
 """What the builders read from a TorchRL environment, and what TorchRL loses of a Gymnasium one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,25 +8,44 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AutoresetMode, VectorEnv
 from tensordict import NestedKey, TensorDictBase
 from torchrl.data import Bounded, Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
 from torchrl.envs import (
     ActionMask,
+    Compose,
+    DTypeCastTransform,
     EnvBase,
     GymWrapper,
     ParallelEnv,
+    RenameTransform,
     SerialEnv,
     TensorDictPrimer,
+    Transform,
     TransformedEnv,
     default_info_dict_reader,
 )
 
-from rl_plugins.data.info_readers import CostReader, RewardObservedReader
+from rl_plugins._util.spaces import action_sizes
+from rl_plugins.data.info_readers import (
+    ActionMaskReader,
+    CostReader,
+    RewardObservedReader,
+    gymnasium_env,
+    mask_method,
+)
 from rl_plugins.data.layout import require_free_names
 
 # At this scale a float32 tanh moves the action in steps of up to 0.06. Wider bounds stand for none.
 _WIDEST_BOUND = 1e6
+# What TorchRL's transforms and this package's add to the observation spec for their own use.
+_BOOKKEEPING = {"is_init", "step_count", "episode_reward", "traj_count", "truncated", "reward_observed"}
+_KEEP_VALUES = (ActionMask, Compose, DTypeCastTransform, RenameTransform)
+MASK_CURE = (
+    "In the function that makes each environment of a batch or a worker, call "
+    "env.set_info_dict_reader(rl_plugins.data.ActionMaskReader(env)). To ignore the masks, pass "
+    "use_masking=False."
+)
 
 
 class Specs(NamedTuple):
@@ -36,9 +55,10 @@ class Specs(NamedTuple):
         sizes: the number of choices in each part of a discrete action, or the length of a continuous one.
         mask_key: the entry that says which choices are allowed, if there is one.
         names: the parts of a Gymnasium Dict observation that are still entries after the transforms.
+        observed: the spec of each entry that the networks read.
     """
 
-    observation: TensorSpec
+    observed: dict[NestedKey, TensorSpec]
     action: TensorSpec
     sizes: tuple[int, ...]
     mask_key: NestedKey | None
@@ -49,6 +69,18 @@ class Specs(NamedTuple):
         """``policy``, once it is known to overwrite no part of the observation."""
         require_free_names(self.names, [key if isinstance(key, str) else key[-1] for key in policy.out_keys])
         return policy
+
+    @property
+    def observation(self) -> TensorSpec:
+        """The spec of ``observation``, for a builder that reads nothing else."""
+        spec = self.observed.get("observation")
+        if spec is None or (spec.dtype, spec.ndim) == (torch.uint8, 3):
+            raise ValueError(
+                "This builder reads one entry, 'observation', that is not an image. The environment has "
+                f"{list(self.observed)}. Use the algorithm's recipe, which reads any entries, or join them "
+                "with TorchRL's CatTensors."
+            )
+        return spec
 
     @property
     def is_continuous(self) -> bool:
@@ -69,11 +101,20 @@ class Specs(NamedTuple):
 
 
 class Inspection(NamedTuple):
-    """Each ``ActionMask``'s key, the names of a Dict observation, and the entries that are no observations."""
+    """What an environment's specs do not tell.
+
+    Attributes:
+        mask_keys: the key of each ``ActionMask``.
+        names: the parts of a Gymnasium Dict observation.
+        added_keys: the entries that are no observations.
+        has_unread_masks: whether the Gymnasium environments of a batch give action masks that were asked
+            for, and are no entry.
+    """
 
     mask_keys: list[NestedKey]
     names: list[str]
     added_keys: list[NestedKey]
+    has_unread_masks: bool = False
 
 
 def require_usable_bounds(spec: TensorSpec) -> None:
@@ -88,20 +129,12 @@ def require_usable_bounds(spec: TensorSpec) -> None:
 
 def read_specs(env: EnvBase, *, continuous: bool = True, several_parts: bool = False) -> Specs:
     """Raises unless the action is one choice or, as the flags allow, a vector of floats or of choices."""
-    mask_keys, names, _ = inspect_env(env)
-    entries = env.full_observation_spec_unbatched
-    names = [name for name in names if name in entries]
-    observation = entries.get("observation", None)
-    if (
-        observation is None
-        or observation.dtype is None
-        or (observation.dtype, observation.ndim) == (torch.uint8, 3)
-    ):
-        raise ValueError(
-            "The builders read one entry, 'observation', that is not an image. "
-            f"The environment has {list(entries.keys(True, True))}. Rename or join the entries with "
-            "TorchRL's RenameTransform or CatTensors, or build the networks from rl_plugins.modules."
-        )
+    found, entries = inspect_env(env), env.full_observation_spec_unbatched
+    names, mask_keys = [name for name in found.names if name in entries], [*found.mask_keys, "action_mask"]
+    keys = (
+        ["observation"] if "observation" in entries.keys(True, True) else observed_keys(env, found, mask_keys)
+    )
+    observation = {key: entries[key] for key in keys}
     action = env.full_action_spec_unbatched.get("action", None)
     if (sizes := _sizes(action)) is None:
         raise ValueError(
@@ -125,8 +158,14 @@ def read_specs(env: EnvBase, *, continuous: bool = True, several_parts: bool = F
             )
         if type(action) is Categorical:
             action = MultiCategorical(list(sizes), dtype=action.dtype, device=action.device)
-    mask_key = find_mask_key(env, [*mask_keys, "action_mask"], sum(sizes))
+    mask_key = find_mask_key(env, mask_keys, sum(sizes))
     return Specs(observation, action.clone(), sizes, mask_key, names, env.device)
+
+
+def observed_keys(env: EnvBase, found: Inspection, left_out: Sequence[Any]) -> list[NestedKey]:
+    """The entries of the observation spec, but for those that transforms and info readers have added."""
+    unread = {*_BOOKKEEPING, *found.added_keys, *left_out}
+    return [key for key in env.full_observation_spec_unbatched.keys(True, True) if key not in unread]
 
 
 def find_mask_key(env: EnvBase, candidates: list[NestedKey], width: int) -> NestedKey | None:
@@ -159,26 +198,33 @@ def _sizes(spec: TensorSpec | None) -> tuple[int, ...] | None:
     return tuple(spec.shape) if _is_continuous(spec) and spec.ndim == 1 else None
 
 
-def inspect_env(env: EnvBase) -> Inspection:
-    """Check the Gymnasium environment inside, and have it copy its outputs."""
+def inspect_env(env: EnvBase, reads_masks: bool = False, is_copy: bool = False) -> Inspection:
+    """Check the Gymnasium environment inside, and have it copy its outputs.
+
+    Args:
+        reads_masks: whether to have it give its action masks too, if it has any.
+        is_copy: whether ``env`` only stands for those of a batch, which are out of reach.
+    """
     if not hasattr(env, "full_action_spec_unbatched"):
         raise TypeError(
             f"Expected a TorchRL environment, got {type(env).__name__}. "
             "Wrap a Gymnasium one in torchrl.envs.GymWrapper."
         )
     if isinstance(env, TransformedEnv):
-        transforms, (mask_keys, names, added) = list(env.transform.modules()), inspect_env(env.base_env)
+        transforms, found = list(env.transform.modules()), inspect_env(env.base_env, reads_masks, is_copy)
+        if reads_masks:
+            env.empty_cache()
         own = [each.in_keys[1] for each in transforms if isinstance(each, ActionMask)]
         primed = [
             key for x in transforms if isinstance(x, TensorDictPrimer) for key in x.primers.keys(True, True)
         ]
-        return Inspection(own + mask_keys, names, added + primed)
+        return found._replace(mask_keys=own + found.mask_keys, added_keys=found.added_keys + primed)
     if isinstance(env, SerialEnv | ParallelEnv):
         # Its own environments may not exist yet, so look at a new one, as TorchRL does for the specs.
         with torch.random.fork_rng(devices=[]):
             inner = env.create_env_fn[0](**env.create_env_kwargs[0])
         try:
-            return inspect_env(inner)
+            return inspect_env(inner, reads_masks, is_copy=True)
         finally:
             inner.close(raise_if_closed=False)
     if not isinstance(env, GymWrapper):
@@ -188,9 +234,37 @@ def inspect_env(env: EnvBase) -> Inspection:
     _require_true_steps(env)
     _require_zero_starts(env)
     _read_missing_infos_right(env)
+    has_unread_masks = reads_masks and _gives_masks(env)
+    if has_unread_masks and not (is_copy or env.batch_size):
+        env.set_info_dict_reader(ActionMaskReader(env))
+        has_unread_masks = False
     _copy_outputs(env)
     specs = [getattr(reader, "info_spec", None) or () for reader in env.info_dict_reader]
-    return Inspection([], names, [key for spec in specs if spec for key in spec.keys(True, True)])
+    added = [key for spec in specs if spec for key in spec.keys(True, True)]
+    return Inspection([], names, added, has_unread_masks)
+
+
+def transforms_of(env: EnvBase, keys: Sequence[NestedKey]) -> list[str]:
+    """The names of the environment's transforms that change the values of ``keys``."""
+    changes = []
+    for each in env.transform.modules() if isinstance(env, TransformedEnv) else ():
+        if isinstance(each, Transform) and not isinstance(each, _KEEP_VALUES):
+            changes += [type(each).__name__] * any(x in keys for x in (*each.out_keys, *each.out_keys_inv))
+    return changes
+
+
+def _gives_masks(env: GymWrapper) -> bool:
+    """Whether it has ``action_masks()`` or ``info["action_mask"]``. Only a reset shows the second."""
+    inner = gymnasium_env(env)
+    if not action_sizes(getattr(inner, "single_action_space", inner.action_space)):
+        return False
+    if "action_mask" in env.full_observation_spec:
+        return False
+    if not isinstance(inner, VectorEnv) and mask_method(inner) is not None:
+        return True
+    if hasattr(inner, "call") and any(inner.call("has_wrapper_attr", "action_masks")):
+        return True
+    return "action_mask" in inner.reset()[1]
 
 
 def _require_true_steps(env: GymWrapper) -> None:

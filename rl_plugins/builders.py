@@ -1,8 +1,8 @@
 """Default networks for TorchRL, sized from an environment's specs.
 
 Each builder returns the policy for the collector, and then what the loss takes. The networks read the entry
-``observation``: a vector, an array (which is flattened) or an index. For images or several entries, build the
-same parts from ``rl_plugins.modules``.
+``observation``: a vector, an array or an index. ``build_dqn`` and ``build_sac`` also take images and, where
+there is no such entry, read all that the environment observes. The other builders flatten an array.
 
 Discrete actions follow the mask of the environment's ``ActionMask``, or else its entry ``action_mask``. A
 ``GymWrapper`` that a builder is given copies observations from then on, so its environment may reuse them.
@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from gymnasium import spaces
+from tensordict import NestedKey
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
 from torchrl.data import Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
@@ -35,8 +37,12 @@ from rl_plugins._plain import plain_arguments
 from rl_plugins._specs import Specs, read_specs
 from rl_plugins.functional.acting import valid_actions
 from rl_plugins.functional.laplacian import representation_size
+from rl_plugins.modules.features import GaussianHead, ObservationFeatures
+from rl_plugins.recipes import DQN
+from rl_plugins.recipes.adapter.entries import Entry, part_name
 from rl_plugins.recipes.base.meta import HIDDEN
 from rl_plugins.recipes.pearl import PEARL, PEARLSettings
+from rl_plugins.recipes.sac import NET_ARCH
 from rl_plugins.recipes.varibad import VariBADSettings
 
 __all__ = [
@@ -140,9 +146,10 @@ def build_dqn(
     if noisy and annealing_num_steps is not None:
         raise ValueError("Noisy layers replace ε, so annealing_num_steps would do nothing.")
     specs = read_specs(env, continuous=False)
-    features = _Features(specs.observation)
+    features = _Features(specs.observed)
+    network_kwargs["hidden"] = DQN.hidden_sizes(network_kwargs.get("hidden"), features.features)
     head = modules.q_network(features.size, specs.width, noisy=noisy, **network_kwargs)
-    network = _scores(nn.Sequential(features, head), ["action_value"], specs)
+    network = _scores(_Chain(features, head), ["action_value"], specs)
     actor = specs.checked(QValueActor(network, spec=specs.action)).to(env.device)
     check = [TensorDictModule(valid_actions, [key], ["_"]) for key in specs.mask_keys]
     if noisy:
@@ -216,7 +223,7 @@ def build_actor_critic(
 
 @plain_arguments
 def build_sac(
-    env: EnvBase, *, hidden: Sequence[int] = (256, 256), latent_dim: int = 0
+    env: EnvBase, *, hidden: Sequence[int] = NET_ARCH, latent_dim: int = 0
 ) -> tuple[ProbabilisticActor, TensorDictModule]:
     """The actor and twin critics for ``SACLoss`` or ``DiscreteSACLoss``, with ``num_qvalue_nets=None``.
 
@@ -281,21 +288,32 @@ def _context_features(specs: Specs) -> tuple[modules.ContextFeatures, int]:
 
 
 class _Features(nn.Module):
-    """The observation as a vector of floats, followed by any other inputs."""
+    """The recipes' features of the observed entries, followed by any other inputs.
 
-    def __init__(self, spec: TensorSpec, extra_size: int = 0) -> None:
+    Args:
+        observed: each entry's spec. An entry whose spec is given alone is never taken for an image.
+    """
+
+    def __init__(self, observed: TensorSpec | dict[NestedKey, TensorSpec], extra_size: int = 0) -> None:
         super().__init__()
-        self.is_index, self.ndim = type(spec) is Categorical and spec.ndim == 0, spec.ndim
-        self.width = int(spec.space.n if self.is_index else spec.shape.numel())
-        self.size = self.width + extra_size
+        specs = observed if isinstance(observed, dict) else {"observation": observed}
+        self.entries = {part_name(key): Entry(key, spec) for key, spec in specs.items()}
+        first = next(iter(self.entries.values()))
+        if specs is not observed and isinstance(first.space, spaces.Box):
+            first.space = spaces.flatten_space(first.space)
+        parts = {name: entry.space for name, entry in self.entries.items()}
+        self.features = ObservationFeatures(spaces.Dict(parts) if len(parts) > 1 else first.space)
+        self.is_index = isinstance(first.space, spaces.Discrete) and not first.shape
+        self.size = self.features.size + extra_size
 
-    def forward(self, observation: Tensor, *others: Tensor) -> Tensor:
-        if self.is_index:
-            observation = nn.functional.one_hot(observation.long(), self.width)
-        elif self.ndim != 1:
-            observation = observation.reshape(*observation.shape[: observation.ndim - self.ndim], self.width)
-        joined = torch.cat([observation, *others], -1) if others else observation
-        return joined.to(torch.get_default_dtype())
+    def forward(self, *inputs: Tensor) -> Tensor:
+        parts = {
+            name: entry.decode(x, x.shape[: x.ndim - len(entry.shape)])
+            for (name, entry), x in zip(self.entries.items(), inputs, strict=False)
+        }
+        features = self.features(parts if len(parts) > 1 else next(iter(parts.values())))
+        others = inputs[len(parts) :]
+        return torch.cat([features, *others], -1).to(features.dtype) if others else features
 
 
 class _Chain(nn.Sequential):
@@ -319,8 +337,8 @@ class _Masked(nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, observation: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
-        outputs = self.network(observation)
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs, mask = self.network(*inputs[:-1]), inputs[-1]
         *others, scores = outputs if isinstance(outputs, tuple) else [outputs]
         mask = mask.unsqueeze(-2) if scores.ndim > mask.ndim else mask  # members or options
         return *others, torch.where(mask.bool(), scores, torch.finfo(scores.dtype).min)
@@ -341,7 +359,7 @@ class _MaskedOneHot(MaskedOneHotCategorical):
 def _scores(network: nn.Module, out_keys: list[str], specs: Specs) -> TensorDictModule:
     """``network``, whose last output scores each action, on the observation and any mask."""
     masked = network if specs.mask_key is None else _Masked(network)
-    return TensorDictModule(masked, ["observation", *specs.mask_keys], out_keys)
+    return TensorDictModule(masked, [*specs.observed, *specs.mask_keys], out_keys)
 
 
 def _epsilon_greedy(specs: Specs, frames: int) -> EGreedyModule:
@@ -357,9 +375,9 @@ def _epsilon_greedy(specs: Specs, frames: int) -> EGreedyModule:
 def _soft_networks(
     specs: Specs, hidden: Sequence[int], latent_dim: int
 ) -> tuple[ProbabilisticActor, TensorDictModule]:
-    features = _Features(specs.observation, latent_dim)
-    state = ["observation", "task_latent"] if latent_dim else ["observation"]
-    actor = _actor(features, specs, state, hidden, nn.ReLU, squash=True)
+    state = [*specs.observed, *["task_latent"] * bool(latent_dim)]
+    actor = _actor(_Features(specs.observed, latent_dim), specs, state, hidden, nn.ReLU, squash=True)
+    features = _Features(specs.observed, latent_dim)
     if specs.is_continuous:
         head = modules.StackedCritics(features.size + specs.width, hidden=hidden)
         critics = TensorDictModule(_Chain(features, head), [*state, "action"], ["state_action_value"])
@@ -372,7 +390,7 @@ def _soft_networks(
 def _actor(
     features: _Features,
     specs: Specs,
-    in_keys: list[str],
+    in_keys: list[NestedKey],
     hidden: Sequence[int],
     activation: type[nn.Module],
     squash: bool,
@@ -380,9 +398,11 @@ def _actor(
     names = ["loc", "scale"] if specs.is_continuous else ["logits"]
     mlp = MLP(features.size, len(names) * specs.width, num_cells=list(hidden), activation_class=activation)
     layers, is_one_hot = _Chain(features, mlp), isinstance(specs.action, OneHot)
-    if specs.is_continuous:
+    if specs.is_continuous and squash:
+        layers, distribution = _Chain(features, GaussianHead(nn.Identity(), mlp)), TanhNormal
+    elif specs.is_continuous:
         layers.append(NormalParamExtractor())
-        distribution = TanhNormal if squash else IndependentNormal
+        distribution = IndependentNormal
     elif specs.mask_key is None:
         distribution = OneHotCategorical if is_one_hot else torch.distributions.Categorical
     else:

@@ -23,7 +23,7 @@ EXPECTED = {
     "a2c_torchrl": ({"steps": 10}, "Mean return"),
     "multi_agent_torchrl": ({}, "[2.0, 5.0, 6.0]"),
     "sac_sb3": ({"steps": 105}, "Mean return"),
-    "sac_torchrl": ({"steps": 50}, "Mean return"),
+    "sac_torchrl": ({"steps": 150}, "Mean return"),
     "pearl_sb3": ({"steps": 1050, "picture": "a.png"}, "by episode"),
     "pearl_torchrl": ({"steps": 1024, "n_test_tasks": 2}, "by episode"),
     "varibad_sb3": ({"steps": 1050}, "first episode at"),
@@ -40,6 +40,7 @@ EXPECTED = {
     "shield_sb3": ({"steps": 24}, "violations in 24 steps"),
     "shield_torchrl": ({"steps": 16}, "each fifth"),
     "trainer_torchrl": ({"steps": 256, "workers": 1}, "loss_termination"),
+    "mellowmax": ({"steps": 110}, "Mean return"),
     "offline": ({"steps": 400, "updates": 5}, "of 400 recorded"),
 }
 

@@ -2,14 +2,14 @@
 
 import ipaddress
 import os
-from copy import deepcopy
 from pathlib import Path
 
 import ray
 import torch
+from torchrl.collectors import Collector
 
 from examples import ray_torchrl
-from rl_plugins.modules import OptionCriticActor
+from rl_plugins import recipes
 
 
 def assert_ray_stays_on_this_machine():
@@ -29,37 +29,34 @@ def assert_ray_stays_on_this_machine():
 
 
 def test_workers_get_new_weights_and_keep_each_episodes_state(monkeypatch, capsys):
-    runs, collect = [], ray_torchrl.collect
+    runs, learn_from = {}, recipes.Recipe.learn_from
 
-    def watched(make_env, policy, steps):
-        runs.append([])
-        for batch in collect(make_env, policy, steps):
-            assert_ray_stays_on_this_machine()
-            runs[-1].append((batch.clone(), deepcopy(policy)))
-            yield batch
+    def watched(recipe, batch):
+        assert_ray_stays_on_this_machine()
+        runs.setdefault(type(recipe), []).append(batch.clone())
+        own = recipe.policy.state_dict()
+        for worker in collectors[-1].state_dict():
+            assert all(x.equal(own[name]) for name, x in worker["policy_state_dict"].items())
+        learn_from(recipe, batch)
 
-    monkeypatch.setattr(ray_torchrl, "collect", watched)
+    def kept(*args, **kwargs):
+        collectors.append(Collector(*args, **kwargs))
+        return collectors[-1]
+
+    collectors = []
+    monkeypatch.setattr(recipes.Recipe, "learn_from", watched)
+    monkeypatch.setattr(ray_torchrl, "Collector", kept)
     monkeypatch.setattr(ray_torchrl, "FRAMES", 40)  # five steps each, so that episodes span batches
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")  # to be ignored
     ray_torchrl.main(steps=160, compile=False)
     assert not ray.is_initialized() and "treasure" in capsys.readouterr().out
 
-    options, members = (torch.cat([batch for batch, _ in run], -1) for run in runs)
+    options, members = (torch.cat(run, -1) for run in runs.values())
     assert options.shape == (2, 4, 20) and not options["observation"][0].equal(options["observation"][1])
     continuing = ~options["is_init"][..., 1:, 0]
     assert options["previous_option"][..., 1:][continuing].equal(options["option"][..., :-1][continuing])
-    changed = members["member"][..., 1:] != members["member"][..., :-1]
+    assert options["option_epsilon"][..., 0].min() > options["option_epsilon"][..., -1].max()
+    followed = members["next", "member"]
+    changed = followed[..., 1:] != followed[..., :-1]
     assert changed.any() and members["is_init"][..., 1:, 0][changed].all()
     assert not members["is_init"][..., 5, 0].any()
-
-    for batch, policy in (step for run in runs for step in run):
-        if isinstance(policy, OptionCriticActor):
-            log_probs = policy.network(batch.select("observation"))["action_logits"].log_softmax(-1)
-            chosen = torch.nn.functional.one_hot(batch["option"], 4).unsqueeze(-1) * batch[
-                "action"
-            ].unsqueeze(-2)
-            torch.testing.assert_close(batch["action_log_prob"], (log_probs * chosen).sum((-1, -2)))
-            assert (batch["option_epsilon"] == policy.epsilon).all()
-        else:
-            expected = policy[0](batch.select("observation"))["action_value"]
-            torch.testing.assert_close(batch["action_value"], expected, atol=1e-4, rtol=1e-4)

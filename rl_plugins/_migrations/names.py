@@ -12,6 +12,7 @@ from typing import Any
 MOVED = {
     "rl_plugins.sb3._bridge": "rl_plugins.sb3.common.policy",
     "rl_plugins.sb3._replay_buffers": "rl_plugins.sb3.common.replay_buffers",
+    "rl_plugins.sb3.common.export:ExportedPolicy": "rl_plugins.sb3.common.export:ExportedModel",
     "rl_plugins.sb3.dqn.networks": "rl_plugins.modules.q_layout",
     "rl_plugins.sb3.dqn.costs:SafetyLog": "types:SimpleNamespace",
     "rl_plugins.sb3.dqn.head_training": "rl_plugins.recipes.parts.head_training",

@@ -1,5 +1,6 @@
 """Readers of a Gymnasium ``info``, for entries where TorchRL's own would put 0 in place of a missing one."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Binary, Composite, TensorSpec, Unbounded
 from torchrl.envs.gym_like import BaseInfoDictReader
+
+from rl_plugins._util.spaces import mask_size
 
 
 class _EntryReader(BaseInfoDictReader):
@@ -84,6 +87,52 @@ class RewardObservedReader(_EntryReader):
         return self._write(
             tensordict, [flag is None or bool(flag) for flag in self._values(info_dict, tensordict)]
         )
+
+
+class ActionMaskReader(_EntryReader):
+    """Writes ``action_mask``, from the Gymnasium environment's ``action_masks()`` or else from ``info``.
+
+    Args:
+        env: the ``GymWrapper`` or ``GymEnv`` that is to have this reader. It must hold a single environment.
+
+    Examples:
+        >>> from torchrl.envs import GymEnv
+        >>> env = GymEnv("Taxi-v4")
+        >>> env.set_info_dict_reader(ActionMaskReader(env)).reset()["action_mask"].shape
+        torch.Size([6])
+    """
+
+    def __init__(self, env: Any) -> None:
+        if env.batch_size:
+            raise ValueError(
+                "ActionMaskReader reads one environment. Batch several by SerialEnv or ParallelEnv."
+            )
+        self.env = gymnasium_env(env)
+        super().__init__("action_mask", Binary(mask_size(self.env.action_space), dtype=torch.bool))
+
+    @property
+    def info_spec(self) -> Composite:
+        return Composite({self.key: self.spec})
+
+    def __call__(self, info_dict: dict[str, Any], tensordict: TensorDictBase) -> TensorDictBase:
+        method = mask_method(self.env)
+        if (mask := info_dict.get(self.key) if method is None else method()) is None:
+            raise KeyError("The environment has no action_masks(), and this info has no 'action_mask'.")
+        flags = np.concatenate([np.ravel(x) for x in mask]) if isinstance(mask, tuple) else np.ravel(mask)
+        if flags.shape != self.spec.shape or not np.isin(flags, (0, 1)).all():
+            raise ValueError(f"An action mask needs {self.spec.shape[0]} entries of 0 or 1, got {flags}.")
+        return tensordict.set(self.key, torch.from_numpy(flags.astype(bool)))
+
+
+def gymnasium_env(env: Any) -> Any:
+    """What a ``GymWrapper`` wraps, with any Gymnasium wrappers."""
+    return env._env
+
+
+def mask_method(env: Any) -> Callable[[], Any] | None:
+    """A Gymnasium environment's ``action_masks``, which is sb3-contrib's convention."""
+    found = env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
+    return found if callable(found) else None
 
 
 def may_be_filled_in(costs: Tensor) -> bool:

@@ -47,10 +47,10 @@ class ActionDistribution:
         if not self.sizes:
             if isinstance(outputs, Tensor):
                 raise TypeError("For continuous actions, the actor must return the Gaussian's mean and σ.")
-            require_shape("the actor's mean", outputs[0], (len(outputs[0]), spaces.flatdim(space)))
+            require_shape("the actor's mean", outputs[0], (outputs[0].shape[0], spaces.flatdim(space)))
             self.gaussian = Normal(*outputs, validate_args=False)
             return
-        require_shape("the actor's logits", outputs, (len(outputs), spaces.flatdim(space)))
+        require_shape("the actor's logits", outputs, (outputs.shape[0], spaces.flatdim(space)))
         if isinstance(space, spaces.MultiBinary):  # each logit is that of a 1
             outputs = torch.stack([torch.zeros_like(outputs), outputs], -1).flatten(1)
         self.log_probs = by_part(mask_scores(outputs, mask), self.sizes).log_softmax(-1)
@@ -62,7 +62,7 @@ class ActionDistribution:
         return index.reshape(-1, *self.shape)
 
     def log_prob(self, action: Tensor) -> Tensor:
-        action = action.reshape(len(action), -1)
+        action = action.reshape(action.shape[0], -1)
         return (pick(self.log_probs, action) if self.sizes else self.gaussian.log_prob(action)).sum(-1)
 
     def entropy(self) -> Tensor:

@@ -1,5 +1,6 @@
 """TorchRL's DQN loss, with the papers' priorities, weights and noise."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -60,6 +61,7 @@ class DQNLoss(TemporalDifferenceLoss, objectives.DQNLoss):
     deterministic_sampling_mode = ExplorationType.RANDOM
     _network_names = ("value_network",)
     _is_pessimistic = False
+    next_value_rule: Callable[..., Tensor] | None = None  # takes the place of next_value, as a recipe's may
 
     def __init__(
         self,
@@ -162,4 +164,12 @@ class DQNLoss(TemporalDifferenceLoss, objectives.DQNLoss):
         values = self._next_values(data, following, "target")
         selector = self._next_values(data, following, "frozen") if self.double_dqn else None
         mask = self._read_action_mask(data, (*values.shape[:-2], values.shape[-1]), following=True)
-        return greedy_value(values, selector, None if mask is None else mask.unsqueeze(-2).expand_as(values))
+        mask = None if mask is None else mask.unsqueeze(-2).expand_as(values)
+        return (self.next_value_rule or self.next_value)(values, selector, mask)
+
+    def next_value(self, values: Tensor, selector: Tensor | None, mask: Tensor | None) -> Tensor:
+        """V(s') from the target's ``values``, ``[*, heads, actions]``. Override it for another target.
+
+        ``selector`` holds the online values under ``double_dqn``, and ``mask`` any valid actions.
+        """
+        return greedy_value(values, selector, mask)

@@ -2,7 +2,7 @@
 
 from rl_plugins.recipes.a2c import A2C
 from rl_plugins.recipes.base.recipe import Recipe
-from rl_plugins.recipes.base.settings import Linear
+from rl_plugins.recipes.base.settings import Linear, Range, setting
 from rl_plugins.recipes.bootstrapped_dqn import BootstrappedDQN
 from rl_plugins.recipes.dqn import DQN
 from rl_plugins.recipes.gp_bounded_dqn import GPBoundedDQN
@@ -26,6 +26,8 @@ __all__ = [
     "OptionCritic",
     "OptionDQN",
     "ProximalOptionCritic",
+    "Range",
     "Recipe",
     "VariBAD",
+    "setting",
 ]

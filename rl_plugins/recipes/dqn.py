@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from gymnasium import spaces
-from torch import nn
+from torch import Tensor, nn
 
 from rl_plugins._util.spaces import module_name
 from rl_plugins.data.transitions import Sampling
-from rl_plugins.functional import anneal
+from rl_plugins.functional import anneal, greedy_value
 from rl_plugins.learner.gradients import prefer_fast_steps
 from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.modules import Agent, noise_scale, q_network
@@ -177,9 +177,8 @@ class DQN(OffPolicyRecipe):
             self.problem.observation_space, int(self.problem.action_space.n), mask_key, candidate_key
         )
 
-    def hidden_sizes(
-        self, net_arch: Sequence[int] | None, features: ObservationFeatures | None
-    ) -> Sequence[int]:
+    @staticmethod
+    def hidden_sizes(net_arch: Sequence[int] | None, features: ObservationFeatures | None) -> Sequence[int]:
         """``net_arch``, or SB3's default."""
         if net_arch is not None:
             return net_arch
@@ -220,6 +219,29 @@ class DQN(OffPolicyRecipe):
         if not self.settings.prioritized:
             return 1.0
         return anneal(self.settings.prioritized_beta, 1.0, 1 - self.progress.remaining)
+
+    def next_value(self, values: Tensor, selector: Tensor | None, mask: Tensor | None) -> Tensor:
+        """The next state's value in the target r + γ V(s'): that of the best valid action.
+
+        Override it for another target. It may read ``self.settings``, and must be tensor operations alone.
+
+        Args:
+            values: the target network's action values at the next state, ``[*, actions]``.
+            selector: with ``double=True`` the online network's, which choose the action; otherwise None.
+            mask: which actions are valid there, in the same shape; or None if all are.
+
+        Returns:
+            The values, ``[*]``. Those of terminated states are not used.
+        """
+        return greedy_value(values, selector, mask)
+
+    @property
+    def has_own_target(self) -> bool:
+        """Whether a subclass overrides ``next_value``."""
+        return type(self).next_value is not DQN.next_value
+
+    def loss_methods(self) -> dict[str, Callable[..., Any]]:
+        return {"next_value_rule": self.next_value} if self.has_own_target else {}
 
     def loss_parts(self) -> dict[str, Any]:
         settings, networks = self.settings, self.networks

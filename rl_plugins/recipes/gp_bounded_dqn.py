@@ -26,6 +26,7 @@ from rl_plugins.recipes.base.ensemble import EnsembleDQN, EnsembleNetworks, Ense
 from rl_plugins.recipes.base.recipe import in_group
 from rl_plugins.recipes.base.run import Needs
 from rl_plugins.recipes.base.settings import FINITE, NUMBER, WEIGHT, Linear, Schedule, one_of, setting
+from rl_plugins.recipes.export import ExportedPolicy
 from rl_plugins.recipes.parts.costs import SafetyState, read_costs
 from rl_plugins.recipes.parts.ensemble import BOUND_RULES, SAFE_RULES
 from rl_plugins.recipes.parts.gp_feeding import GPFeeding, gp_figures
@@ -252,6 +253,12 @@ class GPBoundedDQN(EnsembleDQN):
         if self.settings.act == "shield":  # a collector's workers cannot retrain it themselves
             self.safety.refresh_head()
         super().on_step()
+
+    def export(self) -> ExportedPolicy:
+        """Safe acting takes its GPs and its head along."""
+        if self.settings.act == "shield":
+            self.safety.refresh_head()
+        return super().export()
 
     def on_reset(self) -> None:
         self.state.violating_envs = []

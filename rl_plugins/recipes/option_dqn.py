@@ -180,6 +180,11 @@ class OptionDQN(DQN):
     settings: OptionDQNSettings
     loss_class = OptionDQNLoss
 
+    def check_settings(self) -> None:
+        if self.has_own_target:
+            raise TypeError("OptionDQN's target follows each option until it ends, and calls no next_value.")
+        super().check_settings()
+
     def build_networks(  # type: ignore[override]
         self,
         q_net: nn.Module | None = None,

@@ -30,6 +30,7 @@ from rl_plugins.recipes.base.settings import (
     value_at,
 )
 
+NET_ARCH = (256, 256)
 PENALTIES = ("mean_penalty", "log_std_penalty", "pre_tanh_penalty")
 
 
@@ -121,7 +122,7 @@ class SAC(OffPolicyRecipe):
         self,
         actor: nn.Module | None = None,
         critic: nn.Module | None = None,
-        net_arch: Sequence[int] = (256, 256),
+        net_arch: Sequence[int] = NET_ARCH,
         activation_fn: type[nn.Module] = nn.ReLU,
         n_critics: int = 2,
     ) -> nn.Module:

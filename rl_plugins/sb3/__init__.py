@@ -1,8 +1,8 @@
 """The algorithms, with Stable-Baselines3's interface."""
 
 from rl_plugins.modules import Option
+from rl_plugins.recipes.export import ExportedObserver, ExportedPolicy
 from rl_plugins.sb3.actor_critic import A2C, PPO
-from rl_plugins.sb3.common.export import ExportedObserver, ExportedPolicy
 from rl_plugins.sb3.common.extractors import SmallCNN
 from rl_plugins.sb3.dqn import DQN, BootstrappedDQN, GPBoundedDQN
 from rl_plugins.sb3.evaluation import MaskedEvalCallback

@@ -1,6 +1,8 @@
 """The algorithms' names on the command line, and what Optuna searches for each."""
 
+from collections.abc import Iterator, Mapping
 from functools import partial
+from importlib.metadata import entry_points
 from typing import Any
 
 import optuna
@@ -9,8 +11,10 @@ from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from rl_plugins import sb3
+from rl_plugins.zoo.errors import UsageError
 
-ALGORITHMS: dict[str, type[BaseAlgorithm]] = {
+ENTRY_POINTS = "rl_plugins.algorithms"
+PACKAGED_ALGORITHMS: dict[str, type[BaseAlgorithm]] = {
     "option_critic": sb3.OptionCritic,
     "proximal_option_critic": sb3.ProximalOptionCritic,
     "option_dqn": sb3.OptionDQN,
@@ -23,7 +27,50 @@ ALGORITHMS: dict[str, type[BaseAlgorithm]] = {
     "ppo": sb3.PPO,
     "a2c": sb3.A2C,
 }
-ALL_ALGORITHMS = rl_zoo3.ALGOS | ALGORITHMS
+
+
+class _Algorithms(Mapping[str, Any]):
+    """``known``, and the classes that other packages name by entry points. One is imported when it is used."""
+
+    def __init__(self, known: Mapping[str, Any]) -> None:
+        self.known = known
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys([*self.known, *sorted(entry_points(group=ENTRY_POINTS).names)]))
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.known or name in entry_points(group=ENTRY_POINTS).names
+
+    def __getitem__(self, name: str) -> Any:
+        if not (points := list(entry_points(group=ENTRY_POINTS, name=name))):
+            return self.known[name]
+        if len(points) > 1 or name in PACKAGED_ALGORITHMS or name in rl_zoo3.ALGOS:
+            raise UsageError(
+                f"The name {name!r} is taken twice. Rename the entry point to {points[0].value}."
+            )
+        try:
+            found = points[0].load()
+        except (ImportError, AttributeError) as error:
+            raise UsageError(f"Cannot load the algorithm {name!r} from {points[0].value}: {error}") from error
+        if not (isinstance(found, type) and issubclass(found, tuple(PACKAGED_ALGORITHMS.values()))):
+            raise UsageError(f"{points[0].value} must be a subclass of one of rl_plugins.sb3's algorithms.")
+        return found
+
+
+ALGORITHMS = _Algorithms(PACKAGED_ALGORITHMS)
+ALL_ALGORITHMS = _Algorithms(rl_zoo3.ALGOS | PACKAGED_ALGORITHMS)
+
+
+def base_name(algo: str) -> str:
+    """The algorithm whose packaged settings and search space ``algo`` takes: itself, or a variant's base."""
+    if algo in ALL_ALGORITHMS.known:
+        return algo
+    names = {kind: name for name, kind in PACKAGED_ALGORITHMS.items()}
+    return next(names[base] for base in ALGORITHMS[algo].__mro__ if base in names)
+
 
 # A list holds choices, and a pair is a range on a log scale. The other four algorithms use RL Zoo's spaces.
 _COMMON: dict[str, Any] = {"learning_rate": (1e-4, 5e-3), "gamma": [0.8, 0.9, 0.95, 0.98, 0.99, 0.995]}

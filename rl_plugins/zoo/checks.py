@@ -67,9 +67,9 @@ def checked(settings: dict[Any, Any], algorithm: type[BaseAlgorithm]) -> dict[st
     return {key: _converted(key, value, _kinds(hints[key])) for key, value in settings.items()}
 
 
-def _arguments(algorithm: type) -> dict[str, Any]:
-    """The constructor's annotations, and those of the constructors to which it passes ``**kwargs``."""
-    hints: dict[str, Any] = {}
+def _arguments(algorithm: Any) -> dict[str, Any]:
+    """The types of the recipe's settings, and of the constructors' other arguments."""
+    hints = typing.get_type_hints(algorithm.recipe_class.Settings)
     for constructor in (vars(each)["__init__"] for each in algorithm.__mro__ if "__init__" in vars(each)):
         specification = inspect.getfullargspec(constructor)
         names = [name for name in specification.args[1:] + specification.kwonlyargs if name[0] != "_"]

@@ -12,7 +12,7 @@ from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.preprocessing import is_image_space
 
 from rl_plugins.modules.features import is_small_grid
-from rl_plugins.zoo.algorithms import ALGORITHMS, CONVERTERS
+from rl_plugins.zoo.algorithms import ALGORITHMS, CONVERTERS, base_name
 from rl_plugins.zoo.checks import checked
 from rl_plugins.zoo.errors import UsageError
 from rl_plugins.zoo.files import find_entry
@@ -21,7 +21,9 @@ from rl_plugins.zoo.files import find_entry
 def read_settings(arguments: Namespace) -> tuple[dict[str, Any], str]:
     """The settings, and which file's entry they start from. This package's algorithms get checked ones."""
     algo, env_id = arguments.algo, arguments.env
-    entry, origin = find_entry(algo, env_id, ExperimentManager.is_atari(env_id), arguments.conf_file)
+    entry, origin = find_entry(
+        base_name(algo), env_id, ExperimentManager.is_atari(env_id), arguments.conf_file
+    )
     layers = {origin: entry, "the trial": _trial(arguments), "--hyperparams": arguments.hyperparams or {}}
     settings: dict[str, Any] = {}
     for name, layer in layers.items():
@@ -50,7 +52,7 @@ def _trial(arguments: Namespace) -> dict[str, Any]:
     if storage.endswith(".log"):
         storage = JournalStorage(JournalFileBackend(storage))
     trial = optuna.load_study(storage=storage, study_name=arguments.study_name).trials[arguments.trial_id]
-    return CONVERTERS[arguments.algo](trial.params)
+    return CONVERTERS[base_name(arguments.algo)](trial.params)
 
 
 def _policy_for(env_id: str, settings: dict[str, Any]) -> str:

@@ -10,6 +10,7 @@ import cloudpickle
 import gymnasium
 from rl_zoo3.utils import EnvironmentName
 
+from rl_plugins.zoo.algorithms import ALL_ALGORITHMS
 from rl_plugins.zoo.errors import UsageError
 from rl_plugins.zoo.identity import Describer, Description, as_text, short_digest
 from rl_plugins.zoo.models import files_beside
@@ -37,6 +38,7 @@ def plans_for(arguments: Namespace, settings: dict[str, Any], seeds: list[int]) 
     flags = vars(arguments) | {"eval_env_kwargs": plain.pop("eval_env_kwargs")}
 
     names = [*describer.names, *arguments.gym_packages, _module_of(arguments.env)]
+    names.append(ALL_ALGORITHMS[arguments.algo].__module__)
     modules = {name: module_digest(name) for name in own_modules(names)}
     files = {name: file_digest(name) for name in sorted(describer.files)}
     for name, digests in {"code": modules, "files": files}.items():

@@ -8,7 +8,7 @@ from rl_zoo3.utils import get_callback_list
 from stable_baselines3 import HerReplayBuffer
 
 from rl_plugins.learner import NonFiniteError
-from rl_plugins.zoo.algorithms import SAMPLERS
+from rl_plugins.zoo.algorithms import SAMPLERS, base_name
 from rl_plugins.zoo.manager import Manager
 
 
@@ -30,7 +30,7 @@ class Search(Manager):
                 "using_her_replay_buffer": settings.get("replay_buffer_class") is HerReplayBuffer,
                 "her_kwargs": settings.get("replay_buffer_kwargs", {}),
             }
-            settings |= SAMPLERS[self.algo](trial, self.n_actions, env.num_envs, hindsight)
+            settings |= SAMPLERS[base_name(self.algo)](trial, self.n_actions, env.num_envs, hindsight)
             verbose = self.verbose if self.verbose > 1 else 0
             model = self.algorithm(env=env, verbose=verbose, device=self.device, **settings)
             callbacks = [*get_callback_list({"callback": self.specified_callbacks}), evaluation]

@@ -224,7 +224,7 @@ def test_networks_gps_and_priorities_that_cannot_fit_are_refused_in_torchrl_too(
 
 
 def test_a_buffer_larger_than_memory_still_serves_a_short_run(monkeypatch):
-    monkeypatch.setattr("rl_plugins.sb3.common.sizes.machine_memory", lambda: 1000)
+    monkeypatch.setattr("rl_plugins.data.sizes.machine_memory", lambda: 1000)
     with pytest.warns(UserWarning, match="run out before it is full"):
         model = tiny(sb3.DQN)
     assert model.learn(16).learner.n_updates

@@ -1,5 +1,6 @@
 """A TorchRL replay buffer whose storage a recipe can draw from."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,11 @@ from gymnasium import spaces
 from tensordict import TensorDict
 from torchrl.data import TensorDictReplayBuffer, TensorStorage
 
-from rl_plugins._memory import require_memory
+from rl_plugins.data.sizes import check_buffer_size
 from rl_plugins.data.transitions import Column, Transitions
 from rl_plugins.recipes.base.run import Problem
+
+_PUBLISHED_AT_ONCE = 2**16
 
 
 class StoredTransitions(Transitions):
@@ -24,7 +27,6 @@ class StoredTransitions(Transitions):
             problem.device,
         )
         self.pos, self.full = 0, False
-        require_memory(size * spaces.flatdim(self.action_space), f"A replay buffer of buffer_size={size}")
         self.observations, self.next_observations = (
             self._zeros_like(self.observation_space) for _ in range(2)
         )
@@ -37,11 +39,12 @@ class StoredTransitions(Transitions):
             self._zeros(bool),
             self._zeros(bool),
         )
+        self._terminated = self._zeros(bool)
         following = {
             "observation": self._flat(self.next_observations),
             "reward": self._flat(self.rewards[..., None]),
             "done": self._flat(self.dones[..., None]),
-            "terminated": self._flat(self._zeros(bool, 1)),
+            "terminated": self._flat(self._terminated[..., None]),
         }
         self.data = TensorDict(
             observation=self._flat(self.observations),
@@ -51,6 +54,7 @@ class StoredTransitions(Transitions):
         )
         self.buffer = TensorDictReplayBuffer(storage=TensorStorage(self.data))
         self.buffer.empty()
+        self._n_unpublished = self._write_count = 0
         self.__setstate__({})
 
     def _zeros(self, dtype: Any, *shape: int) -> np.ndarray:
@@ -68,27 +72,47 @@ class StoredTransitions(Transitions):
         return torch.from_numpy(array).flatten(0, 1)
 
     def declare(self, **columns: Column) -> None:
+        for name, column in columns.items():
+            if name not in self.columns and column.shape:
+                size = math.prod(column.shape) * np.dtype(column.dtype).itemsize
+                check_buffer_size(self.buffer_size * self.n_envs, size, size, f", for its {name} alone,")
         super().declare(**columns)
         for name, column in columns.items():
             self.data.set(column.key or name, self._flat(getattr(self, name)))
 
     def _write_row(self, *step: Any) -> None:
         observation, following, action, reward, done, infos = step
-        timeouts, n = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool), self.n_envs
-        outcome = {"reward": reward.astype(np.float32), "done": done, "terminated": done & ~timeouts}
-        row = TensorDict(
-            observation=observation,
-            action=action.reshape(n, *self.data["action"].shape[1:]),
-            next={"observation": following, **{key: x.reshape(n, 1) for key, x in outcome.items()}},
-            batch_size=[n],
-        )
-        self.buffer.extend(row.apply(lambda new, old: new.to(old.dtype), self.data[:n]))
-        self.timeouts[self.pos] = timeouts
-        self.pos = (self.pos + 1) % self.buffer_size
+        for store, value in (
+            (self.observations, observation),
+            (self.next_observations, following),
+            (self.actions, action),
+        ):
+            _write(store, self.pos, value)
+        timeouts = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
+        self.rewards[self.pos], self.dones[self.pos] = reward, done
+        self.timeouts[self.pos], self._terminated[self.pos] = timeouts, done & ~timeouts
+        self.pos, self._n_unpublished = (self.pos + 1) % self.buffer_size, self._n_unpublished + 1
         self.full |= self.pos == 0
+
+    def publish(self) -> None:
+        """Have the TorchRL buffer count the new rows, which lie in its storage already."""
+        self.require_unedited()
+        start, n = self.pos - self._n_unpublished, self._n_unpublished
+        slots = torch.arange(start * self.n_envs, (start + n) * self.n_envs) % len(self.data)
+        for part in slots.split(min(_PUBLISHED_AT_ONCE, len(self.data))) if n else ():
+            self.buffer.extend(self.data.select(("next", "reward"))[part])
+        self._n_unpublished, self._write_count = 0, self.buffer.write_count
+
+    def require_unedited(self) -> None:
+        if self.buffer.write_count != self._write_count:
+            raise RuntimeError(
+                "recipe.buffer was extended or emptied, and so no longer holds what the recipe stored. Build "
+                "the recipe again, and add steps by learn_from(batch) or learn_offline(data, 0)."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """The filled rows alone."""
+        self.publish()
         n = self.size()
         return {
             "data": self.data[: n * self.n_envs].clone().to_dict(),
@@ -109,6 +133,7 @@ class StoredTransitions(Transitions):
         if n:
             self.buffer.extend(TensorDict(state["data"], [n * self.n_envs]))
         self.buffer.writer.load_state_dict(state["writer"])
+        self._n_unpublished, self._write_count = 0, self.buffer.write_count
         self.timeouts[:n] = state["timeouts"].numpy()
         vars(self).update(state["counts"])
         for name in ("priorities", "balance"):
@@ -116,6 +141,14 @@ class StoredTransitions(Transitions):
                 part.load_state_dict(
                     {k: x.numpy() if torch.is_tensor(x) else x for k, x in state[name].items()}
                 )
+
+
+def _write(store: Any, row: int, value: Any) -> None:
+    if isinstance(store, dict):
+        for key, part in store.items():
+            _write(part, row, value[key])
+    else:
+        store[row] = np.reshape(value, store.shape[1:])
 
 
 def _as_tensors(state: dict[str, Any]) -> dict[str, Any]:

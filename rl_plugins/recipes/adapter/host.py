@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from torchrl.envs import EnvBase
 from torchrl.trainers import Trainer
 
 from rl_plugins._plain import plain_scalars
+from rl_plugins._specs import inspect_env
 from rl_plugins.data.finite import require_finite
 from rl_plugins.recipes.adapter.entries import Entries
 from rl_plugins.recipes.adapter.policy import RecipePolicy, StatefulRecipePolicy
 from rl_plugins.recipes.adapter.trainer import make_trainer
 from rl_plugins.recipes.base.run import Problem
 from rl_plugins.recipes.base.settings import COUNT, require, value_at
+from rl_plugins.recipes.offline.updates import OfflinePlan
 
 _LOGGED_EPISODES = 100
 
@@ -58,6 +60,7 @@ class Host:
         self.env, self.recipe, self.total_frames = env, recipe, total_frames
         self.episodes: deque[tuple[float, int]] = deque(maxlen=_LOGGED_EPISODES)
         self._returns = self._lengths = np.zeros(0)
+        self._is_env_lent = False
         self._latest: TensorDictBase | None = None
 
     # What a subclass defines
@@ -66,13 +69,21 @@ class Host:
         """What the recipe samples."""
         raise NotImplementedError
 
+    def check_sizes(self) -> None:
+        """Raise ``MemoryError`` for settings that cannot fit, before anything large is allocated."""
+
     def steps_per_batch(self) -> int:
         """How many steps of each environment the default collector takes between two weight updates."""
         raise NotImplementedError
 
     def learn(self, steps: TensorDictBase) -> None:
-        """Store ``steps``, ``[time, env]``, and take the updates that are due, with ``advance`` for each step."""
+        """Store ``steps``, ``[time, env]``, ``advance`` for each, and take the updates that are due."""
         raise NotImplementedError
+
+    def learn_offline(self, data: Any, plan: OfflinePlan, logger: Any) -> None:
+        raise TypeError(
+            f"{type(self.recipe).__name__} learns only from its own steps. The DQN family and SAC learn offline."
+        )
 
     def finish(self) -> None:
         """Runs when a trainer stops."""
@@ -103,7 +114,12 @@ class Host:
         ``is_init`` marks an episode's first step. ``is_cut`` marks a step that does not follow the one
         before it although no episode ended, as when batches come from several workers in turn.
         """
-        if not batch.ndim or (batch.get(("collector", "mask"), torch.tensor(True)) == 0).any():
+        if not isinstance(batch, TensorDictBase) or "next" not in batch:
+            raise TypeError("learn_from takes a collector's batch: a TensorDict with the entry 'next'.")
+        if (
+            not (batch.ndim and batch.numel())
+            or (batch.get(("collector", "mask"), torch.tensor(True)) == 0).any()
+        ):
             raise ValueError("learn_from takes a collector's batch, [*environments, time], without padding.")
         batch = batch.reshape(-1, batch.shape[-1]).transpose(0, 1).cpu()
         batch.names = None
@@ -188,29 +204,55 @@ class Host:
         return {name: float(value) for name, value in figures.items() if value is not None}
 
     def trainer(self, total_frames: int | None, collector: Any, logger: Any, **kwargs: Any) -> Trainer:
-        if (total_frames := plain_scalars(total_frames) or self.total_frames) is None:
+        if (
+            total_frames := plain_scalars(self.total_frames if total_frames is None else total_frames)
+        ) is None:
             raise ValueError("Pass total_frames, the length of training.")
         require("total_frames", total_frames, COUNT)
+        if total_frames <= (steps := self.recipe.progress.steps):
+            raise ValueError(
+                f"total_frames counts the {steps} frames that the recipe has had already. To go on, pass more."
+            )
         self.total_frames = total_frames
         return make_trainer(self, total_frames, collector, logger, **kwargs)
+
+    def lend_env(self, is_lent: bool) -> None:
+        """Note whether a trainer is collecting from the recipe's environment."""
+        self._is_env_lent = is_lent
+
+    def prepare_evaluation(self, env: EnvBase) -> None:
+        mask_key = self.entries.mask_key
+        if not isinstance(env, EnvBase) or (
+            mask_key is not None and mask_key not in env.full_observation_spec
+        ):
+            inspect_env(env, reads_masks=True)
+        if self._is_env_lent and env is self.env:
+            raise ValueError(
+                "The trainer is in the middle of this environment's episodes. Evaluate on another."
+            )
 
     # Evaluating
 
     @torch.no_grad()
     def evaluate(self, env: EnvBase, n_episodes: int) -> np.ndarray:
-        """Each environment of a batch plays its share of the episodes, so that short ones do not count more."""
+        """Each environment of a batch plays its share of the episodes, so short ones do not count more."""
         require("n_episodes", n_episodes, COUNT)
-        n, policy = env.batch_size.numel(), self.policy
+        n, policy, agent = env.batch_size.numel(), self.policy, self.recipe.agent()
         wanted, returns, so_far = (n_episodes + np.arange(n)) // n, [], np.zeros(n)
         data, state, is_first = (
             env.reset(),
-            self.recipe.agent().initial_state(n),
+            agent.initial_state(n),
             torch.ones(n, dtype=torch.bool),
         )
         while wanted.any():
             state, _ = policy.act(data, state, is_first, True)
             step, data = env.step_and_maybe_reset(data)
-            is_first = step["next", "done"].reshape(n).cpu()
+            if agent.observes:
+                state = tuple(part.to(self.problem.device) for part in state)
+                state = agent.observe(
+                    state, self.entries.transitions(step.reshape(-1)).to(self.problem.device)
+                )
+            is_first = step["next", self.entries.done_key].reshape(n).cpu()
             so_far += step["next", self.entries.reward_key].reshape(n).numpy(force=True)
             counted = is_first.numpy() & (wanted > 0)
             returns += so_far[counted].tolist()
@@ -220,9 +262,17 @@ class Host:
     # Saving
 
     def state_dict(self) -> dict[str, Any]:
-        return {"n_envs": self.problem.n_envs, "episodes": [list(x) for x in self.episodes]}
+        return {
+            "n_envs": self.problem.n_envs,
+            "episodes": [list(x) for x in self.episodes],
+            "under_way": [self._returns.tolist(), self._lengths.tolist()],
+            "latest": None if self._latest is None else self._latest.to_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.problem.n_envs, self._latest = state["n_envs"], None
+        """The episodes that were under way go on, if the next batch starts where they stood."""
+        self.problem.n_envs = n_envs = state["n_envs"]
+        self._latest = state["latest"] and TensorDict(state["latest"], [n_envs]).cpu()
+        self._returns, self._lengths = np.array(state["under_way"][0]), np.array(state["under_way"][1], int)
         self.episodes = deque(map(tuple, state["episodes"]), _LOGGED_EPISODES)
         self.policy.publish_progress()

@@ -1,14 +1,20 @@
 """TorchRL's side of a recipe that learns from a replay buffer."""
 
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 from tensordict import TensorDictBase
 
 from rl_plugins._util.spaces import mask_size
+from rl_plugins.data.sizes import check_batch_size, check_buffer_size, observation_bytes, transition_bytes
 from rl_plugins.data.transitions import NEXT_MASK
 from rl_plugins.recipes.adapter.buffer import StoredTransitions
+from rl_plugins.recipes.adapter.datasets import EntryReader
 from rl_plugins.recipes.adapter.host import Host
+from rl_plugins.recipes.offline.checking import checked_steps, require_observed_rewards
+from rl_plugins.recipes.offline.storing import require_room, store_steps
+from rl_plugins.recipes.offline.updates import OfflinePlan
 
 _STEPS_PER_EPISODIC_BATCH = 16
 
@@ -22,12 +28,28 @@ class OffPolicyHost(Host):
 
     @property
     def buffer(self) -> Any:  # type: ignore[override]
-        return self.replay().buffer
+        (replay := self.replay()).publish()
+        return replay.buffer
+
+    def check_sizes(self) -> None:
+        settings, observations, actions = (
+            self.recipe.settings,
+            self.problem.observation_space,
+            self.problem.action_space,
+        )
+        check_batch_size(settings.batch_size, observations, actions)
+        stored, largest = transition_bytes(observations, actions), max(observation_bytes(observations))
+        check_buffer_size(settings.buffer_size, stored, largest)
 
     def replay(self) -> StoredTransitions:
         """The buffer, on the recipe's present settings."""
         recipe, replay = self.recipe, self._transitions
         if replay is None or replay.n_envs != self.problem.n_envs:
+            if replay is not None and replay.size():
+                raise ValueError(
+                    f"The buffer holds steps for {replay.n_envs} environments, and this batch has "
+                    f"{self.problem.n_envs}. Build the recipe on as many as the collector has in all."
+                )
             replay = self._transitions = StoredTransitions(recipe.settings.buffer_size, self.problem)
         if self._configured != (wanted := (replay, recipe.sampling(), recipe.column_settings())):
             self._configured = wanted
@@ -50,6 +72,7 @@ class OffPolicyHost(Host):
 
     def learn(self, steps: TensorDictBase) -> None:
         recipe, replay, n_envs = self.recipe, self.replay(), self.problem.n_envs
+        replay.require_unedited()
         info_keys = [key for key in (*recipe.needs().info_keys, "reward_observed") if ("next", key) in steps]
         for step in steps.unbind(0):
             arrays = step.numpy()
@@ -72,6 +95,7 @@ class OffPolicyHost(Host):
             self.advance(reward, done, arrays["is_init"])
             recipe.on_step()
             self.update_if_due(done)
+        replay.publish()
 
     def _column_keys(self) -> list[Any]:
         return [*self.policy.column_keys, *["action_mask", NEXT_MASK] * self.problem.has_masks]
@@ -87,6 +111,41 @@ class OffPolicyHost(Host):
         if n_updates > 0:
             self.set_learning_rates()
             self.recipe.update(n_updates, self.recipe.settings.batch_size)
+
+    def learn_offline(self, data: Any, plan: OfflinePlan, logger: Any) -> None:
+        recipe, replay = self.recipe, self.replay()
+        if not isinstance(replay, StoredTransitions):
+            return super().learn_offline(data, plan, logger)
+        if data is not None:
+            self._store_dataset(replay, data)
+        elif not replay.size():
+            raise ValueError("The replay buffer is empty, so learn_offline needs a dataset.")
+        try:
+            with closing(plan.follow(recipe.offline_updates(plan.gradient_steps, plan.pessimism))) as updates:
+                for logs_are_due in updates:
+                    self.set_learning_rates()
+                    recipe.update(1, recipe.settings.batch_size)
+                    for name, value in self.logs().items() if logs_are_due and logger is not None else ():
+                        logger.log_scalar(name, value, step=recipe.progress.updates)
+        finally:
+            self.policy.publish_progress()
+
+    def _store_dataset(self, replay: StoredTransitions, data: Any) -> None:
+        """Store all of ``data`` or, if any of it is malformed, none."""
+        recipe, needs = self.recipe, self.recipe.needs()
+        dataset = EntryReader(recipe, self.entries).read(data)
+        steps = checked_steps(dataset, self.problem, needs, self.entries.mask_part)
+        require_observed_rewards(steps.get("reward_observed", True), needs, type(recipe).__name__, "dataset")
+        require_room(replay, steps, self.problem.has_masks)
+        if "next_action_masks" in steps and not self.problem.has_masks:
+            raise ValueError(
+                "The dataset has action masks, and the recipe's environment has none. To ignore the "
+                "dataset's, pass use_masking=False."
+            )
+        replay.require_unedited()
+        replay.cut_windows()
+        store_steps(replay, steps)
+        replay.publish()
 
     def finish(self) -> None:
         self.recipe.on_training_end()

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
+from rl_plugins._memory import require_memory
 from rl_plugins._util.batch import FlatBatch
 from rl_plugins.data.rollouts import Rollout
+from rl_plugins.data.sizes import transition_bytes
 from rl_plugins.recipes.adapter.host import Host
 
 
@@ -17,6 +19,11 @@ class OnPolicyHost(Host):
     """
 
     _batches: tuple[TensorDictBase, ...] = ()
+
+    def check_sizes(self) -> None:
+        problem, n_steps = self.problem, self.recipe.rollout_length()
+        needed = n_steps * problem.n_envs * transition_bytes(problem.observation_space, problem.action_space)
+        require_memory(needed, f"A rollout of n_steps={n_steps}")
 
     def start(self) -> None:
         super().start()

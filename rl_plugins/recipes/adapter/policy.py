@@ -1,6 +1,7 @@
 """A recipe's way of acting, as a policy for TorchRL's collectors."""
 
 import math
+import os
 from typing import Any
 
 import torch
@@ -28,7 +29,8 @@ class RecipePolicy(TensorDictModuleBase):
         self.recipe, self.entries, self.networks = recipe, entries, recipe.networks
         self.steps, self.schedules = nn.Buffer(torch.tensor(0)), nn.Buffer(torch.zeros(2))
         self.numbers = nn.Buffer(torch.zeros(len(recipe.acting_settings), dtype=torch.float64))
-        self.is_copy, agent = False, recipe.agent()
+        self.process: int | None = os.getpid()
+        agent = recipe.agent()
         self.state_keys, self.column_keys = list(agent.state_layout()), list(agent.column_keys)
         self.in_keys = [*entries.in_keys, *self.state_keys, *["is_init"] * bool(self.state_keys)]
         self.out_keys = [
@@ -49,7 +51,7 @@ class RecipePolicy(TensorDictModuleBase):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy gets a recipe that can only act: one without the environment, the buffer or the learner."""
-        return {**super().__getstate__(), "recipe": self.recipe.for_acting(), "is_copy": True}
+        return {**super().__getstate__(), "recipe": self.recipe.for_acting(), "process": None}
 
     @torch.no_grad()
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -69,8 +71,8 @@ class RecipePolicy(TensorDictModuleBase):
     def act(
         self, data: TensorDictBase, state: tuple[Tensor, ...], is_first: Tensor, deterministic: bool
     ) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
-        """Write the action into ``data``. Returns the next state and the columns, with one batch dimension."""
-        if self.is_copy:
+        """Write the action into ``data``. Returns the next state and the columns, in one batch dimension."""
+        if self.process != os.getpid():  # a copy, made by pickling or by a fork
             progress = self.recipe.progress
             progress.steps, (progress.remaining, progress.epsilon) = int(self.steps), self.schedules.tolist()
             for name, value in zip(self.recipe.acting_settings, self.numbers.tolist(), strict=True):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from operator import attrgetter, is_
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -19,9 +19,12 @@ from rl_plugins._util.batch import Batch, as_tensordict
 from rl_plugins.learner import Learner, TargetUpdate, UpdateResult
 from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.modules import Agent
+from rl_plugins.recipes.adapter.export import ExportedRecipe
 from rl_plugins.recipes.adapter.host import Host
 from rl_plugins.recipes.base import settings as base
 from rl_plugins.recipes.base.run import Needs, Problem, Progress
+from rl_plugins.recipes.export import ExportedPolicy
+from rl_plugins.recipes.offline.updates import LOG_INTERVAL, PESSIMISM, OfflinePlan
 
 if TYPE_CHECKING:
     from torchrl.envs import EnvBase
@@ -84,6 +87,7 @@ class Recipe:
         self.host = self.host_class(env, self, chosen, observation_keys, device, seed, total_frames)
         self._attach(chosen, None, self.host.problem, Progress(), {}, self.host.replay)
         self.check_settings()
+        self.host.check_sizes()
         self.networks = self.build_networks(**(policy_kwargs or {}), **(networks or {}))
         self.networks.to(self.problem.device).set_training_mode(False)
         chosen.make_live()
@@ -166,6 +170,10 @@ class Recipe:
         """The loss, from ``loss_parts`` alone."""
         raise NotImplementedError
 
+    def loss_methods(self) -> dict[str, Callable[..., Any]]:
+        """Methods of the recipe for the loss to call, by the names of its attributes."""
+        return {}
+
     def loss_coefficients(self) -> dict[str, float]:
         """The present value of the loss's buffers, by their paths in it."""
         return {"value_estimator.gamma": self.settings.gamma}
@@ -200,9 +208,13 @@ class Recipe:
     def learner(self) -> Learner:
         """The learner, on the present networks, optimizer and settings."""
         parts, targets, optimizer = self.loss_parts(), self.target_schedule(), self.networks.optimizer
-        built_from = [optimizer, *parts.values()]
+        built_from, methods = [optimizer, *parts.values()], self.loss_methods()
+        if methods:  # they may read any setting, whose value a graph would keep
+            built_from += [getattr(self.settings, name) for name in self.Settings.rules()]
         if self._learner is None or not all(map(is_, built_from, self._built_from)):
-            self._make_learner(self.make_loss(**parts), optimizer, targets)
+            loss = self.make_loss(**parts)
+            vars(loss).update(methods)
+            self._make_learner(loss, optimizer, targets)
             self._built_from = built_from
         learner, settings = self._learner, self.settings
         for path, value in self.loss_coefficients().items():
@@ -268,14 +280,45 @@ class Recipe:
         """A ``torchrl.trainers.Trainer``, ready to ``train()``.
 
         Args:
+            total_frames: the length of training, with any frames that the recipe has had already.
             collector: one that runs ``self.policy``. By default, one on the recipe's environment.
-            **kwargs: for the ``Trainer``, such as ``progress_bar``, ``checkpoint`` and ``log_interval``.
+            **kwargs: for the ``Trainer``, such as ``progress_bar``, ``save_trainer_file`` and ``log_interval``.
         """
         return self.host.trainer(total_frames, collector, logger, **kwargs)
 
     def evaluate(self, env: EnvBase, n_episodes: int = 10) -> np.ndarray:
         """Each episode's return, acting deterministically."""
+        self.host.prepare_evaluation(env)
         return self.host.evaluate(env, n_episodes)
+
+    def learn_offline(
+        self,
+        data: Any,
+        gradient_steps: int,
+        *,
+        pessimism: float = PESSIMISM,
+        logger: Any = None,
+        log_interval: int | None = LOG_INTERVAL,
+        progress_bar: bool = False,
+    ) -> Self:
+        """Add a dataset to the replay buffer, take ``gradient_steps`` updates, and return the recipe.
+
+        It is for the DQN family and SAC. Schedules run from start to end over these updates.
+
+        Args:
+            data: a TensorDict with the environment's entries, the folder of a recording or a Minari dataset;
+                or None to train on what the buffer holds. If any of it is malformed, none is stored.
+            pessimism: how strongly to keep to the actions that the dataset took. It biases the values.
+            logger: one of TorchRL's. It gets the figures every ``log_interval`` updates.
+        """
+        self.host.learn_offline(
+            data, OfflinePlan(gradient_steps, pessimism, log_interval, progress_bar), logger
+        )
+        return self
+
+    def export(self) -> ExportedPolicy:
+        """The deterministic policy as a module of its own. The environment's transforms stay outside."""
+        return ExportedRecipe(self, self.host.entries)
 
     def state_dict(self) -> dict[str, Any]:
         """The networks, optimizer, buffer and counters, as tensors and plain data."""
@@ -283,7 +326,7 @@ class Recipe:
             "networks": self.networks.state_dict(),
             "optimizer": self.networks.optimizer.state_dict(),
             "progress": dict(vars(self.progress)),
-            "state": dict(vars(self.state)),
+            "state": deepcopy(vars(self.state)),
             "host": self.host.state_dict(),
         }
 
@@ -292,7 +335,7 @@ class Recipe:
         self.networks.load_state_dict(state_dict["networks"])
         self.networks.optimizer.load_state_dict(state_dict["optimizer"])
         vars(self.progress).update(state_dict["progress"])
-        vars(self.state).update(state_dict["state"])
+        vars(self.state).update(deepcopy(state_dict["state"]))
         self.host.load_state_dict(state_dict["host"])
         if (targets := self.target_schedule()) is not None:
             self.learner.target_updater.counter = self.progress.updates % targets[1]  # type: ignore[union-attr]

@@ -38,6 +38,8 @@ def value_at(schedule: Schedule, remaining: float) -> float:
 
 
 class Range(NamedTuple):
+    """The values that a setting may have. An error says "gamma must be <description>"."""
+
     description: str
     holds: Callable[[Any], bool]
 

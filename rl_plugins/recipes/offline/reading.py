@@ -50,6 +50,8 @@ class DatasetReader:
     action_keys: Sequence[NestedKey] = ("action",)
     reward_keys: Sequence[NestedKey] = ("reward",)
     mask_keys: Sequence[NestedKey] = ("action_mask",)
+    done_keys: Sequence[NestedKey] = ("done",)
+    terminated_keys: Sequence[NestedKey] = ("terminated",)
 
     def __init__(self, problem: Problem, info_keys: Sequence[str], reads_masks: bool) -> None:
         self.observation_space, self.action_space = problem.observation_space, problem.action_space
@@ -163,8 +165,8 @@ class DatasetReader:
             "next_observations": observations(_following),
             "actions": read(self.action_keys, self.action_space),
             "rewards": read(_following(self.reward_keys)),
-            "terminated": read(_following(["terminated", "done"])),
-            "done": read(_following(["done", "truncated", "terminated"])),
+            "terminated": read(_following([*self.terminated_keys, *self.done_keys])),
+            "done": read(_following([*self.done_keys, "truncated", *self.terminated_keys])),
             "infos": {key: read([("next", key)]) for key in self.info_keys if ("next", key) in present},
             **{name: read(keys) for name, keys in optional.items() if present.intersection(keys)},
         }
