@@ -33,6 +33,7 @@ def test_a_full_disk_leaves_the_previous_file_and_no_litter(tmp_path):
     writers = {
         "option": sb3.Option(torch.nn.Linear(9, 9)).save,
         "policy": tiny(sb3.OptionCritic).policy.save,
+        **{kind.__name__: tiny(kind).policy.save for kind in (sb3.DQN, sb3.SAC, sb3.PPO)},
         "pt2": partial(exported.save, observation=example),
         "onnx": partial(exported.to_onnx, observation=example),
         "priorities": data.PrioritizedSampler(8).dumps,

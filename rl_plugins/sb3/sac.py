@@ -29,7 +29,7 @@ from rl_plugins.sb3.common.arguments import by_name, pass_on
 from rl_plugins.sb3.common.defaults import Default
 from rl_plugins.sb3.common.extractors import make_extractor
 from rl_plugins.sb3.common.off_policy import OffPolicy
-from rl_plugins.sb3.common.policy import set_mode
+from rl_plugins.sb3.common.policy import SavablePolicy, set_mode
 from rl_plugins.sb3.common.replay import require_same_gamma
 from rl_plugins.sb3.common.settings import FINITE_OR_TEXT, WEIGHT, setting
 from rl_plugins.sb3.common.soft import PENALTIES, parse_ent_coef, tanh_gaussian_actor
@@ -38,7 +38,7 @@ _LEARNING_RATE = Default(3e-4)
 _SB3_LOG_NAMES = {"ent_coef": "alpha", "actor_loss": "loss_actor", "critic_loss": "loss_qvalue"}
 
 
-class MlpPolicy(SACPolicy):
+class MlpPolicy(SavablePolicy, SACPolicy):
     """SB3's policy. It changes mode twice per step, so that is made cheap."""
 
     make_features_extractor = make_extractor

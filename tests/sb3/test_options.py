@@ -20,6 +20,7 @@ from rl_plugins import sb3
 from rl_plugins.learner.batch import as_tensordict
 from rl_plugins.sb3 import Option, OptionCritic, OptionDQN, ProximalOptionCritic, option_from
 from tests.sb3.runs import assert_same, counters, each, tiny, weights
+from tests.sb3.test_masks import masked
 from tests.support import Toy, logged, snapshot
 
 HOLDERS, CRITICS = (
@@ -231,6 +232,14 @@ def test_an_option_ends_where_its_action_is_forbidden(algorithm):
         option_from(model)
     model.use_masking = False
     assert option_from(model).policy(torch.zeros(4, 3)).shape == (4,)
+
+
+def test_a_discovered_option_obeys_a_mask_in_the_observation_and_refuses_any_other():
+    model, legal = masked(OptionDQN, as_key=True).learn(16), torch.eye(4)
+    for option in model.learned_options():
+        assert option.policy({"x": torch.zeros(4, 4), "legal": legal}).argmax(-1).tolist() == [0, 1, 2, 3]
+    with pytest.raises(ValueError, match="which an option is not given"):
+        masked(OptionDQN).learn(16).learned_options()
 
 
 @CRITICS

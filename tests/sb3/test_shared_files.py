@@ -88,7 +88,7 @@ def test_every_kind_of_export_opens_in_a_process_without_this_package(tmp_path):
 def assert_holds_no_training_state(module, folder):
     saved = pickle.dumps(module)
     assert not [x for x in (b"exp_avg", b"square_avg", os.fsencode(folder), *FOLDERS) if x in saved]
-    assert not [name for name in module.state_dict() if "target" in name]
+    assert not [name for name in module.state_dict() if "target" in name or ".gp." in name]
 
 
 @every_algorithm

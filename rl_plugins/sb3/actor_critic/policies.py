@@ -27,7 +27,7 @@ from rl_plugins.functional.policy_gradient import categorical_entropy
 from rl_plugins.objectives._networks import plain
 from rl_plugins.sb3.common.extractors import make_extractor
 from rl_plugins.sb3.common.masks import as_mask, check_mask_key, mask_in, masking, valid_mask
-from rl_plugins.sb3.common.policy import set_mode
+from rl_plugins.sb3.common.policy import SavablePolicy, set_mode
 
 _UNMASKED = nullcontext()
 COLUMNS = ("values", "log_probs")  # what an ``ActorCriticPolicy`` returns after the action
@@ -70,7 +70,7 @@ class _Categorical(CategoricalDistribution):
         return super().entropy() if "distribution" in vars(self) else categorical_entropy(self.log_probs)
 
 
-class MlpPolicy(ActorCriticPolicy):
+class MlpPolicy(SavablePolicy, ActorCriticPolicy):
     """SB3's ``ActorCriticPolicy``. With ``state_dependent_std``, a layer beside the mean's adds to log σ.
 
     Its methods take ``action_masks``, as those of sb3-contrib's maskable policies do.

@@ -133,6 +133,10 @@ class Algorithm(BaseAlgorithm):
         """What acts in ``export``, for an agent that also reads what ``VecNormalize`` was given."""
         return predicting_agent(self.policy, self._agent(), self._expects_masks)
 
+    def _unexported(self) -> list[Any]:
+        """The model's own modules that ``_exported_agent`` does not read."""
+        return []
+
     def _policy_arguments(self) -> dict[str, Any]:
         """What the policy takes beside ``policy_kwargs``."""
         return {} if self._mask_key is None else {"action_mask_key": self._mask_key}

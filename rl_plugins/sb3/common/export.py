@@ -244,6 +244,7 @@ def training_parts(model: Any) -> list[Any]:
     holders = [vars(part)["action_dist"] for part in policy.modules() if "action_dist" in vars(part)]
     parts = [vars(holder).get(name) for holder in holders for name in LAST_PASS]
     parts += [recursive_getattr(model, x) for x in model._get_torch_save_params()[0] if x.endswith("target")]
+    parts += model._unexported() if hasattr(model, "_unexported") else []
     if is_library_code(type(policy)):  # a user's own may act through any of its networks
         networks = dict(policy.named_children())
         unused = ("target", "representation", *["critic"] * ("actor" in networks))

@@ -272,6 +272,11 @@ class GPBoundedDQN(EnsembleDQN):
             safe_acting.refresh_head(self)
         return super().export(vec_normalize)
 
+    def _unexported(self) -> list[Any]:
+        if self.act not in SAFE_RULES:
+            return [self.reward_model, self.safety_critic]
+        return [self.reward_model] if self.safety_threshold is None else []
+
     def _exported_agent(self, raw_observation: Any) -> Agent:
         return self._agent_judging(raw_observation)
 

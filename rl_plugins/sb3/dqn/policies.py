@@ -18,11 +18,11 @@ from torch import Tensor, nn
 from rl_plugins.modules import Agent, q_network
 from rl_plugins.modules.agents.values import GreedyAgent, NoisyAgent
 from rl_plugins.sb3.common.extractors import build_extractor, make_extractor
-from rl_plugins.sb3.common.policy import Features, set_mode
+from rl_plugins.sb3.common.policy import Features, SavablePolicy, set_mode
 from rl_plugins.sb3.dqn.networks import ObservationLayout, QNetwork
 
 
-class MlpPolicy(DQNPolicy):
+class MlpPolicy(SavablePolicy, DQNPolicy):
     """SB3's ``DQNPolicy``, to the letter until one of the keyword additions is used. ``DQN`` sets those."""
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor

@@ -106,9 +106,7 @@ class OptionDQN(DQN):
 
     def _options_at(self, indices: Sequence[int], vec_normalize: taking.Normalizer) -> list[Option]:
         n, ends = len(self.options), self.discovered_termination
-        if max(indices, default=-1) >= n and (self._expects_masks or self.action_mask_key is not None):
-            taking.warn_of_masks()
-        source: Any = max(indices, default=-1) >= n and taking.reading(
+        source: Any = max(indices, default=-1) >= n and taking.reading_values(
             self, self.policy.eigenoptions, vec_normalize
         )
         return [

@@ -1,7 +1,6 @@
 """Options out of trained models."""
 
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor, nn
 
 from rl_plugins._observations import count_observations
+from rl_plugins.functional.acting import mask_logits
 from rl_plugins.modules import Option
 from rl_plugins.modules.option import Frozen, Head
 from rl_plugins.sb3.common.algorithm import Algorithm
@@ -65,12 +65,12 @@ def option_from(
     return Option(Head(source), termination, initiation, name=name)
 
 
-def warn_of_masks() -> None:
-    warnings.warn(
-        "This model learned under action masks, which its greedy option is not given. The option will end "
-        "wherever the action that it ranks first is forbidden.",
-        stacklevel=3,
-    )
+def reading_values(model: Any, network: nn.Module, vec_normalize: Normalizer) -> nn.Module:
+    """As ``reading``, for action values that an option is greedy on. They obey a mask in the observation."""
+    if model._expects_masks:
+        raise ValueError(_NEEDS_MASKS)
+    key = model._mask_key
+    return reading(model, network if key is None else _MaskedValues(network, key), vec_normalize)
 
 
 def reading(model: Any, network: nn.Module, vec_normalize: Normalizer) -> nn.Module:
@@ -93,6 +93,15 @@ class _Reading(nn.Module):
         return self.network(
             normalized(model_observation(observation, self.space, self.wanted), self.statistics)
         )
+
+
+class _MaskedValues(nn.Module):
+    def __init__(self, network: nn.Module, mask_key: str) -> None:
+        super().__init__()
+        self.network, self.mask_key = network, mask_key
+
+    def forward(self, observation: Any) -> Tensor:
+        return mask_logits(self.network(observation), observation[self.mask_key].bool())
 
 
 class _StockAction(nn.Module):
