@@ -240,6 +240,11 @@ def test_steps_are_kept_without_close(tmp_path):
     assert length_on_disk(tmp_path) == 2
 
 
+def test_steps_are_on_disk_when_learn_returns(tmp_path):
+    model = sb3.A2C("MlpPolicy", sb3.VecRecorder(make_vec_env(Walk), tmp_path, 99))
+    assert model.learn(10).num_timesteps == length_on_disk(tmp_path) == 10
+
+
 def test_steps_are_kept_when_a_script_ends_in_an_error(tmp_path):
     script = (
         "import sys, numpy; from rl_plugins.recording import Recorder, StepRecorder\n"

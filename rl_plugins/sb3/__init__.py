@@ -5,7 +5,6 @@ from rl_plugins.sb3.actor_critic import A2C, PPO
 from rl_plugins.sb3.common.export import ExportedObserver, ExportedPolicy
 from rl_plugins.sb3.common.extractors import SmallCNN
 from rl_plugins.sb3.dqn import DQN, BootstrappedDQN, GPBoundedDQN
-from rl_plugins.sb3.evaluation import MaskedEvalCallback
 from rl_plugins.sb3.meta.evaluation import AdaptationCallback, evaluate_adaptation
 from rl_plugins.sb3.option_critic import OptionCritic, ProximalOptionCritic
 from rl_plugins.sb3.option_dqn import OptionDQN
@@ -26,7 +25,6 @@ __all__ = [
     "ExportedObserver",
     "ExportedPolicy",
     "GPBoundedDQN",
-    "MaskedEvalCallback",
     "Option",
     "OptionCritic",
     "OptionDQN",

@@ -188,7 +188,7 @@ def test_a_rescaled_mask_is_refused():
 
 
 def test_withheld_rewards_are_not_swallowed_silently():
-    with pytest.warns(UserWarning, match="GPBoundedDQN fills them in"):
+    with pytest.raises(ValueError, match="GPBoundedDQN"):
         DQN("MlpPolicy", gym.make("rl_plugins/HazardGrid-v0", observe_probability=0), **SMALL).learn(4)
 
 

@@ -158,6 +158,8 @@ def test_unobserved_rewards_in_a_loaded_buffer_are_refused(tmp_path):
     model.load_replay_buffer(tmp_path / "buffer")
     with pytest.raises(ValueError, match="replay buffer marks 1 rewards"):
         model.learn_offline(None, 1)
+    with pytest.raises(ValueError, match="replay buffer marks 1 rewards"):
+        model.learn(1)
 
 
 def test_logs_with_and_without_masks_are_not_mixed():

@@ -28,6 +28,7 @@ from rl_plugins.learner import Learner, UpdateResult
 from rl_plugins.learner.batch import Batch, as_tensordict
 from rl_plugins.learner.graph.cache import Mode, checked_mode
 from rl_plugins.modules import Agent
+from rl_plugins.recording import flush_recordings
 from rl_plugins.sb3.common import drop_in, files, masks
 from rl_plugins.sb3.common import spaces as tidy
 from rl_plugins.sb3.common.acting import Actor, Choice, predicting_agent
@@ -447,6 +448,7 @@ class Algorithm(BaseAlgorithm):
             self._actor.expect(is_alone=False)
             if self._is_mid_step:
                 self._last_obs = None  # the next learn() resets the environments
+            flush_recordings()
 
     # Training
 

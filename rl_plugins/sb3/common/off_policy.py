@@ -182,6 +182,7 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
             )
         if self.n_envs > 1 and getattr(self.train_freq, "unit", None) is TrainFrequencyUnit.EPISODE:
             raise AssertionError("You must use only one env when doing episodic training.")
+        replay.check_stored_rewards(self)
         if resets:
             replay.cut_trajectories(buffer)
 
