@@ -25,7 +25,7 @@ from rl_plugins.sb3.common.acting import PolicyAgent
 from rl_plugins.sb3.common.arguments import by_name
 from rl_plugins.sb3.common.extractors import make_extractor
 from rl_plugins.sb3.common.offline import Offline
-from rl_plugins.sb3.common.policy import set_mode
+from rl_plugins.sb3.common.policy import SavablePolicy, set_mode
 from rl_plugins.sb3.common.replay import require_same_gamma
 from rl_plugins.sb3.common.settings import arguments, takes_settings
 from rl_plugins.sb3.common.views import NetworksView
@@ -34,7 +34,7 @@ Settings = SACSettings
 _SB3_LOG_NAMES = {"ent_coef": "alpha", "actor_loss": "loss_actor", "critic_loss": "loss_qvalue"}
 
 
-class MlpPolicy(SACPolicy):
+class MlpPolicy(SavablePolicy, SACPolicy):
     """SB3's policy. It changes mode twice per step, so that is made cheap."""
 
     make_features_extractor = make_extractor

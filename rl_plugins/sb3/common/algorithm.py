@@ -29,6 +29,7 @@ from rl_plugins.learner.graph.cache import Mode, checked_mode
 from rl_plugins.modules import Agent
 from rl_plugins.recipes.base.recipe import Recipe, in_group
 from rl_plugins.recipes.base.settings import WHOLE_FROM_0
+from rl_plugins.recording import flush_recordings
 from rl_plugins.sb3.common import drop_in, files, masks
 from rl_plugins.sb3.common import spaces as tidy
 from rl_plugins.sb3.common.acting import Actor, Choice, predicting_agent
@@ -148,6 +149,10 @@ class Algorithm(BaseAlgorithm):
     def _exported_agent(self, raw_observation: Any) -> Agent:
         """What acts in ``export``, for an agent that also reads what ``VecNormalize`` was given."""
         return predicting_agent(self.policy, self._agent(), self._expects_masks)
+
+    def _unexported(self) -> list[Any]:
+        """The model's own modules that ``_exported_agent`` does not read."""
+        return []
 
     def _policy_arguments(self) -> dict[str, Any]:
         """What the policy takes beside ``policy_kwargs``."""
@@ -436,6 +441,7 @@ class Algorithm(BaseAlgorithm):
             self._actor.expect(is_alone=False)
             if self._is_mid_step:
                 self._last_obs = None  # the next learn() resets the environments
+            flush_recordings()
 
     # Training
 

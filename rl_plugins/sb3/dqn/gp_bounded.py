@@ -131,6 +131,11 @@ class GPBoundedDQN(EnsembleDQN):
             self.recipe.safety.refresh_head()
         return super().export(vec_normalize)
 
+    def _unexported(self) -> list[Any]:
+        if not self.recipe.acts_safely:
+            return [self.reward_model, self.safety_critic]
+        return [self.reward_model] if self.recipe.settings.safety_threshold is None else []
+
     # Asking
 
     def q_bounds(self, observation: Observation) -> tuple[np.ndarray, ...]:

@@ -19,10 +19,10 @@ from rl_plugins.modules import Agent, q_network
 from rl_plugins.modules.agents.values import GreedyAgent, NoisyAgent
 from rl_plugins.modules.q_layout import ObservationLayout, QNetwork
 from rl_plugins.sb3.common.extractors import build_extractor, make_extractor
-from rl_plugins.sb3.common.policy import Features, set_mode
+from rl_plugins.sb3.common.policy import Features, SavablePolicy, set_mode
 
 
-class MlpPolicy(DQNPolicy):
+class MlpPolicy(SavablePolicy, DQNPolicy):
     """SB3's ``DQNPolicy``, to the letter until one of the keyword additions is used. ``DQN`` sets those."""
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
