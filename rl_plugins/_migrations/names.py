@@ -14,6 +14,7 @@ MOVED = {
     "rl_plugins.sb3._replay_buffers": "rl_plugins.sb3.common.replay_buffers",
     "rl_plugins.sb3.common.export:ExportedPolicy": "rl_plugins.sb3.common.export:ExportedModel",
     "rl_plugins.sb3.dqn.networks": "rl_plugins.modules.q_layout",
+    "rl_plugins.sb3.dqn.algorithm:_Exploration": "types:SimpleNamespace",
     "rl_plugins.sb3.dqn.costs:SafetyLog": "types:SimpleNamespace",
     "rl_plugins.sb3.dqn.head_training": "rl_plugins.recipes.parts.head_training",
     "rl_plugins.sb3.dqn.buffers": "rl_plugins.sb3.common.replay_buffers",

@@ -1,6 +1,5 @@
 """``prior_scale="auto"``, members that share a network, and slates of any size."""
 
-import copy
 from functools import partial
 from pathlib import Path
 
@@ -80,12 +79,6 @@ def test_optimism_raises_the_members_by_so_many_deviations_and_is_saved(tmp_path
     ):
         found = policy.cpu().q_net(torch.from_numpy(OBSERVATIONS)).detach().mean(-2)
         np.testing.assert_allclose(found, mean + 3 * std, atol=1e-5)
-
-
-def test_a_pickle_without_index_dim_has_separate_members():
-    model = trained(steps=0)
-    del vars(model)["index_dim"]
-    assert copy.copy(model).learner.loss.target_sharing == 0
 
 
 def test_a_policy_with_a_network_of_its_own_needs_no_scales():

@@ -20,6 +20,7 @@ from stable_baselines3.common.utils import update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from torch import Tensor, nn
 
+from rl_plugins._migrations.models import upgrade_settings
 from rl_plugins._plain import plain_scalars
 from rl_plugins._stock import are_library_code, is_untouched
 from rl_plugins._util.formats import FORMAT_VERSION
@@ -560,3 +561,8 @@ class Algorithm(BaseAlgorithm):
         self._note_statistics()
         unsaved = self._all_unsaved()
         return {name: value for name, value in vars(self).items() if name not in unsaved}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_recipe_state" not in state:  # an older option holds a whole model
+            upgrade_settings(self._name, state)
+        vars(self).update(state)
