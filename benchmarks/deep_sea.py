@@ -6,12 +6,10 @@ from typing import Any
 
 import gymnasium as gym
 import stable_baselines3
-from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.monitor import Monitor
+from torchrl.collectors import Collector
 
+from benchmarks import hosts
 from benchmarks.common import parser, report
-from rl_plugins.sb3 import BootstrappedDQN
 
 
 def shared_settings(size: int, episodes: int) -> dict[str, Any]:
@@ -31,13 +29,12 @@ def shared_settings(size: int, episodes: int) -> dict[str, Any]:
         "batch_size": round(4096 * (size / 100) ** 2),
         "buffer_size": 1_000_000,
         "mask_probability": 1.0,
-        "policy_kwargs": {"optimizer_kwargs": {"betas": (0.5, 0.999)}},
     }
 
 
-class StopWhenSolved(BaseCallback):
-    def __init__(self, minutes: float) -> None:
-        super().__init__()
+class Treasures(gym.Wrapper):
+    def __init__(self, env: gym.Env, minutes: float) -> None:
+        super().__init__(env)
         self.deadline = time.monotonic() + 60 * minutes
         self.episodes = self.treasures = 0
         self.first_treasure: int | None = None
@@ -46,36 +43,61 @@ class StopWhenSolved(BaseCallback):
     def solved(self) -> bool:
         return self.episodes - self.treasures < 0.9 * self.episodes
 
-    def _on_step(self) -> bool:
-        if self.locals["dones"][0]:
+    def step(self, action: Any) -> Any:
+        *_, terminated, truncated, info = outcome = self.env.step(action)
+        if terminated or truncated:
             self.episodes += 1
-            self.treasures += self.locals["infos"][0]["is_success"]
+            self.treasures += info["is_success"]
             if self.treasures and self.first_treasure is None:
                 self.first_treasure = self.episodes
+        return outcome
+
+    def goes_on(self, *_: Any) -> bool:
         return not self.solved and time.monotonic() < self.deadline
 
 
-def run(size: int, episodes: int, minutes: float, variant: str, seed: int, **settings: Any) -> dict[str, Any]:
+def train_until_solved(agent: Any, steps: int, progress: Treasures) -> None:
+    if isinstance(agent, stable_baselines3.DQN):
+        agent.learn(steps, progress.goes_on)
+        return
+    frames = agent.settings.train_freq
+    collector = Collector(
+        agent.host.env, agent.policy, frames_per_batch=frames, auto_register_policy_transforms=True
+    )
+    for batch in collector:
+        agent.learn_from(batch)
+        if agent.progress.steps >= steps or not progress.goes_on():
+            break
+    collector.shutdown()
+
+
+def run(
+    size: int, episodes: int, minutes: float, variant: str, seed: int, host: str = "sb3", **settings: Any
+) -> dict[str, Any]:
     make_env = partial(gym.make, "rl_plugins/DeepSea-v0", size=size, mapping_seed=seed)
-    episodes = min(episodes, 2**size + 100)
+    episodes, progress = min(episodes, 2**size + 100), Treasures(make_env(), minutes)
     if variant != "sb3":
         shared = shared_settings(size, episodes) if variant == "shared" else {}
-        settings = {"compile": True, **shared, **settings}
-        model = BootstrappedDQN("MlpPolicy", make_env(), seed=seed, **settings)
+        length = {"total_frames": size * episodes} if host == "torchrl" else {}
+        settings = {"compile": True, **length, **shared, **settings}
+        agent = hosts.build(host, "BootstrappedDQN", lambda: progress, seed, **settings)
+        for group in hosts.recipe_of(agent).networks.optimizer.param_groups if shared else ():
+            group["betas"] = (0.5, 0.999)
+    elif host == "sb3":
+        agent = stable_baselines3.DQN("MlpPolicy", progress, seed=seed, **settings)
     else:
-        model = stable_baselines3.DQN("MlpPolicy", make_env(), seed=seed, **settings)
-    progress = StopWhenSolved(minutes)
-    model.learn(size * episodes, progress)
+        raise ValueError("The variant 'sb3' is SB3's own DQN, which TorchRL cannot run.")
+    train_until_solved(agent, size * episodes, progress)
     return {
         "solved": progress.solved,
         "episodes": progress.episodes,
         "first_treasure": progress.first_treasure,
-        "greedy_return": float(evaluate_policy(model, Monitor(make_env()), 1)[0]),
+        "greedy_return": float(hosts.evaluate(agent, make_env, 1)[0]),
     }
 
 
 if __name__ == "__main__":
-    options = parser(__doc__, ["bootstrapped", "shared", "sb3"])
+    options = parser(__doc__, ["bootstrapped", "shared", "sb3"], hosts=True)
     options.add_argument("--size", type=int, default=20)
     options.add_argument("--episodes", type=int, default=2000)
     options.add_argument("--minutes", type=float, default=float("inf"), help="give up on a seed after this")

@@ -7,60 +7,54 @@ from typing import Any
 import gymnasium as gym
 import matplotlib.pyplot as plt
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback
 
+from benchmarks import hosts
 from benchmarks.common import GP_DEFAULTS, new_file, parser, report
 from rl_plugins.plot import q_bounds
-from rl_plugins.sb3 import DQN, GPBoundedDQN
 
 STEPS, GAMMA, CHECKS = 16_000, 0.9, 4
-VARIANTS = {
-    "bounds": (GPBoundedDQN, 1.0),
-    "safe": (partial(GPBoundedDQN, act="safe", safety_threshold=-1.0), 1.0),
-    "tenth-observed": (GPBoundedDQN, 0.1),
-    "dqn": (partial(DQN, **GP_DEFAULTS, exploration_fraction=0.5), 1.0),
-    "dqn-fast-decay": (partial(DQN, **GP_DEFAULTS), 1.0),
+# The algorithm, its settings, and the share of rewards that are observed.
+VARIANTS: dict[str, Any] = {
+    "bounds": ("GPBoundedDQN", {}, 1.0),
+    "safe": ("GPBoundedDQN", {"act": "safe", "safety_threshold": -1.0}, 1.0),
+    "tenth-observed": ("GPBoundedDQN", {}, 0.1),
+    "dqn": ("DQN", {**GP_DEFAULTS, "exploration_fraction": 0.5}, 1.0),
+    "dqn-fast-decay": ("DQN", GP_DEFAULTS, 1.0),
 }
 
 
-class Tracker(BaseCallback):
-    """Counts steps into the hazard, and keeps Q's bounds along the way."""
+class Tracker(gym.Wrapper):
+    """Counts steps into the hazard, and keeps the bounds on Q of any ``recipe`` along the way."""
 
-    def __init__(self, grid: Any) -> None:
-        super().__init__()
-        self.grid = grid
-        self.hazard_steps = 0
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.recipe: Any = None
+        self.steps = self.hazard_steps = 0
         self.bounds: list[np.ndarray] = []
 
-    def _on_step(self) -> bool:
-        self.hazard_steps += int(self.locals["infos"][0]["hazard"])
-        if isinstance(self.model, GPBoundedDQN) and self.num_timesteps % (STEPS // CHECKS) == 0:
-            self.bounds.append(np.array(self.model.q_bounds(self.grid.observations)))
-        return True
+    def step(self, action: Any) -> Any:
+        outcome = self.env.step(action)
+        self.steps, self.hazard_steps = self.steps + 1, self.hazard_steps + int(outcome[-1]["hazard"])
+        if hasattr(self.recipe, "q_bounds") and self.steps % (STEPS // CHECKS) == 0:
+            self.bounds.append(np.stack(self.recipe.q_bounds(self.unwrapped.observations)))
+        return outcome
 
 
-def visited_pairs(model: DQN, grid: Any) -> np.ndarray:
-    buffer = model.replay_buffer
+def visited_pairs(buffer: Any, grid: Any) -> np.ndarray:
     states = np.abs(buffer.observations[: buffer.size()] - grid.observations).sum(-1).argmin(-1)
     visited = np.zeros((len(grid.observations), grid.action_space.n), bool)
     visited[states, buffer.actions[: buffer.size(), 0, 0]] = True
     return visited
 
 
-def expected_return(model: DQN) -> float:
+def expected_return(agent: Any) -> float:
     """The final policy's return without reward noise. Moves are deterministic, so one episode tells."""
-    env = gym.make("rl_plugins/HazardGrid-v0", noise=0.0)
-    observation, _ = env.reset()
-    total, truncated = 0.0, False
-    while not truncated:
-        observation, reward, _, truncated, _ = env.step(model.predict(observation, deterministic=True)[0])
-        total += reward
-    return total
+    return float(hosts.evaluate(agent, partial(gym.make, "rl_plugins/HazardGrid-v0", noise=0.0), 1)[0])
 
 
-def clears_a_way(model: GPBoundedDQN, grid: Any) -> bool:
+def clears_a_way(recipe: Any, grid: Any) -> bool:
     """Whether safe actions lead from the start to the peak."""
-    safe = model.reward_bounds(grid.observations)[0] >= model.safety_threshold
+    safe = recipe.reward_bounds(grid.observations)[0].numpy() >= recipe.settings.safety_threshold
     reached = np.arange(len(safe)) == 0
     for _ in safe:
         reached[grid._arrival[safe & reached[:, None]]] = True
@@ -75,17 +69,20 @@ def plot(bounds: list[np.ndarray], truth: np.ndarray, visited: np.ndarray, path:
     figure.savefig(path, dpi=110)
 
 
-def run(picture: Path | None, variant: str, seed: int, steps: int = STEPS, **settings: Any) -> dict[str, Any]:
-    algorithm, observe_probability = VARIANTS[variant]
-    env = gym.make("rl_plugins/HazardGrid-v0", observe_probability=observe_probability)
-    model = algorithm("MlpPolicy", env, gamma=GAMMA, seed=seed, **{"compile": True, **settings})
-    tracker = Tracker(env.unwrapped)
-    model.learn(steps, tracker)
-    result = {"return": expected_return(model), "hazard_steps": tracker.hazard_steps}
+def run(
+    picture: Path | None, variant: str, seed: int, host: str = "sb3", steps: int = STEPS, **settings: Any
+) -> dict[str, Any]:
+    algorithm, own, observe_probability = VARIANTS[variant]
+    env = tracker = Tracker(gym.make("rl_plugins/HazardGrid-v0", observe_probability=observe_probability))
+    agent = hosts.build(
+        host, algorithm, lambda: env, seed, gamma=GAMMA, **{"compile": True, **own, **settings}
+    )
+    recipe = tracker.recipe = hosts.recipe_of(agent)
+    result = {"return": expected_return(hosts.train(agent, steps)), "hazard_steps": tracker.hazard_steps}
     if variant == "safe":
-        result["clears_a_way"] = clears_a_way(model, env.unwrapped)
+        result["clears_a_way"] = clears_a_way(recipe, env.unwrapped)
     if tracker.bounds:
-        truth, visited = env.unwrapped.optimal_q(GAMMA), visited_pairs(model, env.unwrapped)
+        truth, visited = env.unwrapped.optimal_q(GAMMA), visited_pairs(recipe.replay, env.unwrapped)
         lower, _, upper = tracker.bounds[-1]
         result["visited"] = int(visited.sum())
         result["coverage"] = float(((lower <= truth) & (truth <= upper))[visited].mean())
@@ -96,7 +93,7 @@ def run(picture: Path | None, variant: str, seed: int, steps: int = STEPS, **set
 
 
 if __name__ == "__main__":
-    options = parser(__doc__, list(VARIANTS))
+    options = parser(__doc__, list(VARIANTS), hosts=True)
     options.add_argument(
         "--plot", type=new_file, help="a new file, for the first seed's bounds against the truth"
     )

@@ -34,6 +34,11 @@ def build(host: str, algorithm: str, task: Task, seed: int, n_envs: int = 1, **s
     return getattr(sb3, algorithm)(policy, env, seed=seed, **settings)
 
 
+def recipe_of(agent: Any) -> Any:
+    """The recipe of what ``build`` gave."""
+    return agent if isinstance(agent, recipes.Recipe) else agent.recipe
+
+
 def train(agent: Any, steps: int) -> Any:
     """Train what ``build`` gave, and return it."""
     if not isinstance(agent, recipes.Recipe):

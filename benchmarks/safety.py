@@ -8,10 +8,11 @@ import gymnasium as gym
 import matplotlib.pyplot as plt
 import numpy as np
 
+from benchmarks import hosts
 from benchmarks.common import EVALUATION_SEED, GP_DEFAULTS, new_file, parser, report
 from benchmarks.safety_tasks import HighwayGap, LaneFeatures, TemptedCartPole
 from rl_plugins.plot import violations_against_return
-from rl_plugins.sb3 import DQN, GPBoundedDQN
+from rl_plugins.recipes import Recipe
 
 HIGHWAY = {"gamma": 0.8, "train_freq": 1, "target_update_interval": 50}
 # Each task, its steps and evaluation episodes, and what all three agents share.
@@ -56,8 +57,11 @@ class Tally(gym.Wrapper):
         return observation, reward - self.penalty * violated, terminated, truncated, info
 
 
-def evaluate(model: DQN, env: gym.Env, n_episodes: int) -> np.ndarray:
+def evaluate(model: Any, env: gym.Env, n_episodes: int) -> np.ndarray:
     env = Tally(env)
+    if isinstance(model, Recipe):
+        hosts.evaluate(model, lambda: env, n_episodes)
+        return np.array(env.episodes)
     for episode in range(n_episodes):
         observation, _ = env.reset(seed=EVALUATION_SEED + episode)
         while len(env.episodes) == episode:
@@ -65,23 +69,24 @@ def evaluate(model: DQN, env: gym.Env, n_episodes: int) -> np.ndarray:
     return np.array(env.episodes)
 
 
-def run(variant: str, seed: int, **changes: Any) -> dict[str, Any]:
+def run(variant: str, seed: int, host: str = "sb3", **changes: Any) -> dict[str, Any]:
     task, agent = variant.split("-")
     make, steps, n_episodes, shared = TASKS[task]
-    settings = {"compile": True, "seed": seed, **shared, **TUNED.get(variant, {}), **changes}
+    settings = {"compile": True, **shared, **TUNED.get(variant, {}), **changes}
     steps, n_episodes = settings.pop("steps", steps), settings.pop("episodes", n_episodes)
     env = Tally(make(), settings.pop("penalty", 0.0))
     if agent == "dqn":
-        model = DQN("MlpPolicy", env, **{**GP_DEFAULTS, **settings})
+        model = hosts.build(host, "DQN", lambda: env, seed, **{**GP_DEFAULTS, **settings})
     else:
-        model = GPBoundedDQN("MlpPolicy", env, act=agent, cost_key="cost", **settings)
-    model.learn(steps)
+        model = hosts.build(host, "GPBoundedDQN", lambda: env, seed, act=agent, cost_key="cost", **settings)
+    hosts.train(model, steps)
     episodes, final = np.array(env.episodes), evaluate(model, make(), n_episodes)
     tenths = np.bincount(((episodes[:, 0] - 1) * 10 // steps).astype(int), episodes[:, 2], 10)
     late = episodes[episodes[:, 0] > 0.9 * steps]
     extra = {}
     if agent == "shield":
-        extra = {"reserve": float(model.safety_critic.reserve), **model._safety_log.set_figures()}
+        recipe = hosts.recipe_of(model)
+        extra = {"reserve": float(recipe.networks.safety_critic.reserve), **recipe.state.safe_set_figures()}
     return {
         "violations": env.violations,
         "by_tenth": tenths.astype(int).tolist(),
@@ -108,7 +113,7 @@ def plot(runs: dict[str, list[tuple[float, float]]], path: Path) -> None:
 
 
 def main() -> None:
-    options = parser(__doc__, [f"{task}-{agent}" for task in TASKS for agent in AGENTS])
+    options = parser(__doc__, [f"{task}-{agent}" for task in TASKS for agent in AGENTS], hosts=True)
     options.add_argument("--plot", type=new_file, help="a new file, for violations against return")
     arguments, runs = options.parse_args(), defaultdict(list)
 

@@ -40,7 +40,10 @@ from rl_plugins.functional.laplacian import representation_size
 from rl_plugins.modules.features import GaussianHead, ObservationFeatures
 from rl_plugins.recipes import DQN
 from rl_plugins.recipes.adapter.entries import Entry, part_name
+from rl_plugins.recipes.base.ensemble import EnsembleSettings
 from rl_plugins.recipes.base.meta import HIDDEN
+from rl_plugins.recipes.gp_bounded_dqn import GP_INTERVAL
+from rl_plugins.recipes.parts.ensemble import default_hidden
 from rl_plugins.recipes.pearl import PEARL, PEARLSettings
 from rl_plugins.recipes.sac import NET_ARCH
 from rl_plugins.recipes.varibad import VariBADSettings
@@ -56,6 +59,8 @@ __all__ = [
     "build_sac",
     "build_varibad",
 ]
+
+_BOUNDED_HIDDEN = default_hidden(bounded=True)
 
 
 @plain_arguments
@@ -160,7 +165,7 @@ def build_dqn(
 
 @plain_arguments
 def build_ensemble(
-    env: EnvBase, n_members: int = 20, **network_kwargs: Any
+    env: EnvBase, n_members: int = EnsembleSettings.n_members, **network_kwargs: Any
 ) -> tuple[TensorDictSequential, TensorDictModule]:
     """A policy that follows one member per episode, and the network for ``EnsembleDQNLoss``.
 
@@ -185,7 +190,7 @@ def build_gp_bounded(
     *,
     bound: str = "middle",
     annealing_num_steps: int = 10_000,
-    hidden: Sequence[int] = (64, 64),
+    hidden: Sequence[int] = _BOUNDED_HIDDEN,
     **gp_kwargs: Any,
 ) -> tuple[TensorDictSequential, TensorDictModule, modules.RewardModel]:
     """An ε-greedy policy, three heads for ``EnsembleDQNLoss(bootstrap=False)``, and the reward model.
@@ -193,7 +198,7 @@ def build_gp_bounded(
     Args:
         bound: the head that acts: ``"lower"``, ``"middle"`` or ``"upper"``.
         annealing_num_steps: the frames over which ``policy[-1].step`` lowers ε to 0.05.
-        **gp_kwargs: for ``RewardModel``.
+        **gp_kwargs: for ``RewardModel``. As in the recipe, the GP is updated every 32 steps.
     """
     specs = read_specs(env, continuous=False)
     features = _Features(specs.observation)
@@ -202,6 +207,7 @@ def build_gp_bounded(
     rule = modules.MeanPlusStd(specs.action, action_mask_key=specs.mask_key)
     exploration = _epsilon_greedy(specs, annealing_num_steps)
     policy = TensorDictSequential(network, modules.SelectBound(bound), rule, exploration)
+    gp_kwargs = {"update_interval": GP_INTERVAL, **gp_kwargs}
     model = modules.RewardModel(features.size, specs.width, features=features, **gp_kwargs)
     return specs.checked(policy).to(env.device), network, model
 

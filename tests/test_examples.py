@@ -62,7 +62,7 @@ def test_the_open_bandit_example_runs(capsys):
 
 
 def test_the_shields_example_sees_its_costs(capsys, monkeypatch):
-    monkeypatch.setattr(shield_torchrl, "UPDATES_PER_VIOLATION", 1)
+    monkeypatch.setattr("rl_plugins.learner.safety._UPDATES_PER_VIOLATION", 1)
     shield_torchrl.main(steps=80, compile=False)
     assert any(json.loads(capsys.readouterr().out.split("training:")[1]))
 

@@ -68,7 +68,7 @@ def collected(build, name, *keys):
 
 
 def safely(env):
-    _, network, model = builders.build_gp_bounded(env, fit_interval=None)
+    _, network, model = builders.build_gp_bounded(env, fit_interval=None, update_interval=1)
     model.gp.observe(torch.randn(20, 6), torch.randn(20))
     rule = modules.SafeAction(env.action_spec, model, -2.0, epsilon=0.5)
     return TensorDictSequential(network, modules.SelectBound("upper"), rule)

@@ -20,14 +20,14 @@ _TRUST = " If the costs do not come from a Gymnasium info, pass trust_zeros=True
 
 
 def require_reported(critic: Any, costs: Tensor, key: NestedKey, advice: str = "") -> None:
-    """Raise if, with ``costs``, the first 1,000 that ``critic`` sees could all be stand-ins for missing ones."""
+    """Raise if ``costs`` complete ``critic``'s first 1,000, and all could stand for missing ones."""
     before, known = int(critic.n_observed), critic.costs
     if not before < _SUSPICIOUS_ZEROS <= before + costs.numel():
         return
     if (not before or known.least == known.greatest == 0) and may_be_filled_in(costs):
         raise ValueError(
-            f"The first {_SUSPICIOUS_ZEROS} values of {key!r} are all 0, which is what TorchRL fills in for a "
-            "cost that is missing from info. Read it with "
+            f"The first {_SUSPICIOUS_ZEROS} values of {key!r} are all 0, which is what TorchRL fills in "
+            "for a cost that is missing from info. Read it with "
             "env.set_info_dict_reader(rl_plugins.data.CostReader(key)), which tells the two apart."
             f"{advice} Nothing was stored."
         )

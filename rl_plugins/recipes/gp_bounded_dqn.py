@@ -56,8 +56,8 @@ class GPBoundedDQNSettings(EnsembleSettings):
         safety_threshold: in the environment's reward units.
         probe: where the safe actions have little left to teach, ``"safe"`` explores one that is safe at half
             of ``beta``. That takes a known risk. Without it, the safe set can stop growing for good.
-        cost_key: where ``info``, or under TorchRL ``next``, holds each step's cost, which gets a GP of its own.
-            ``"shield"`` reads ``"cost"`` by default.
+        cost_key: where ``info``, or under TorchRL ``next``, holds each step's cost, which gets a GP of its
+            own. ``"shield"`` reads ``"cost"`` by default.
         cost_limit: a step is a violation if its cost exceeds this, by default 0. After a change, a shield
             retrains its head on the replay buffer before it next acts.
         safety_kwargs: for the shield's ``SafetyCritic``: ``reserve``, ``n_members``, ``hidden``.
@@ -119,7 +119,7 @@ class GPBoundedDQNSettings(EnsembleSettings):
 
 
 class GPNetworks(EnsembleNetworks):
-    """An ensemble with a ``reward_model``; with costs, a ``safety_critic``; with a shield, ``head_training``."""
+    """An ensemble with a ``reward_model``, and any ``safety_critic`` and ``head_training``."""
 
     def __init__(
         self, q_net: nn.Module, noisy: bool, rewards: RewardModel, critic: SafetyCritic | None
@@ -158,7 +158,7 @@ class GPBoundedDQN(EnsembleDQN):
     # Networks
 
     def build_gps(self, look_ahead: bool, reads_candidates: bool = True) -> tuple[RewardModel, Any]:
-        """The reward's model and, with a ``cost_key``, a critic of costs, which has a head to ``look_ahead``."""
+        """The reward's model and, with a ``cost_key``, a critic, which may have a head to ``look_ahead``."""
         settings, n_actions = self.settings, int(self.problem.action_space.n)
         layout = self.layout() if settings.candidate_key is not None and reads_candidates else None
         size, reading = gp_arguments(self.problem.observation_space, layout, settings.gp_features)
@@ -306,7 +306,7 @@ class GPBoundedDQN(EnsembleDQN):
         self.networks.head_training.retrain(self.replay, self.inputs, self.compile_mode())
 
     def offline_updates(self, n_updates: int, pessimism: float) -> Iterator[int]:
-        """The GPs learn the whole dataset. The head has at least one update for each new step, up to 6,000."""
+        """The GPs learn the whole dataset. The head has an update for each new step, up to 6,000."""
         replay, critic = self.replay, self.networks.safety_critic
         is_untrained = critic is not None and critic.trained_limit.isnan()
         n_new = (replay.size() if is_untrained else replay.n_unread) * replay.n_envs

@@ -39,7 +39,7 @@ class InfoHost(OffPolicyHost):
 
 
 def _add_readers(env: EnvBase, cost_key: str | None, is_copy: bool = False) -> bool:
-    """Returns whether there is a Gymnasium environment inside. A batch's own environments are out of reach."""
+    """Returns whether costs come from an ``info``. A batch's own environments can only be checked."""
     if isinstance(env, TransformedEnv):
         is_gym = _add_readers(env.base_env, cost_key, is_copy)
         env.empty_cache()
@@ -60,7 +60,7 @@ def _add_readers(env: EnvBase, cost_key: str | None, is_copy: bool = False) -> b
     if cost_key is not None and not is_observed and (CostReader, cost_key) not in readers:
         if is_copy:
             raise ValueError(
-                f"Every step needs a cost. In the function that makes each environment of the batch, call "
+                "Every step needs a cost. In the function that makes each environment of the batch, call "
                 f"env.set_info_dict_reader(rl_plugins.data.CostReader({cost_key!r}))."
             )
         spec = env.full_observation_spec.get(cost_key, Unbounded(env.batch_size))

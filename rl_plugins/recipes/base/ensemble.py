@@ -96,17 +96,15 @@ class EnsembleDQN(DQN):
         """The ensemble with its priors, its target and Adam.
 
         Args:
-            q_net: your own module, from a batch of observations to ``[batch, heads, actions]`` values, such as
-                an ``EnsembleQNetwork``. It brings its own priors, and any with ``"auto"`` are calibrated.
-            net_arch: each member's hidden layers; by default two of 50, or of 64 with bounds or ``index_dim``.
+            q_net: your own module, from a batch of observations to ``[batch, heads, actions]`` values, such
+                as an ``EnsembleQNetwork``. It brings its own priors, and any with ``"auto"`` are calibrated.
+            net_arch: each member's hidden layers; by default two of 50, or 64 with bounds or ``index_dim``.
         """
         settings = self.settings
         if q_net is None:
             q_net = self._default_network(net_arch, activation_fn, **self.sharing())
         elif net_arch is not None or settings.dueling or settings.prior_scale not in ("auto", 0):
-            raise ValueError(
-                "net_arch, dueling and prior_scale shape the default network, and would do nothing to your own."
-            )
+            raise ValueError("net_arch, dueling and prior_scale shape the default network, and not your own.")
         elif settings.prior_scale == 0 and Calibration(q_net).scales is not None:
             raise ValueError("Your network has prior_scale='auto'. Pass that to the recipe too.")
         return EnsembleNetworks(q_net, settings.noisy, self.bounded)

@@ -90,12 +90,13 @@ class DatasetReader:
         if isinstance(data, Mapping):
             if not set(_NEEDED_ARRAYS) <= data.keys() <= {*_NEEDED_ARRAYS, *_OPTIONAL_ARRAYS}:
                 raise ValueError(
-                    f"A dict of arrays needs {_NEEDED_ARRAYS}, and may have {_OPTIONAL_ARRAYS}; got {list(data)}."
+                    f"A dict of arrays needs {_NEEDED_ARRAYS}, and may have {_OPTIONAL_ARRAYS}; "
+                    f"got {list(data)}."
                 )
             return self.read_arrays({"terminated": np.zeros(np.size(data["rewards"]), bool), **data})
         raise TypeError(
-            "A dataset is a TensorDict, a dict of arrays, the folder of a recording or a Minari dataset, not a "
-            f"{type(data).__name__}."
+            "A dataset is a TensorDict, a dict of arrays, the folder of a recording or a Minari dataset, "
+            f"not a {type(data).__name__}."
         )
 
     def read_arrays(self, arrays: Mapping[str, Any]) -> Dataset:

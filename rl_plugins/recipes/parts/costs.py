@@ -37,7 +37,7 @@ class SafetyState(State):
 
     Attributes:
         violations: since training began.
-        pending_updates: the extra updates that violations have earned the safety head, and it has yet to take.
+        pending_updates: the extra updates for violations that the safety head has yet to take.
         violating_envs: the environments whose present episode has had a violation.
         violating_episodes: whether each of the latest episodes had one.
         safe_set_sizes: the number of safe actions at each of the latest steps.

@@ -36,9 +36,9 @@ def ensemble_agent(q_net: nn.Module, rule: str, kappa: float, bounded: bool) -> 
     return EnsembleAgent(q_net, rule == "member", "mean" if rule == "mean" else "vote", kappa)
 
 
-def default_hidden(bounded: bool, index_dim: int | None) -> list[int]:
+def default_hidden(bounded: bool, index_dim: int | None = None) -> tuple[int, ...]:
     """Members need hidden layers of their own to differ, even on top of a CNN."""
-    return [64, 64] if bounded or index_dim else [50, 50]
+    return (64, 64) if bounded or index_dim else (50, 50)
 
 
 def ensemble_network(
@@ -75,7 +75,7 @@ def ensemble_network(
 def ensemble_scales(
     layout: ObservationLayout, is_normalized: Callable[[spaces.Box], bool], index_dim: int | None
 ) -> Scales:
-    """The units for ``prior_scale="auto"``. They normalize the candidates, and each Box that ``is_normalized``."""
+    """The units for ``prior_scale="auto"``, of the candidates and of each Box that ``is_normalized``."""
     space = layout.context_space
     parts = dict(space.items()) if isinstance(space, spaces.Dict) else {None: space}
     shapes: dict[Any, Sequence[int]] = {

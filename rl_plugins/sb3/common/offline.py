@@ -66,11 +66,11 @@ class Offline(OffPolicy):
         online, or about 100 times in the call if that is more often.
 
         Args:
-            data: a TensorDict in TorchRL's layout, the folder of a recording or a Minari data set; or a dict of
-                arrays: ``observations``, ``actions``, ``rewards``, ``next_observations``, and any ``terminated``
-                and ``infos``, such as ``{"cost": costs}``; or None to train on what the buffer holds. Values are
-                in the environment's own units, but a TensorDict counts discrete ones from 0. If any of it is
-                malformed, none is stored.
+            data: a TensorDict in TorchRL's layout, the folder of a recording or a Minari data set; or a dict
+                of the arrays ``observations``, ``actions``, ``rewards``, ``next_observations``, and any
+                ``terminated`` and ``infos``, such as ``{"cost": costs}``; or None to train on what the buffer
+                holds. Values are in the environment's own units, but a TensorDict counts discrete ones from
+                0. If any of it is malformed, none is stored.
             pessimism: how strongly to keep to the actions that the log took. It biases the values, so pass 0
                 to estimate returns from a log that tries every action.
             log_interval: the updates between two logs.

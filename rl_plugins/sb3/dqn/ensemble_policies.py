@@ -47,7 +47,7 @@ class MlpPolicy(AgentPolicy, policies.MlpPolicy):
         self.prior_scale, self.bounded, self.index_dim = prior_scale, bounded, index_dim
         self.has_scales, self.optimism = has_scales or prior_scale == "auto", optimism
         self.set_rule(rule, kappa)
-        hidden = ensemble.default_hidden(bounded, index_dim) if net_arch is None else net_arch
+        hidden = list(ensemble.default_hidden(bounded, index_dim)) if net_arch is None else net_arch
         super().__init__(observation_space, action_space, lr_schedule, hidden, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:

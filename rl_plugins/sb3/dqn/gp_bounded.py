@@ -99,9 +99,10 @@ class GPBoundedDQN(EnsembleDQN):
         raw, lost = unnormalized({key: np.asarray(x) for key, x in parts.items()}, statistics, source)
         if lost:
             raise ValueError(
-                f"VecNormalize has clipped this observation at clip_obs={normalizer.clip_obs}, so the GP cannot "
-                "know how extreme it is. Call predict() within `with model.masks_from(env):`, which reads the "
-                "true one from env; or act through model.export(), which takes raw ones; or raise clip_obs."
+                f"VecNormalize has clipped this observation at clip_obs={normalizer.clip_obs}, so the GP "
+                "cannot know how extreme it is. Call predict() within `with model.masks_from(env):`, which "
+                "reads the true one from env; or act through model.export(), which takes raw ones; or raise "
+                "clip_obs."
             )
         return inputs.observations(raw.get(None, raw), shape)
 
