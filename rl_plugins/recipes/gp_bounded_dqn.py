@@ -148,7 +148,9 @@ class GPBoundedDQN(EnsembleDQN):
         torch.Size([1, 4])
     """
 
-    Settings, State, host_class = GPBoundedDQNSettings, SafetyState, InfoHost
+    Settings = GPBoundedDQNSettings
+    State = SafetyState
+    host_class = InfoHost
     settings: GPBoundedDQNSettings
     state: SafetyState
     bounded = True

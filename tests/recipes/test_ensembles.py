@@ -100,13 +100,15 @@ def test_a_shield_in_workers_follows_the_weights_and_a_new_limit():
         return set(batch["action"][batch["observation"][..., 0] == 1].tolist())
 
     try:
-        assert first_actions(batch := next(batches)) == {0, 1, 2}
+        batch = next(batches)
+        assert first_actions(batch) == {0, 1, 2}
         recipe.learn_from(batch)
         recipe.settings.cost_limit = 0.5
         collector.update_policy_weights_()
         recipe.learn_from(next(batches))
         collector.update_policy_weights_()
-        assert first_actions(batch := next(batches)) == {0} and not batch["next", "cost"].any()
+        batch = next(batches)
+        assert first_actions(batch) == {0} and not batch["next", "cost"].any()
     finally:
         collector.shutdown()
     assert (recipe.safety_values(START)[0] > 0).tolist() == [True, False, False]

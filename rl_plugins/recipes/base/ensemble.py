@@ -194,7 +194,7 @@ class EnsembleDQN(DQN):
         space: Any = self.layout().space_for(observations, self.problem.observation_space)
         for key, part in space.items() if isinstance(space, spaces.Dict) else [(None, space)]:
             shape = tuple(np.shape(observations if key is None else observations[key]))
-            if shape[len(shape) - len(part.shape) :] != part.shape:
+            if shape[len(shape) - len(part.shape or ()) :] != part.shape:
                 raise ValueError(f"{key or 'An observation'} has the shape {part.shape}, but got {shape}.")
         return observation_tensors(observations, space, (-1,), self.problem.device)
 

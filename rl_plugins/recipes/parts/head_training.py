@@ -50,8 +50,9 @@ class HeadTraining:
         if n_stored < needed:
             raise ValueError(
                 f"cost_limit is now {self.critic.costs.limit}, but the safety head looks ahead for another "
-                f"limit. Retraining it takes at least {needed} steps, and the replay buffer holds {n_stored}. "
-                "Call load_replay_buffer() or learn_offline() first, or go back to the old cost_limit."
+                f"limit. Retraining it takes at least {needed} steps, and the replay buffer holds "
+                f"{n_stored}. Call load_replay_buffer() or learn_offline() first, or go back to the old "
+                "cost_limit."
             )
         with torch.inference_mode(False), torch.enable_grad():  # acting has turned gradients off
             self._learner_in(mode).retrain(partial(next, self._many_batches(replay, inputs, sys.maxsize)))

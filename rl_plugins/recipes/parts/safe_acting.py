@@ -1,4 +1,4 @@
-"""Keeping actions and targets to what is safe: by a reward's lower bound, a cost's upper bound, or a shield."""
+"""Keeping actions and targets to what is safe: by the bounds of rewards or of costs, or by a shield."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -58,7 +58,7 @@ class SafeActing:
             )
 
     def refresh_head(self) -> None:
-        """Retrain a head that looks ahead for another limit. That of an export was fresh when it was copied."""
+        """Retrain a head that looks ahead for another limit. An export's was fresh when it was copied."""
         is_used = self.settings.act != "safe" and not torch.compiler.is_exporting()
         if is_used and self.retrain_head is not None and self.critic.is_stale:
             self.retrain_head()
@@ -73,7 +73,7 @@ class SafeActing:
         )
 
     def agent(self, chooser: EnsembleAgent, epsilon: float, to_raw: Callable[[Any], Any]) -> Agent:
-        """Masks what is not safe, and then lets ``chooser`` choose or, with probability ``epsilon``, explores."""
+        """Masks what is not safe, then lets ``chooser`` choose or, with chance ``epsilon``, explores."""
         settings = self.settings
 
         def bounds(observation: Any, shape: torch.Size) -> tuple[Tensor, Tensor]:
