@@ -17,7 +17,7 @@ from rl_plugins.data import CostReader
 from rl_plugins.learner import violation_updates
 from rl_plugins.modules import EnsembleQNetwork
 from tests.recipes.parity import Steps, assert_same_training, tensors
-from tests.sb3.test_safety import START, STATES, Slope, WithCost
+from tests.sb3.test_safety import START, STATES, Slope, WithCost, slope_log
 from tests.support import Toy
 
 SMALL = {"learning_starts": 8, "batch_size": 8, "buffer_size": 100, "target_update_interval": 10, "seed": 0}
@@ -112,6 +112,13 @@ def test_a_shield_in_workers_follows_the_weights_and_a_new_limit():
     finally:
         collector.shutdown()
     assert (recipe.safety_values(START)[0] > 0).tolist() == [True, False, False]
+
+
+def test_a_shield_that_starts_from_arrays_never_violates():
+    env = Slope()
+    recipe = recipes.GPBoundedDQN(wrapped(lambda: env), cost_key="cost", seed=0, gp_kwargs={"capacity": 16})
+    recipe.learn_offline(slope_log(25), 0)
+    assert trained(recipe, 40).state.violations == env.violations == 0
 
 
 def test_a_shield_resumes_exactly_from_plain_data(few_extra_updates):

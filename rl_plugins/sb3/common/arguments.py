@@ -5,8 +5,6 @@ from typing import Any
 
 from stable_baselines3.common.policies import BasePolicy
 
-from rl_plugins._plain import plain_scalars
-
 
 def split_arguments(owner: type, variables: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """From the ``locals()`` of ``owner``'s constructor: its own arguments, and those that its bases take."""
@@ -14,15 +12,6 @@ def split_arguments(owner: type, variables: dict[str, Any]) -> tuple[dict[str, A
     inherited = {name for base in owner.__mro__[1:] for name in _names(base)}
     own = {name: given.pop(name) for name in list(given) if name not in inherited}
     return own, given
-
-
-def pass_on(owner: type, variables: dict[str, Any]) -> dict[str, Any]:
-    """Make attributes of the constructor's own public arguments, and return those for its bases."""
-    own, inherited = map(plain_scalars, split_arguments(owner, variables))
-    for name, value in own.items():
-        if not name.startswith("_"):
-            setattr(variables["self"], name, value)
-    return inherited
 
 
 def take_arguments(owner: type, given: dict[str, Any]) -> dict[str, Any]:

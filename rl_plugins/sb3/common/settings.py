@@ -34,7 +34,7 @@ class Setting:
         return self.rule.checked(self.name.lstrip("_"), value)
 
 
-def setting(allowed: Range | None = None, *, fixed: bool = False, on_change: Any = None) -> Any:
+def setting(allowed: Range | None = None, *, fixed: bool = False) -> Any:
     """Declare a setting that only SB3 has."""
     return Setting(Rule(allowed, fixed))
 
