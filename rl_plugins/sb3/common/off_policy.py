@@ -20,6 +20,7 @@ from rl_plugins._util.spaces import mask_size
 from rl_plugins.data.transitions import NEXT_MASK
 from rl_plugins.learner import UpdateResult
 from rl_plugins.learner.gradients import prefer_fast_steps
+from rl_plugins.recipes.offline.checking import require_observed_rewards
 from rl_plugins.sb3.common import drop_in, files, replay
 from rl_plugins.sb3.common.algorithm import Algorithm
 from rl_plugins.sb3.common.normalization import original_observation, original_reward, with_finals
@@ -112,6 +113,12 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
         if not replay.ends_at(loaded, now, self.n_envs):
             self._last_obs = None  # the next learn() resets the environments, and joins nothing to this data
 
+    def _check_stored_rewards(self) -> None:
+        """Another model may have filled the buffer, with rewards that this one cannot fill in."""
+        if isinstance(buffer := self._own_buffer(), IndexedReplayBuffer):
+            observed = buffer.reward_observed[: buffer.size()]
+            require_observed_rewards(observed, self.recipe.needs(), type(self).__name__, "replay buffer")
+
     def _prepare_buffer(self, resets: bool) -> None:
         """At the start of ``learn``. ``resets`` says whether the environments are about to be reset."""
         buffer = self._own_buffer()
@@ -121,7 +128,7 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
             )
         if self.n_envs > 1 and getattr(self.train_freq, "unit", None) is TrainFrequencyUnit.EPISODE:
             raise AssertionError("You must use only one env when doing episodic training.")
-        replay.check_stored_rewards(self)
+        self._check_stored_rewards()
         if resets:
             replay.cut_trajectories(buffer)
             self.recipe.on_reset()

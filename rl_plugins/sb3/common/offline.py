@@ -15,7 +15,6 @@ from rl_plugins.recipes.offline.storing import require_room, store_steps, trajec
 from rl_plugins.recipes.offline.updates import LOG_INTERVAL, PESSIMISM, OfflinePlan
 from rl_plugins.sb3.common import replay
 from rl_plugins.sb3.common.off_policy import OffPolicy
-from rl_plugins.sb3.common.replay_buffers import IndexedReplayBuffer
 from rl_plugins.sb3.common.spaces import parts_of, tidy_action, tidy_observation
 
 
@@ -78,16 +77,12 @@ class Offline(OffPolicy):
         plan = OfflinePlan(gradient_steps, pessimism, log_interval, progress_bar)
         self._use_normalization()
         with self._interruptible():
-            if isinstance(
-                buffer := self._own_buffer(), IndexedReplayBuffer
-            ):  # another model may have filled it
-                observed = buffer.reward_observed[: buffer.size()]
-                require_observed_rewards(observed, self.recipe.needs(), type(self).__name__, "replay buffer")
+            self._check_stored_rewards()
             if data is not None:
                 steps = self._store_dataset(ModelReader(self).read(data))
                 if (normalizer := self._vec_normalize_env) is not None and normalizer.training:
                     _update_statistics(normalizer, steps)
-            elif not buffer.size():
+            elif not self._own_buffer().size():
                 raise ValueError("The replay buffer is empty, so learn_offline needs a dataset.")
             if not self._custom_logger:
                 name = tb_log_name or f"{self._name}_offline"
