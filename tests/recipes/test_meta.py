@@ -268,11 +268,11 @@ def test_worker_processes_follow_the_plan_and_get_the_weights():
 def test_bad_set_ups_are_named():
     with pytest.raises(ValueError, match="TaskCycle"):
         recipes.PEARL(GymWrapper(point()))
-    with pytest.raises(ValueError, match="n_episodes=3, but.*trial of 2"):
+    with pytest.raises(ValueError, match=r"n_episodes=3, but.*trial of 2"):
         recipes.VariBAD(cycle(n_episodes=3))
-    with pytest.raises(ValueError, match="n_episodes=2, but.*trial of 3"):
+    with pytest.raises(ValueError, match=r"n_episodes=2, but.*trial of 3"):
         collect(cycle(n_episodes=2), recipes.PEARL(cycle(n_episodes=3)), 1)
-    with pytest.raises(ValueError, match="kl_coef.*would do nothing"):
+    with pytest.raises(ValueError, match=r"kl_coef.*would do nothing"):
         recipes.VariBAD(cycle(), kl_coef=1.0)
     with pytest.raises(ValueError, match="not your own"):
         recipes.VariBAD(cycle(), latent_dim=2, networks={"encoder": RegressionEncoder(3, 1, 2)})

@@ -5,6 +5,7 @@ from typing import Any
 from uuid import uuid4
 
 import torch
+from gymnasium.spaces import flatdim
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
@@ -93,7 +94,7 @@ class TrialTracker(TrialPrimer):
 
     def __init__(self, policy: TrialPolicy) -> None:
         recipe, space = policy.recipe, policy.entries.action.space
-        action = ((), torch.long) if recipe.is_discrete else ((space.low.size,), torch.get_default_dtype())
+        action = ((), torch.long) if recipe.is_discrete else ((flatdim(space),), torch.get_default_dtype())
         layout = recipe.agent().state_layout() | {LAST_ACTION: action, ENV_ID: ((1,), torch.long)}
         super().__init__(policy, list(layout), _Carried(layout))
         self.contexts: Contexts | None = None

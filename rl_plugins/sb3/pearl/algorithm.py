@@ -33,7 +33,7 @@ class PEARL(MetaAlgorithm):
     _name = "PEARL"
 
     policy: MlpPolicy
-    replay_buffer: TaskReplayBuffer
+    replay_buffer: TaskReplayBuffer  # type: ignore[assignment]
 
     @takes_settings(PEARLSettings)
     def __init__(

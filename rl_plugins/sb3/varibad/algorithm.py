@@ -31,7 +31,7 @@ class VariBAD(MetaAlgorithm):
     _name = "VariBAD"
 
     policy: MlpPolicy
-    replay_buffer: TrialReplayBuffer
+    replay_buffer: TrialReplayBuffer  # type: ignore[assignment]
 
     @takes_settings(VariBADSettings)
     def __init__(
