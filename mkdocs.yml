@@ -41,10 +41,11 @@ nav:
       - ppo.md
   - Topics: [options.md, meta-rl.md, safety.md, gp.md, offline.md, environments.md, pictures.md]
   - With SB3: [moving-from-sb3.md, sb3.md, command-line.md, export.md, long-runs.md]
-  - With TorchRL: [composing.md, learner.md, stock-losses.md, host-faults.md]
+  - With TorchRL: [recipes.md, composing.md, learner.md, stock-losses.md, host-faults.md]
   - Measurements: [speed.md, tracing.md, benchmarks.md]
   - API:
       - api/sb3.md
+      - api/recipes.md
       - api/objectives.md
       - api/builders.md
       - api/modules.md

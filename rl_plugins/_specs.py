@@ -26,12 +26,12 @@ from torchrl.envs import (
     default_info_dict_reader,
 )
 
+from rl_plugins._util.internals import gymnasium_env
 from rl_plugins._util.spaces import action_sizes
 from rl_plugins.data.info_readers import (
     ActionMaskReader,
     CostReader,
     RewardObservedReader,
-    gymnasium_env,
     mask_method,
 )
 from rl_plugins.data.layout import require_free_names

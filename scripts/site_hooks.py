@@ -1,11 +1,15 @@
-"""For MkDocs: adds the README, CONTRIBUTING and each linked source file, so that no link leaves the site."""
+"""For MkDocs: adds the tables of settings; and the README, CONTRIBUTING and each linked source file, so that
+no link leaves the site."""
 
 import posixpath
 import re
 from pathlib import Path
 from typing import Any
 
+from griffe import Docstring, DocstringSectionKind
 from mkdocs.structure.files import File, Files
+
+from rl_plugins import recipes
 
 ROOT = Path(__file__).resolve().parents[1]
 _TOP = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md"}
@@ -24,8 +28,36 @@ def _listing(path: Path) -> str:
     )
 
 
+def settings_tables() -> str:
+    """For each recipe, a table of its settings, from the dataclass and the docstrings of its bases."""
+    lines = []
+    for kind in (getattr(recipes, name) for name in recipes.__all__):
+        if not hasattr(kind, "Settings") or kind is recipes.Recipe:
+            continue
+        meanings = {
+            entry.name: " ".join(entry.description.split())
+            for base in reversed(kind.Settings.__mro__[:-1])
+            for section in Docstring(base.__doc__).parse("google", warnings=False)
+            if section.kind is DocstringSectionKind.attributes
+            for entry in section.value
+        }
+        lines += [
+            f"### {kind.__name__}'s settings",
+            "",
+            "| Setting | Default | Range | Meaning |",
+            "|---" * 4 + "|",
+        ]
+        for name, default in kind.Settings.defaults().items():
+            allowed, fixed = kind.Settings.rules()[name]
+            limits = "; ".join(filter(None, [allowed and allowed.description, fixed and "fixed"]))
+            cells = [f"`{name}`", f"`{default!r}`", limits, meanings.get(name, "")]
+            lines.append("| " + " | ".join(cell.replace("|", "&#124;") for cell in cells) + " |")
+        lines.append("")
+    return "\n".join(lines)
+
+
 def on_files(files: Files, config: Any) -> Files:
-    linked = set()
+    linked, tables = set(), settings_tables()
 
     def relinked(path: str) -> str:
         def replace(link: re.Match[str]) -> str:
@@ -35,7 +67,7 @@ def on_files(files: Files, config: Any) -> Files:
         return _LINK.sub(replace, (ROOT / path).read_text("utf-8"))
 
     for file in files.documentation_pages():
-        file.content_string = relinked(f"docs/{file.src_uri}")
+        file.content_string = relinked(f"docs/{file.src_uri}").replace("<!-- settings -->", tables)
     for path, page in _TOP.items():
         files.append(File.generated(config, page, content=relinked(path)))
     for path in sorted(linked - _TOP.keys()):

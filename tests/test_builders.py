@@ -156,6 +156,7 @@ def test_numpy_settings_leave_a_checkpoint_that_loads(tmp_path):
         bounds = data.GPRewardBounds(RewardModel(3, 2), real(2), bound="upper")
         steps = Compose(data.BootstrapMask(whole(2), real(0.5)), data.NStep(whole(2), real(0.5)), bounds)
         buffer, loss = pipelines.replay(steps, sampler=sampler), pipelines.dqn(GymWrapper(Toy())).loss
+        loss.make_value_estimator(gamma=0.5)
         buffer.extend(transitions((10,)))
         updater = TargetUpdate(loss, tau=real(0.5), interval=whole(1))
         learner = Learner(

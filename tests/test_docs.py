@@ -35,6 +35,7 @@ def blocks(page, language):
         "docs/moving-from-sb3.md",
         "docs/offline.md",
         "docs/options.md",
+        "docs/recipes.md",
         "docs/stock-losses.md",
     ],
 )

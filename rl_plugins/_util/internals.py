@@ -1,7 +1,14 @@
-"""The private names of torch that the lower layers use."""
+"""The private names of torch and TorchRL that the lower layers use."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def gymnasium_env(wrapper: Any) -> Any:
+    """What a ``GymWrapper`` wraps, with any Gymnasium wrappers."""
+    return wrapper._env
 
 
 def assert_in_graph(holds: Tensor, problem: str) -> None:

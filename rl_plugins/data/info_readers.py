@@ -10,6 +10,7 @@ from torch import Tensor
 from torchrl.data import Binary, Composite, TensorSpec, Unbounded
 from torchrl.envs.gym_like import BaseInfoDictReader
 
+from rl_plugins._util.internals import gymnasium_env
 from rl_plugins._util.spaces import mask_size
 
 
@@ -122,11 +123,6 @@ class ActionMaskReader(_EntryReader):
         if flags.shape != self.spec.shape or not np.isin(flags, (0, 1)).all():
             raise ValueError(f"An action mask needs {self.spec.shape[0]} entries of 0 or 1, got {flags}.")
         return tensordict.set(self.key, torch.from_numpy(flags.astype(bool)))
-
-
-def gymnasium_env(env: Any) -> Any:
-    """What a ``GymWrapper`` wraps, with any Gymnasium wrappers."""
-    return env._env
 
 
 def mask_method(env: Any) -> Callable[[], Any] | None:

@@ -8,7 +8,9 @@ from hydra.utils import instantiate
 from examples.mellowmax import Mellowmax
 from rl_plugins import recipes
 from rl_plugins.recipes import configs
+from rl_plugins.zoo.algorithms import PACKAGED_ALGORITHMS
 from tests.recipes.test_every_recipe import RECIPES, env_for
+from tests.test_docs import blocks
 
 CONFIG = """
 defaults:
@@ -29,11 +31,14 @@ trainer: {total_frames: 12, progress_bar: false, logger: {exp_name: run, log_dir
 def test_a_config_composes_instantiates_and_trains(tmp_path):
     configs.register(Mellowmax)
     (tmp_path / "config.yaml").write_text(CONFIG.replace("FOLDER", str(tmp_path)))
+    (tmp_path / "manual.yaml").write_text(blocks("docs/recipes.md", "yaml")[0])
     with initialize_config_dir(str(tmp_path), version_base=None):
         config = compose("config", ["recipe=mellowmax", "recipe.omega=3", "recipe.noisy=true"])
         fixed_rate = compose("config", ["recipe=option_dqn", "recipe.learning_rate=0.01"])
         with pytest.raises(ConfigCompositionException):
             compose("config", ["recipe.batch_size=many"])
+        manual = compose("manual", ["trainer.total_frames=4", f"trainer.logger.log_dir={tmp_path}"])
+    assert instantiate(manual.trainer).optimization_stepper.recipe.settings.learning_rate.start == 2e-3
     (trainer := instantiate(config.trainer)).train()
     recipe = trainer.optimization_stepper.recipe
     assert (type(recipe), recipe.settings.omega, recipe.progress.updates) == (Mellowmax, 3, 4)
@@ -44,8 +49,6 @@ def test_a_config_composes_instantiates_and_trains(tmp_path):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_each_config_gives_the_recipes_defaults(name, tmp_path):
-    from rl_plugins.zoo.algorithms import PACKAGED_ALGORITHMS
-
     (short,) = (key for key, kind in PACKAGED_ALGORITHMS.items() if kind.__name__ == name)
     with initialize_config_dir(str(tmp_path), version_base=None):
         config = compose(overrides=[f"+recipe={short}"])
