@@ -58,7 +58,7 @@ class RecipeTrainerConfig:
 def register(recipe_class: type[recipes.Recipe], name: str | None = None) -> type[RecipeConfig]:
     """Store the config of a recipe, such as one of your own, as ``recipe/<name>``, and return it.
 
-    By default, ``GPBoundedDQN`` is named ``gp_bounded_dqn``. A setting whose default depends on other settings,
+    By default, ``GPBoundedDQN`` is named ``gp_bounded_dqn``. A setting whose default depends on others,
     or that a config cannot hold, is None there, which stands for that default.
     """
     hints, path = get_type_hints(recipe_class.Settings), _path_of(recipe_class)
@@ -80,9 +80,7 @@ def make_recipe(recipe_class: str, env: EnvBase, **arguments: Any) -> recipes.Re
     for name, default in kind.Settings.defaults().items():
         if arguments.get(name) is None and _as_config(default) is None:
             arguments.pop(name, None)
-        elif isinstance(arguments.get(name), list) and tuple in map(
-            get_origin, (hints[name], *get_args(hints[name]))
-        ):
+        elif isinstance(arguments.get(name), list) and _takes_tuples(hints[name]):
             arguments[name] = tuple(arguments[name])
     if (keys := arguments.get("observation_keys")) is not None and not isinstance(keys, str):
         arguments["observation_keys"] = [tuple(key) if isinstance(key, list) else key for key in keys]
@@ -92,6 +90,10 @@ def make_recipe(recipe_class: str, env: EnvBase, **arguments: Any) -> recipes.Re
 def make_trainer(recipe: recipes.Recipe, **arguments: Any) -> Trainer:
     """What ``trainer=recipe`` instantiates."""
     return recipe.trainer(**arguments)
+
+
+def _takes_tuples(hint: Any) -> bool:
+    return any(get_origin(each) is tuple for each in (hint, *get_args(hint)))
 
 
 def _as_config(default: Any) -> Any:

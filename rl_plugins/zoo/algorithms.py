@@ -30,7 +30,7 @@ PACKAGED_ALGORITHMS: dict[str, type[BaseAlgorithm]] = {
 
 
 class _Algorithms(Mapping[str, Any]):
-    """``known``, and the classes that other packages name by entry points. One is imported when it is used."""
+    """``known``, and the classes that other packages name by entry points, imported once they are used."""
 
     def __init__(self, known: Mapping[str, Any]) -> None:
         self.known = known

@@ -348,7 +348,7 @@ def evaluating_its_own(recipe):
         (lambda: evaluating_its_own(small("DQN")), ValueError, "Evaluate on another"),
         (lambda: small("DQN").learn_from([1]), TypeError, "collector's batch"),
         (lambda: small("PPO").learn_from(env_for("PPO").rollout(3)), KeyError, r"recipe\.policy"),
-        (lambda: small("PPO").learn_offline(None, 1), TypeError, "only from its own steps"),
+        (lambda: small("PPO").learn_offline(None, 1), TypeError, "PPO cannot learn offline"),
         (lambda: small("DQN").learn_offline(None, 1), ValueError, "empty"),
         (
             lambda: small("DQN").learn_offline(spoiled("action", 7), 1),

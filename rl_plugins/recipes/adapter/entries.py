@@ -48,7 +48,7 @@ class Entry:
             value = torch.stack([part.int().argmax(-1) for part in parts], -1)
         elif value.is_floating_point():
             value = value.to(torch.get_default_dtype())
-        return value.reshape((*shape, *self.space.shape))
+        return value.reshape((*shape, *(self.space.shape or ())))
 
     def encode(self, value: Tensor, shape: Sequence[int]) -> Tensor:
         """The reverse of ``decode``."""

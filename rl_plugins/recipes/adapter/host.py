@@ -81,9 +81,7 @@ class Host:
         raise NotImplementedError
 
     def learn_offline(self, data: Any, plan: OfflinePlan, logger: Any) -> None:
-        raise TypeError(
-            f"{type(self.recipe).__name__} learns only from its own steps. The DQN family and SAC learn offline."
-        )
+        raise TypeError(f"{type(self.recipe).__name__} cannot learn offline. The DQN family and SAC can.")
 
     def finish(self) -> None:
         """Runs when a trainer stops."""
@@ -171,7 +169,7 @@ class Host:
     def _mark_starts(self, steps: TensorDictBase) -> None:
         reached = steps["next"].select("observation", "done")
         first = reached[0] if self._latest is None else self._latest
-        previous = torch.cat([first.unsqueeze(0), reached[:-1]])
+        previous: Any = torch.cat([first.unsqueeze(0), reached[:-1]])
         ended, differs = previous["done"].squeeze(-1), torch.zeros(steps.shape, dtype=torch.bool)
         for key, part in steps.select("observation").items(True, True):
             differs |= (part != previous[key]).reshape(*steps.shape, -1).any(-1)
@@ -211,7 +209,7 @@ class Host:
         require("total_frames", total_frames, COUNT)
         if total_frames <= (steps := self.recipe.progress.steps):
             raise ValueError(
-                f"total_frames counts the {steps} frames that the recipe has had already. To go on, pass more."
+                f"total_frames counts the {steps} frames that the recipe has had. To go on, pass more."
             )
         self.total_frames = total_frames
         return make_trainer(self, total_frames, collector, logger, **kwargs)

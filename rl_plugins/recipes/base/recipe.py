@@ -282,7 +282,7 @@ class Recipe:
         Args:
             total_frames: the length of training, with any frames that the recipe has had already.
             collector: one that runs ``self.policy``. By default, one on the recipe's environment.
-            **kwargs: for the ``Trainer``, such as ``progress_bar``, ``save_trainer_file`` and ``log_interval``.
+            **kwargs: for the ``Trainer``, such as ``save_trainer_file`` and ``log_interval``.
         """
         return self.host.trainer(total_frames, collector, logger, **kwargs)
 

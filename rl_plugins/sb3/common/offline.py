@@ -60,9 +60,9 @@ class Offline(OffPolicy):
     ) -> Self:
         """Add a log to the replay buffer, take ``gradient_steps`` updates, and return the model.
 
-        Schedules run from start to end over these updates. ``learn`` can follow, and keeps the log. A ``DQN`` or
-        ``SAC`` that was given no ``learning_rate`` uses 0.001 here. The DQN family's target moves as often as
-        online, or about 100 times in the call if that is more often.
+        Schedules run from start to end over these updates. ``learn`` can follow, and keeps the log. A ``DQN``
+        or ``SAC`` that was given no ``learning_rate`` uses 0.001 here. The DQN family's target moves as often
+        as online, or about 100 times in the call if that is more often.
 
         Args:
             data: a TensorDict in TorchRL's layout, the folder of a recording or a Minari data set; or a dict
