@@ -8,16 +8,18 @@ from argparse import Namespace
 from functools import cache
 from pathlib import Path
 
+import gymnasium as gym
 import stable_baselines3
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.callbacks import EventCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 from torchrl.data import PrioritizedSampler
-from torchrl.envs import Transform
+from torchrl.envs import GymWrapper, Transform
 from torchrl.objectives import DQNLoss, SACLoss
 
 import rl_plugins
+from rl_plugins._util.internals import gymnasium_env
 from rl_plugins.learner.graph import internals
 from tests.meta_support import sac_networks
 from tests.support import Toy
@@ -31,7 +33,8 @@ SUBCLASS_NAMES = {
     "_excluded_save_params _get_torch_save_params _init_callback _last_episode_starts _last_obs _n_calls "
     "_n_updates _on_step _sample_action _setup_learn _setup_lr_schedule _setup_model _store_transition "
     "_total_timesteps _update_info_buffer _update_learning_rate _vec_normalize_env "
-    "_update_current_progress_remaining _wrap_env _last_original_obs _stats_window_size _custom_logger",
+    "_update_current_progress_remaining _wrap_env _last_original_obs _stats_window_size _custom_logger "
+    "_logger",
     "on_policy": "_maybe_recommend_cpu",
     "callback": "_init_callback _on_event _on_step _on_training_start _on_rollout_start",
     "zoo_manager": "_hyperparams _maybe_normalize _preprocess_action_noise _preprocess_hyperparams",
@@ -59,7 +62,7 @@ def nodes(kind):
 def test_the_subclass_names_exist():
     model = stable_baselines3.DQN("MlpPolicy", Toy(), buffer_size=1)
     hosts = {
-        "algorithm": model,
+        "algorithm": model.learn(0),
         "on_policy": stable_baselines3.A2C,
         "policy": model.policy,
         "actor_critic_policy": ActorCriticPolicy,
@@ -96,6 +99,7 @@ def test_no_other_private_name_of_a_host_is_used():
             assert not any(map(is_private, [*node.module.split("."), *(alias.name for alias in node.names)]))
 
 
+@cache
 def private_names_of(kind):
     """The private methods that a host's class defines, and the private attributes that it assigns."""
     try:
@@ -106,19 +110,27 @@ def private_names_of(kind):
     return set(filter(is_private, [*vars(kind), *(x.attr for x in stored)]))
 
 
+def hosts_names(classes):
+    bases = {base for kind in classes for base in kind.__mro__ if base.__module__.startswith(HOSTS)}
+    return set().union(*map(private_names_of, bases))
+
+
 def test_no_name_that_we_assign_or_read_is_an_unlisted_one_of_a_host():
-    """A file's hosts are the classes that it imports from the libraries, and the bases of its own."""
-    listed, names_of = (
-        {name for names in SUBCLASS_NAMES.values() for name in names.split()},
-        cache(private_names_of),
-    )
+    """``self`` may have its bases' names. Any other object may be of any class that the file imports."""
+    listed = {name for names in SUBCLASS_NAMES.values() for name in names.split()}
     root, found = Path(rl_plugins.__file__).parents[1], set()
-    for path in SOURCES:
+    for path in (path for path in SOURCES if path.name != "internals.py"):
         module = importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))
-        bases = {base for _, kind in inspect.getmembers(module, inspect.isclass) for base in kind.__mro__}
-        theirs = set().union(*(names_of(x) for x in bases if x.__module__.startswith(HOSTS)))
-        used = {x.attr for x in ast.walk(ast.parse(path.read_text())) if isinstance(x, ast.Attribute)}
-        found |= {(path.name, name) for name in (used & theirs) - listed if path.name != "internals.py"}
+        classes = dict(inspect.getmembers(module, inspect.isclass))
+        imported = hosts_names(classes.values())
+        for statement in ast.parse(path.read_text()).body:
+            inherited = (
+                hosts_names([classes[statement.name]]) if isinstance(statement, ast.ClassDef) else imported
+            )
+            for node in (x for x in ast.walk(statement) if isinstance(x, ast.Attribute)):
+                theirs = inherited if getattr(node.value, "id", None) == "self" else imported
+                if node.attr in theirs - listed:
+                    found.add((path.name, node.attr))
     assert not found, str(sorted(found))
 
 
@@ -136,6 +148,11 @@ def test_no_private_method_overrides_a_hosts_by_accident():
                     name for name, x in vars(ours).items() if is_private(name) and inspect.isfunction(x)
                 }
                 assert {name for name in methods for host in hosts if name in vars(host)} <= listed, ours
+
+
+def test_gymnasium_env():
+    inner = gym.make("CartPole-v1")
+    assert gymnasium_env(GymWrapper(inner)) is inner
 
 
 def test_own_tensors():

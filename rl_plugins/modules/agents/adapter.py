@@ -206,7 +206,7 @@ class StatePrimer(TensorDictPrimer):
     """Carries an agent's state under ``keys``. It is zeroed on reset, unless the agent observes."""
 
     layout: Sequence[tuple[tuple[int, ...], torch.dtype]] = ()
-    _reset_key: NestedKey | None
+    _found_reset_key: NestedKey | None = None
 
     def __init__(self, agent: Agent, keys: Sequence[NestedKey], agent_shape: Sequence[int] = ()) -> None:
         layout = agent.state_layout().values()
@@ -232,15 +232,15 @@ class StatePrimer(TensorDictPrimer):
     @property
     def reset_key(self) -> NestedKey:
         """Unless one is assigned, the outermost over the state: the one that an ``InitTracker`` follows."""
-        if self._reset_key is None:
+        if self._found_reset_key is None:
             path = _path(self.state_keys[0])
             groups = {_path(key)[:-1]: key for key in self.parent.reset_keys}
-            self._reset_key = next(groups[path[:n]] for n in range(len(path)) if path[:n] in groups)
-        return self._reset_key
+            self._found_reset_key = next(groups[path[:n]] for n in range(len(path)) if path[:n] in groups)
+        return self._found_reset_key
 
     @reset_key.setter
     def reset_key(self, key: NestedKey | None) -> None:
-        self._reset_key = key
+        self._found_reset_key = key
 
     @torch.no_grad()
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
