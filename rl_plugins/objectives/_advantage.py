@@ -88,9 +88,9 @@ class AdvantageLoss(TemporalDifferenceLoss):
         distance = self._critic_distance(data, value, target)
         self._write_priority(data, (target - value.detach()).abs(), valid)
         return {
-            "loss_objective": -self._reduce(objective, valid, weight),
-            "loss_critic": self.critic_coeff * self._reduce(distance, valid, weight),
-            "loss_entropy": -self.entropy_coeff * self._reduce(entropy, valid, weight),
+            "loss_objective": -self._reduced(objective, valid, weight),
+            "loss_critic": self.critic_coeff * self._reduced(distance, valid, weight),
+            "loss_entropy": -self.entropy_coeff * self._reduced(entropy, valid, weight),
             "entropy": masked_reduce(entropy.detach(), valid),
             "value_error": masked_reduce(distance.detach(), valid),
             **diagnostics,

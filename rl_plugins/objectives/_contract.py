@@ -327,7 +327,7 @@ class TemporalDifferenceLoss(LossModule):
         require_all(observed, _UNOBSERVED)
         return torch.where(observed.unsqueeze(-1), reward, torch.nan)
 
-    def _reduce(self, loss: Tensor, valid: Tensor | None, weight: Tensor | None) -> Tensor:
+    def _reduced(self, loss: Tensor, valid: Tensor | None, weight: Tensor | None) -> Tensor:
         """mean(w·ℓ), as in Schaul et al. (2016); TorchRL's own losses divide by Σw."""
         return masked_reduce(loss if weight is None else loss * weight.to(loss.dtype), valid, self.reduction)
 

@@ -210,7 +210,7 @@ class OptionLoss(TemporalDifferenceLoss):
         if self.n_given:
             continuing = continuing & (previous < heads.values.shape[-1] - self.n_given)
         return {
-            "loss_termination": self._reduce(beta * advantage * continuing, valid, weight),
+            "loss_termination": self._reduced(beta * advantage * continuing, valid, weight),
             "termination_probability": masked_reduce(
                 beta.detach(), continuing if valid is None else continuing & valid
             ),

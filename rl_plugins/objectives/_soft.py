@@ -73,9 +73,9 @@ class SoftActorCritic(TemporalDifferenceLoss):
 
         self._write_priority(tensordict, (target - values.detach()).abs().amax(-1), valid)
         return TensorDict(
-            loss_actor=self._reduce(loss_actor, valid, weight),
-            loss_qvalue=self._reduce(self.qvalue_coeff * loss_qvalue, valid, weight),
-            loss_alpha=self._reduce(loss_alpha, valid, weight),
+            loss_actor=self._reduced(loss_actor, valid, weight),
+            loss_qvalue=self._reduced(self.qvalue_coeff * loss_qvalue, valid, weight),
+            loss_alpha=self._reduced(loss_alpha, valid, weight),
             alpha=alpha,
             entropy=masked_reduce(-policy.log_prob.detach(), valid),
         )

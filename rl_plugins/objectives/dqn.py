@@ -127,12 +127,12 @@ class DQNLoss(TemporalDifferenceLoss, objectives.DQNLoss):
         loss, error = self._combine_heads(tensordict, losses, (target - estimate).abs())
         self._write_priority(tensordict, error, valid)
         output = TensorDict(
-            loss=self._reduce(loss, valid, weight),
+            loss=self._reduced(loss, valid, weight),
             q_mean=estimate.mean() if valid is None else masked_reduce(estimate.mean(-1), valid),
         )
         if self._is_pessimistic:
             gaps, _ = self._combine_heads(tensordict, self._gaps(tensordict, values, chosen), estimate)
-            output.set("loss_pessimism", self._reduce(self.pessimism * gaps, valid, weight))
+            output.set("loss_pessimism", self._reduced(self.pessimism * gaps, valid, weight))
         return output
 
     def _distance(self, value: Tensor, target: Tensor) -> Tensor:

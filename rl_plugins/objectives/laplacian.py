@@ -75,7 +75,7 @@ def laplacian_losses(loss: TemporalDifferenceLoss, data: TensorDictBase) -> tupl
     valid, weight = loss._read_valid(data, now.shape[:-1]), loss._read_weight(data, now.shape[:-1])
     roughness, penalty = laplacian_terms(now, following, valid, weight)
     terms = {
-        "loss_roughness": loss._reduce(roughness, valid, weight),
-        "loss_orthonormality": loss._reduce(loss.orthonormality * penalty, valid, weight),
+        "loss_roughness": loss._reduced(roughness, valid, weight),
+        "loss_orthonormality": loss._reduced(loss.orthonormality * penalty, valid, weight),
     }
     return terms, (now.detach(), following.detach())

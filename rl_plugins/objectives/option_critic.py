@@ -106,9 +106,9 @@ class OptionCriticLoss(OptionLoss):
         error = returns - value
         self._write_priority(tensordict, error.detach().abs(), valid)
         return TensorDict(
-            loss_critic=self._reduce(self.critic_coeff * 0.5 * error.square(), valid, weight),
-            loss_policy=self._reduce(-log_prob * error.detach(), valid, weight),
-            loss_entropy=self._reduce(-self.entropy_coeff * entropy, valid, weight),
+            loss_critic=self._reduced(self.critic_coeff * 0.5 * error.square(), valid, weight),
+            loss_policy=self._reduced(-log_prob * error.detach(), valid, weight),
+            loss_entropy=self._reduced(-self.entropy_coeff * entropy, valid, weight),
             **self._termination_terms(tensordict, heads, valid, weight),
             entropy=masked_reduce(entropy.detach(), valid),
             option_value=masked_reduce(value.detach(), valid),

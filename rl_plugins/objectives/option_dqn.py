@@ -136,7 +136,7 @@ class OptionDQNLoss(DQNLoss):
         mean = shares / shares.sum(-1, keepdim=True)
         self._write_priority(tensordict, (mean * (target - values.detach()).abs()).sum(-1), valid)
         output = TensorDict(
-            loss=self._reduce((shares * self._distance(values, target)).sum(-1), valid, weight),
+            loss=self._reduced((shares * self._distance(values, target)).sum(-1), valid, weight),
             q_mean=masked_reduce((mean * values.detach()).sum(-1), valid),
         )
         if self._is_pessimistic:
@@ -144,7 +144,7 @@ class OptionDQNLoss(DQNLoss):
             gap = conservative_gap(values / size, (mean * values).sum(-1) / size) * self._distance(
                 size, 0 * size
             )
-            output.set("loss_pessimism", self._reduce(self.pessimism * gap, valid, weight))
+            output.set("loss_pessimism", self._reduced(self.pessimism * gap, valid, weight))
         if own_values is not None:
             terms, (now, following) = laplacian_losses(self, tensordict)
             require_shape("representation", now, (*shape, representation_size(own_values.shape[-2])))
@@ -153,7 +153,7 @@ class OptionDQNLoss(DQNLoss):
                 pick(own_values, action.expand_as(own_reward)) - own_reward - self.discovery_gamma * own_next
             )
             output.update(
-                {"loss_eigenoptions": self._reduce(error.square().mean(-1), valid, weight), **terms}
+                {"loss_eigenoptions": self._reduced(error.square().mean(-1), valid, weight), **terms}
             )
         return output
 
