@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.env_util import make_vec_env
 
+from benchmarks import hosts
 from benchmarks.common import EVALUATION_SEED, parser, report
-from examples import option_critic_torchrl
 from rl_plugins.sb3 import OptionCritic, ProximalOptionCritic
 
 FOUR_ROOMS = "rl_plugins/FourRooms-v0"
@@ -16,7 +17,6 @@ STEPS = 300_000
 VARIANTS = {
     "four-rooms": (FOUR_ROOMS, 16, {}, 1000),
     "four-rooms-duration": (FOUR_ROOMS, 16, {"option_duration": 6}, 1000),
-    "four-rooms-torchrl": (FOUR_ROOMS, 32, {}, 300),
 }
 
 
@@ -51,15 +51,21 @@ def _option_ends(
     return model.inspect_options(observations).termination[np.arange(len(observations)), state[0]] > 0.5
 
 
-def run(variant: str, seed: int, **settings: Any) -> dict[str, Any]:
+def evaluate_recipe(recipe: Any, env_id: str, episodes: int) -> dict[str, Any]:
+    """Deterministic episodes under TorchRL."""
+    env = gym.wrappers.RecordEpisodeStatistics(gym.make(env_id), buffer_length=episodes)
+    returns = hosts.evaluate(recipe, lambda: env, episodes)
+    return {"return": float(returns.mean()), "steps": float(np.mean(env.length_queue))}
+
+
+def run(variant: str, seed: int, host: str = "sb3", steps: int = STEPS, **settings: Any) -> dict[str, Any]:
     env_id, n_envs, arguments, episodes = VARIANTS[variant]
-    if variant.endswith("torchrl"):
-        return {"steps": option_critic_torchrl.main(STEPS, seed=seed, episodes=episodes, **settings)}
     seed *= 100  # environment i gets seed + i, so neighbouring seeds would share environments
-    env = make_vec_env(env_id, n_envs, seed)
-    model = OptionCritic("MlpPolicy", env, seed=seed, **{"compile": True, **arguments, **settings})
-    return evaluate(model.learn(STEPS), env_id, episodes)
+    agent = hosts.build(
+        host, "OptionCritic", env_id, seed, n_envs, **{"compile": True, **arguments, **settings}
+    )
+    return (evaluate if host == "sb3" else evaluate_recipe)(hosts.train(agent, steps), env_id, episodes)
 
 
 if __name__ == "__main__":
-    report(parser(__doc__, list(VARIANTS)).parse_args(), run)
+    report(parser(__doc__, list(VARIANTS), hosts=True).parse_args(), run)

@@ -7,8 +7,9 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
+from benchmarks import hosts
 from benchmarks.common import EVALUATION_SEED, parser, report
-from benchmarks.option_critic import evaluate
+from benchmarks.option_critic import evaluate, evaluate_recipe
 from rl_plugins.sb3 import PPO, OptionCritic, ProximalOptionCritic
 
 N_ENVS = 16
@@ -37,10 +38,16 @@ VARIANTS = {
 }
 
 
-def run(variant: str, seed: int, **settings: Any) -> dict[str, Any]:
+def run(variant: str, seed: int, host: str = "sb3", **settings: Any) -> dict[str, Any]:
     algorithm, env_id, steps, normalize, arguments = VARIANTS[variant]
     arguments = {"compile": True, **arguments, **settings}
+    steps = arguments.pop("steps", steps)
     seed *= 100  # environment i gets seed + i, so neighbouring seeds would share environments
+    if host == "torchrl":
+        if normalize:
+            raise ValueError(f"{variant} runs under SB3's VecNormalize, so it has no TorchRL form.")
+        recipe = hosts.train(hosts.build(host, algorithm.__name__, env_id, seed, N_ENVS, **arguments), steps)
+        return evaluate_recipe(recipe, env_id, 50)
     env = make_vec_env(env_id, N_ENVS)
     env = VecNormalize(env, gamma=arguments["gamma"]) if normalize else env
     model = algorithm("MlpPolicy", env, seed=seed, **arguments).learn(steps)
@@ -52,4 +59,4 @@ def run(variant: str, seed: int, **settings: Any) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    report(parser(__doc__, list(VARIANTS)).parse_args(), run)
+    report(parser(__doc__, list(VARIANTS), hosts=True).parse_args(), run)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from gymnasium import spaces
 from tensordict import NestedKey
-from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
 from torchrl.data import Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
 from torchrl.envs import EnvBase
@@ -37,7 +37,9 @@ from rl_plugins._plain import plain_arguments
 from rl_plugins._specs import Specs, read_specs
 from rl_plugins.functional.acting import valid_actions
 from rl_plugins.functional.laplacian import representation_size
+from rl_plugins.modules.actor_critic import ACTOR_GAIN, GaussianActor
 from rl_plugins.modules.features import GaussianHead, ObservationFeatures
+from rl_plugins.modules.orthogonal import orthogonal, orthogonal_mlp
 from rl_plugins.recipes import DQN
 from rl_plugins.recipes.adapter.entries import Entry, part_name
 from rl_plugins.recipes.base.ensemble import EnsembleSettings
@@ -216,15 +218,17 @@ def build_gp_bounded(
 def build_actor_critic(
     env: EnvBase, *, hidden: Sequence[int] = (64, 64)
 ) -> tuple[ProbabilisticActor, ValueOperator]:
-    """The actor and the critic for ``ClipPPOLoss`` or ``A2CLoss``.
+    """The actor and the critic for ``ClipPPOLoss`` or ``A2CLoss``, with the layers of ``recipes.PPO``.
 
     A continuous action is drawn from an unbounded Gaussian, which the environment must clip.
     """
     specs = read_specs(env)
-    features = _Features(specs.observation)
-    actor = _actor(features, specs, ["observation"], hidden, nn.Tanh, squash=False)
-    critic = ValueOperator(nn.Sequential(features, MLP(features.size, 1, num_cells=list(hidden))))
-    return actor.to(env.device), critic.to(env.device)
+    features, keys = orthogonal(_Features(specs.observed)), list(specs.observed)
+    head: Any = orthogonal_mlp(features.size, specs.width, hidden, nn.Tanh, ACTOR_GAIN)
+    head = GaussianActor(head, 0.0, state_dependent_std=False) if specs.is_continuous else head
+    critic = _Chain(features, orthogonal_mlp(features.size, 1, hidden, nn.Tanh, 1.0))
+    actor = _actor(_Chain(features, head), specs, keys, squash=False)
+    return actor.to(env.device), ValueOperator(critic, keys).to(env.device)
 
 
 @plain_arguments
@@ -382,7 +386,10 @@ def _soft_networks(
     specs: Specs, hidden: Sequence[int], latent_dim: int
 ) -> tuple[ProbabilisticActor, TensorDictModule]:
     state = [*specs.observed, *["task_latent"] * bool(latent_dim)]
-    actor = _actor(_Features(specs.observed, latent_dim), specs, state, hidden, nn.ReLU, squash=True)
+    features, width = _Features(specs.observed, latent_dim), (1 + specs.is_continuous) * specs.width
+    mlp = MLP(features.size, width, num_cells=list(hidden), activation_class=nn.ReLU)
+    layers = _Chain(features, GaussianHead(nn.Identity(), mlp) if specs.is_continuous else mlp)
+    actor = _actor(layers, specs, state, squash=True)
     features = _Features(specs.observed, latent_dim)
     if specs.is_continuous:
         head = modules.StackedCritics(features.size + specs.width, hidden=hidden)
@@ -393,22 +400,14 @@ def _soft_networks(
     return actor.to(specs.device), critics.to(specs.device)
 
 
-def _actor(
-    features: _Features,
-    specs: Specs,
-    in_keys: list[NestedKey],
-    hidden: Sequence[int],
-    activation: type[nn.Module],
-    squash: bool,
-) -> ProbabilisticActor:
-    names = ["loc", "scale"] if specs.is_continuous else ["logits"]
-    mlp = MLP(features.size, len(names) * specs.width, num_cells=list(hidden), activation_class=activation)
-    layers, is_one_hot = _Chain(features, mlp), isinstance(specs.action, OneHot)
-    if specs.is_continuous and squash:
-        layers, distribution = _Chain(features, GaussianHead(nn.Identity(), mlp)), TanhNormal
-    elif specs.is_continuous:
-        layers.append(NormalParamExtractor())
-        distribution = IndependentNormal
+def _actor(layers: nn.Module, specs: Specs, in_keys: list[NestedKey], squash: bool) -> ProbabilisticActor:
+    """``layers`` give the logits, or the Gaussian's mean and σ."""
+    names, is_one_hot = (
+        ["loc", "scale"] if specs.is_continuous else ["logits"],
+        isinstance(specs.action, OneHot),
+    )
+    if specs.is_continuous:
+        distribution = TanhNormal if squash else IndependentNormal
     elif specs.mask_key is None:
         distribution = OneHotCategorical if is_one_hot else torch.distributions.Categorical
     else:

@@ -20,6 +20,8 @@ from rl_plugins.modules.agents.protocol import Agent, Decision, Mask, State
 from rl_plugins.modules.agents.recurrent import RecurrentAgent
 from rl_plugins.modules.memory import Memory
 
+ACTOR_GAIN = 0.01  # of the last layer, so that the first policy is nearly uniform
+
 
 class GaussianActor(nn.Module):
     """A mean from ``layers``, and a learned σ, which may also read the input of the last layer."""

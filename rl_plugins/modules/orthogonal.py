@@ -1,14 +1,16 @@
 """Orthogonal initialization, as policy-gradient methods use it."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from torch import nn
 from torchrl.modules import MLP
 
+Module = TypeVar("Module", bound=nn.Module)
 _HIDDEN_GAIN = 2**0.5
 
 
-def orthogonal(module: nn.Module, gain: float = _HIDDEN_GAIN) -> nn.Module:
+def orthogonal(module: Module, gain: float = _HIDDEN_GAIN) -> Module:
     """``module``, with orthogonal weights and zero biases in its dense and convolutional layers."""
     for layer in module.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d):

@@ -78,7 +78,6 @@ class OptionLoss(TemporalDifferenceLoss):
     network: TensorDictModuleBase
     network_params: TensorDictParams
     target_network_params: TensorDictParams
-    delay_value = True  # right for any pickled loss that lacks it, at the cost of a second pass
     action_sizes: tuple[int, ...] | None = None
     n_given = 0
 

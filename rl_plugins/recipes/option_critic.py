@@ -269,9 +269,9 @@ class OptionRecipe(OnPolicyRecipe):
         settings, networks, new = self.settings, self.networks, checked_options(options)
         if not networks.heads():
             raise TypeError("Only a network that ends in OptionCriticHeads can take more options.")
-        networks.hold((*settings.options, *new))
+        networks.hold(everything := checked_options((*settings.options, *new)))
         networks.grow(int(n_learned), len(new))
-        vars(settings).update(options=networks.options, n_options=networks.n_options)
+        vars(settings).update(options=everything, n_options=settings.n_options + int(n_learned))
 
 
 class OptionCritic(OptionRecipe):

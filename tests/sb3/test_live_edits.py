@@ -292,7 +292,7 @@ TASKS = "action_mask_key base encoder latent_dim buffer_size"
 FIXED = {
     sb3.SAC: "",
     sb3.PPO: "action_mask_key",
-    sb3.A2C: "action_mask_key",
+    sb3.A2C: "action_mask_key rms_prop_eps use_rms_prop",
     sb3.DQN: Q_NETWORK,
     sb3.BootstrappedDQN: f"{Q_NETWORK} n_members index_dim optimism",
     sb3.GPBoundedDQN: f"{Q_NETWORK} n_members gp_inputs gp_features gp_kwargs cost_key safety_kwargs",

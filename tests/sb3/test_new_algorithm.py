@@ -1,4 +1,4 @@
-"""CONTRIBUTING's "Adding an algorithm", followed for a toy: one agent, one loss, and both front ends."""
+"""CONTRIBUTING's "Adding an algorithm", followed for a toy: an agent, a loss and a recipe, in both hosts."""
 
 from dataclasses import dataclass
 
@@ -9,17 +9,20 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 from torch import nn
-from torchrl.envs import GymWrapper, InitTracker
+from torchrl.envs import GymWrapper, SerialEnv
 
 from rl_plugins._util.batch import as_tensordict
 from rl_plugins.data.transitions import Column
-from rl_plugins.modules import Agent, AgentModule, Decision
+from rl_plugins.modules import Agent, Decision
 from rl_plugins.objectives import DQNLoss
 from rl_plugins.objectives._networks import LiveNetwork
-from rl_plugins.recipes.base.settings import WEIGHT
+from rl_plugins.recipes.base.networks import Networks, target_of
+from rl_plugins.recipes.base.off_policy import OffPolicyRecipe, OffPolicySettings
+from rl_plugins.recipes.base.settings import WEIGHT, Schedule, setting
 from rl_plugins.sb3.common.off_policy import OffPolicy
 from rl_plugins.sb3.common.policy import AgentPolicy
-from rl_plugins.sb3.common.settings import setting
+from rl_plugins.sb3.common.settings import takes_settings
+from tests.recipes.parity import assert_same_training
 
 # Step t pays t + 1, so this is what an episode has earned before each of its steps.
 EARNED = [0, 1, 3, 6]
@@ -70,30 +73,76 @@ class TallyLoss(DQNLoss):
         return super().forward(tensordict.copy().set(("next", "reward"), reward))
 
 
-class TallyPolicy(AgentPolicy):
-    def __init__(self, observation_space, action_space, lr_schedule):
-        super().__init__(observation_space, action_space)
-        self.network, self.target = (nn.Linear(1, int(action_space.n)) for _ in range(2))
-        self.target.load_state_dict(self.network.state_dict())
-        self.optimizer = torch.optim.Adam(self.network.parameters(), lr_schedule(1))
+class TallyNetworks(nn.Module):
+    """The weights and the optimizer, which both hosts build in the same way."""
+
+    def build(self, action_space):
+        self.network = nn.Linear(1, int(action_space.n))
+        self.network_target = target_of(self.network)
+        self.optimizer = torch.optim.Adam(self.network.parameters())
+        return self
 
     @property
     def agent(self):
         return TallyAgent(self.network)
 
 
-class Tally(OffPolicy):
-    _name = "Tally"
-    _action_spaces = (spaces.Discrete,)
-    bonus = setting(WEIGHT)
+class DefaultNetworks(TallyNetworks, Networks):
+    """Under TorchRL."""
 
-    def __init__(
-        self, policy, env, learning_rate=0.1, bonus=0.5, compile=False, _init_setup_model=True, **rest
-    ):
-        self.bonus, self.max_grad_norm = bonus, None
-        small = {"buffer_size": 100, "learning_starts": 0, "batch_size": 16, "train_freq": 2}
-        own = {"support_multi_env": True, "sde_support": False, "max_grad_value": None, "compile": compile}
-        super().__init__(policy, env, learning_rate, **small, **own, **rest)
+
+@dataclass(kw_only=True)
+class TallySettings(OffPolicySettings):
+    learning_rate: Schedule = 0.1
+    buffer_size: int = 100
+    learning_starts: int = 0
+    batch_size: int = 16
+    train_freq: int = 2
+    n_steps: int = 1
+    bonus: float = setting(0.5, WEIGHT)
+
+
+class TallyRecipe(OffPolicyRecipe):
+    Settings = TallySettings
+    action_spaces = (spaces.Discrete,)
+
+    def build_networks(self):
+        return DefaultNetworks().build(self.problem.action_space)
+
+    def column_settings(self):
+        return ("earned",)
+
+    def declare_columns(self, buffer):
+        buffer.declare(earnings=Column("earned", np.float32))
+
+    def loss_parts(self):
+        return {"network": self.networks.network, "target": self.networks.network_target}
+
+    def make_loss(self, network, target):
+        return TallyLoss(LiveNetwork(network, ["observation"], ["action_value"], target))
+
+    def loss_coefficients(self):
+        return super().loss_coefficients() | {"bonus": self.settings.bonus}
+
+    def target_schedule(self):
+        return self.settings.tau, self.settings.target_update_interval
+
+
+class TallyPolicy(TallyNetworks, AgentPolicy):
+    """Under SB3."""
+
+    def __init__(self, observation_space, action_space, lr_schedule):
+        super().__init__(observation_space, action_space)
+        self.build(action_space)
+
+
+class Tally(OffPolicy):
+    recipe_class = TallyRecipe
+    _name = "Tally"
+
+    @takes_settings(TallySettings)
+    def __init__(self, policy, env, _init_setup_model=True, **settings):
+        super().__init__(policy, env, support_multi_env=True, sde_support=False, **settings)
         if _init_setup_model:
             self._setup_model()
 
@@ -101,43 +150,31 @@ class Tally(OffPolicy):
         actions = self._agent_actions()
         return actions, actions
 
-    def _acting_module(self):
-        return self.policy.network
-
-    def _buffer_settings(self):
-        return ("earned",)
-
-    def _declare_columns(self, buffer):
-        buffer.declare(earnings=Column("earned", np.float32))
-
-    def _loss_parts(self):
-        return {"network": self.policy.network, "target": self.policy.target}
-
-    @staticmethod
-    def _build_loss(network, target):
-        return TallyLoss(LiveNetwork(network, ["observation"], ["action_value"], target))
-
-    def _loss_coefficients(self):
-        return {**super()._loss_coefficients(), "bonus": self.bonus}
-
-    def _target_timetable(self):
-        return self.tau, 1
-
 
 def make(n_envs=2, **settings):
     return Tally(TallyPolicy, make_vec_env(Stairs, n_envs), device="cpu", **settings)
+
+
+def make_recipe(n_envs=2, **settings):
+    env = SerialEnv(n_envs, lambda: GymWrapper(Stairs(), categorical_action_encoding=True))
+    return TallyRecipe(env, **settings)
+
+
+def test_it_trains_to_the_same_weights_in_both_hosts():
+    model, recipe = make(), make_recipe()
+    assert_same_training(
+        model, recipe, lambda: zip(model.policy.parameters(), recipe.networks.parameters(), strict=True), 24
+    )
 
 
 @pytest.mark.filterwarnings("error:Running")
 @pytest.mark.parametrize("compile", [False, "trace"])
 def test_the_state_is_carried_and_reset_and_the_column_reaches_the_loss(compile):
     model = make(compile=compile)
-    before = model.policy.network.weight.clone()
     model.learn(12).learn(12, reset_num_timesteps=False)  # the first call ends within an episode
     assert model.replay_buffer.earnings[:12].T.tolist() == [EARNED * 3] * 2
     batch = as_tensordict(model.recipe.last_batch)
     assert batch["earned"].tolist() == [EARNED[int(time)] for time in batch["observation"]]
-    assert not torch.equal(model.policy.network.weight, before)
     assert model.learner.n_graphs == bool(compile)
 
 
@@ -154,12 +191,11 @@ def test_the_same_agent_acts_the_same_in_learn_in_predict_and_in_torchrl():
             state, observation = model.observe(state, observation, action, reward, following), following
             predicted.append(int(action))
 
-    env = GymWrapper(Stairs(), categorical_action_encoding=True)
-    policy = AgentModule(model.policy.agent, env.action_spec)
-    env = env.append_transform(InitTracker()).append_transform(policy.make_tensordict_primer())
-    rollout = env.rollout(8, policy, break_when_any_done=False)
-    assert rollout["earned"].tolist() == EARNED * 2
-    assert rollout["action"].tolist() == predicted == learned
+    recipe = make_recipe(1, learning_rate=0.0)
+    recipe.networks.load_state_dict(model.policy.state_dict())
+    recipe.trainer(total_frames=8, progress_bar=False).train()
+    assert recipe.replay.earnings[:8].ravel().tolist() == EARNED * 2
+    assert recipe.buffer[:]["action"].flatten().tolist() == predicted == learned
 
 
 def test_its_setting_is_checked_followed_and_saved_and_so_is_its_column(tmp_path):

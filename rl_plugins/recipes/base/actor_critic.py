@@ -14,7 +14,7 @@ from rl_plugins._util.spaces import module_name
 from rl_plugins.data.rollouts import Rollout, sequences
 from rl_plugins.learner.gradients import prefer_fast_steps
 from rl_plugins.modules import Agent
-from rl_plugins.modules.actor_critic import ActorCritic, GaussianActor
+from rl_plugins.modules.actor_critic import ACTOR_GAIN, ActorCritic, GaussianActor
 from rl_plugins.modules.features import ObservationFeatures
 from rl_plugins.modules.memory import Memory
 from rl_plugins.modules.orthogonal import orthogonal, orthogonal_mlp
@@ -82,7 +82,9 @@ class ActorCriticRecipe(OnPolicyRecipe):
         hidden = net_arch if net_arch is not None else [] if features.is_image else [64, 64]
         hidden = hidden if isinstance(hidden, Mapping) else {"pi": hidden, "vf": hidden}
         if actor is None:
-            actor = orthogonal_mlp(size, spaces.flatdim(space), hidden.get("pi", ()), activation_fn, 0.01)
+            actor = orthogonal_mlp(
+                size, spaces.flatdim(space), hidden.get("pi", ()), activation_fn, ACTOR_GAIN
+            )
             if isinstance(space, spaces.Box):
                 actor = GaussianActor(actor, log_std_init, state_dependent_std)
             actor = nn.Sequential(features, actor) if has_own else actor

@@ -1,7 +1,6 @@
 """Option-Critic's networks, which an SB3 policy and a recipe under TorchRL build in the same way."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -87,8 +86,15 @@ class OptionCriticNetworks(OptionNetworks):
         self.epsilon = nn.Buffer(torch.tensor(0.0))
         self.action_sizes = action_sizes(space) if isinstance(space, spaces.MultiDiscrete) else None
         self.head_keys = GAUSSIAN_HEAD_KEYS if isinstance(space, spaces.Box) else HEAD_KEYS
-        self.is_recurrent = isinstance(network, RecurrentNetwork)
-        self.input_keys = _RECURRENT_INPUTS if self.is_recurrent else _PLAIN_INPUTS
+
+    @property
+    def is_recurrent(self) -> bool:
+        return isinstance(self.network, RecurrentNetwork)
+
+    @property
+    def input_keys(self) -> tuple[str, ...]:
+        """What ``network`` reads of a batch."""
+        return _RECURRENT_INPUTS if self.is_recurrent else _PLAIN_INPUTS
 
     @property
     def memory(self) -> Memory | None:
@@ -122,12 +128,12 @@ class OptionCriticNetworks(OptionNetworks):
     # Acting
 
     def agent_on(self, raw_observation: Any) -> Agent:
-        network = partial(self._advised, raw_observation) if self.options else self.network
-        agent = OptionAgent(network, self.epsilon, False, self.action_sizes, bool(self.options), self.forced)
-        if not self.is_recurrent:
-            return agent
-        step = partial(self._advised_step, raw_observation) if self.options else self.network.step
-        return RecurrentAgent(step, self.network.memory.state_size, replace(agent, network=as_given))
+        network, is_advised = self.network, bool(self.options)
+        choosing = (self.epsilon, False, self.action_sizes, is_advised, self.forced)
+        if not isinstance(network, RecurrentNetwork):
+            return OptionAgent(partial(self._advised, raw_observation) if is_advised else network, *choosing)
+        step = partial(self._advised_step, raw_observation) if is_advised else network.step
+        return RecurrentAgent(step, network.memory.state_size, OptionAgent(as_given, *choosing))
 
     def _advised(self, raw_observation: Any, observation: Any) -> list[Any]:
         return [*self.network(observation), self.advice_for(observation, raw_observation)]
