@@ -18,7 +18,9 @@ MOVED = {
     "rl_plugins.sb3.dqn.costs:SafetyLog": "types:SimpleNamespace",
     "rl_plugins.sb3.dqn.head_training": "rl_plugins.recipes.parts.head_training",
     "rl_plugins.sb3.dqn.buffers": "rl_plugins.sb3.common.replay_buffers",
-    "rl_plugins.sb3.option_critic.collection:OptionCollection": "rl_plugins.sb3.option_critic.base:OptionOnPolicy",
+    "rl_plugins.sb3.option_critic.collection:OptionCollection": (
+        "rl_plugins.sb3.option_critic.base:OptionOnPolicy"
+    ),
     "rl_plugins.sb3.options.holding:OptionPolicy": "rl_plugins.sb3.options.policy:OptionPolicy",
     "rl_plugins.sb3.meta.policy:_GaussianHead": "rl_plugins.modules.features:GaussianHead",
     "rl_plugins.sb3.meta.policy:_Head": "rl_plugins.modules.features:Head",

@@ -86,6 +86,7 @@ class OptionCriticSettings(OptionSettings):
     Attributes:
         learning_rate: the default's fall steadies the final policy.
         ent_coef: with less entropy at first, some runs settle too early.
+        max_grad_norm: without clipping, one late failure can wreck a policy.
         tau: how far the target network moves at each of its updates.
         target_update_interval: gradient updates between those of the target network.
     """

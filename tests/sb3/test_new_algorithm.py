@@ -150,6 +150,10 @@ class Tally(OffPolicy):
         actions = self._agent_actions()
         return actions, actions
 
+    def _acting_module(self):
+        """Acting is compiled only on modules that are known to keep no state in Python."""
+        return self.policy.network
+
 
 def make(n_envs=2, **settings):
     return Tally(TallyPolicy, make_vec_env(Stairs, n_envs), device="cpu", **settings)
