@@ -50,7 +50,7 @@ class ActionDistribution:
             if isinstance(outputs, Tensor):
                 raise TypeError("For continuous actions, the actor must return the Gaussian's mean and σ.")
             require_shape("the actor's mean", outputs[0], (outputs[0].shape[0], spaces.flatdim(space)))
-            self.gaussian = Normal(*outputs, validate_args=False)
+            self.gaussian = Normal(outputs[0], outputs[1], validate_args=False)
             return
         require_shape("the actor's logits", outputs, (outputs.shape[0], spaces.flatdim(space)))
         if isinstance(space, spaces.MultiBinary):  # each logit is that of a 1

@@ -118,7 +118,7 @@ class OptionRecipe(OnPolicyRecipe):
 
     State = OptionState
     settings: Any
-    action_spaces: Any = (spaces.Discrete, spaces.MultiDiscrete, spaces.Box)
+    action_spaces: ClassVar[Any] = (spaces.Discrete, spaces.MultiDiscrete, spaces.Box)
     rollout_size: ClassVar[int]  # the transitions in a rollout, unless n_steps is given
 
     def check_settings(self) -> None:

@@ -33,7 +33,7 @@ class ProximalOptionCriticSettings(OptionSettings, PPOSettings):
     exploration_final_eps: float = 0.1
 
 
-class ProximalOptionCritic(OptionRecipe, PPO):
+class ProximalOptionCritic(OptionRecipe, PPO):  # type: ignore[misc]
     """``OptionCritic``'s networks and acting, trained by ``PPO.update``. Q(s, ω) takes the place of V(s).
 
     Examples:

@@ -1,7 +1,7 @@
 """What PPO and A2C share: SB3's default networks, advantages, minibatches and logs."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from gymnasium import spaces
@@ -43,7 +43,7 @@ class ActorCriticNetworks(Networks):
 class ActorCriticRecipe(OnPolicyRecipe):
     """A policy that is trained on advantages, and the critic that gives them."""
 
-    action_spaces: Any = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+    action_spaces: ClassVar[Any] = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
     training_log: TrainingLog | None = None
 
     # Networks
