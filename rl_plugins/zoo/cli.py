@@ -18,7 +18,8 @@ Trains and runs the algorithms of rl_plugins, with RL Zoo's flags and settings f
 
 algorithms:
   option_critic  proximal_option_critic  option_dqn  pearl  varibad  bootstrapped_dqn  gp_bounded_dqn
-  dqn  sac  ppo  a2c, and any that a package adds by an entry point in the group rl_plugins.algorithms
+  dqn  sac  ppo  a2c
+  and any that a package adds by an entry point in the group rl_plugins.algorithms
 
 train: train, resume or tune
   --algo NAME --env ID         such as: --algo option_critic --env CartPole-v1
