@@ -54,4 +54,5 @@ nav:
       - api/plot.md
       - api/envs.md
       - api/functional.md
+  - changelog.md
   - contributing.md

@@ -1,5 +1,5 @@
-"""For MkDocs: adds the tables of settings; and the README, CONTRIBUTING and each linked source file, so that
-no link leaves the site."""
+"""For MkDocs: adds the tables of settings; and the pages at the top of the repository and each linked source
+file, so that no link leaves the site."""
 
 import posixpath
 import re
@@ -12,7 +12,7 @@ from mkdocs.structure.files import File, Files
 from rl_plugins import recipes
 
 ROOT = Path(__file__).resolve().parents[1]
-_TOP = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md"}
+_TOP = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md", "CHANGELOG.md": "changelog.md"}
 _LINK = re.compile(r"(?<=\]\()(?!https?:)[^)#\s]+")
 
 
