@@ -36,7 +36,7 @@ class Column(NamedTuple):
 
 
 class Sampling(NamedTuple):
-    """The n-step window, and how transitions are chosen: by ``priorities`` (α and ε), balanced or uniformly."""
+    """The n-step window, and how steps are chosen: by ``priorities`` (α and ε), balanced or uniformly."""
 
     n_steps: int
     gamma: float
@@ -176,7 +176,7 @@ class Transitions:
         if self.size() and not hasattr(self, "next_action_masks"):
             raise ValueError(
                 "The replay buffer holds steps without action masks, so their targets would count forbidden "
-                "actions. Give the log its masks, empty the buffer with its reset(), or set use_masking=False."
+                "actions. Give the log its masks, call the buffer's reset(), or set use_masking=False."
             )
         self.declare(next_action_masks=Column(NEXT_MASK, bool, (size,)))
 

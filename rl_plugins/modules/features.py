@@ -32,7 +32,7 @@ def is_small_grid(space: spaces.Space) -> bool:
 
 
 def small_cnn(shape: Sequence[int]) -> tuple[nn.Sequential, int]:
-    """A 3 × 3 convolution of 16 channels, then strided ones until no side exceeds 12; and its output's size."""
+    """A 3 × 3 convolution of 16 channels, then strided ones until no side exceeds 12; and its size."""
     channels, *sides = channels_first(shape)
     padding = int(min(sides) < 3)
     layers: list[nn.Module] = [nn.Conv2d(channels, 16, 3, padding=padding), nn.ReLU()]
@@ -91,7 +91,7 @@ class ObservationFeatures(nn.Module):
     A Box of three dimensions is an image, with its channels first or last. The parts of a Dict are joined.
 
     Args:
-        log_scale: read small images of bytes as log(1 + x) / 2. Divided by 255, MiniGrid's codes all look alike.
+        log_scale: read small images of bytes as log(1 + x) / 2. Divided by 255, MiniGrid's codes look alike.
 
     Attributes:
         size: the number of features.

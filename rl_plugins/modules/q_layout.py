@@ -64,7 +64,7 @@ class ObservationLayout:
 
 
 class QNetwork(nn.Module):
-    """``features``, which has a ``size`` or is None, then a head that rates every action, or each candidate in turn."""
+    """Any ``features``, which have a ``size``, and a head that rates all actions or each candidate."""
 
     def __init__(
         self, layout: ObservationLayout, features: Any, make_head: Callable[[int], nn.Module]

@@ -1,4 +1,4 @@
-"""Each algorithm's settings and training procedure. TorchRL runs a recipe directly, and an SB3 class holds one."""
+"""Each algorithm's settings and training procedure. TorchRL runs a recipe, and an SB3 class holds one."""
 
 from rl_plugins.recipes.a2c import A2C
 from rl_plugins.recipes.base.recipe import Recipe

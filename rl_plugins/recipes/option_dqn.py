@@ -191,7 +191,7 @@ class OptionDQN(DQN):
         net_arch: Sequence[int] | None = None,
         activation_fn: type[nn.Module] = nn.ReLU,
     ) -> nn.Module:
-        """As ``DQN``'s. Your own ``q_net`` gives a value for each given option, discovered option and action."""
+        """As ``DQN``'s. Your own ``q_net`` rates each given option, discovered option and action."""
         layout, networks = self.layout(), _DefaultNetworks(self.settings, self.problem.action_space)
 
         def make_network(shape: tuple[int, ...], dueling: bool = False) -> nn.Module:

@@ -129,7 +129,7 @@ class SAC(OffPolicyRecipe):
         """The actor, the critics, their target and Adam.
 
         Args:
-            actor: your own module, from a batch of observations to the Gaussian's mean and σ, before the tanh.
+            actor: your own module, from observations to the Gaussian's mean and σ, before the tanh.
             critic: your own module, from observations and actions in [-1, 1] to ``[batch, critics, 1]``.
             net_arch: the sizes of the hidden layers.
         """

@@ -1,4 +1,4 @@
-"""An algorithm's settings: a dataclass whose fields have a default and a range, checked at each assignment."""
+"""An algorithm's settings: a dataclass of fields with a default and a range, checked at each assignment."""
 
 import dataclasses
 import math
@@ -30,7 +30,7 @@ class Linear:
 
 
 class Default(float):
-    """A default that another setting, or offline training, may replace. The same number from the user stays."""
+    """A default that another setting or offline training may replace. The user's own number stays."""
 
 
 def value_at(schedule: Schedule, remaining: float) -> float:

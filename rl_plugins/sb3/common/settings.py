@@ -48,7 +48,7 @@ def check_settings(model: Any) -> None:
 
 
 def takes_settings(settings: type[Settings]) -> Callable[[Constructor], Constructor]:
-    """For a constructor with ``**settings``: a setting that is left out gets the default of the model's recipe.
+    """For a constructor with ``**settings``: a setting that is left out gets its recipe's default.
 
     That holds for the arguments that the constructor names too, so a subclass's recipe can change their
     defaults. The constructor's signature lists all of ``settings``.

@@ -25,7 +25,7 @@ class RunView:
 
 
 class NetworksView:
-    """The policy's networks. Where SB3 gives the model its own name for one, as ``q_net``, that one trains."""
+    """The policy's networks. Where the model has its own name for one, as ``q_net``, that one trains."""
 
     def __init__(self, model: Any) -> None:
         self.model = model

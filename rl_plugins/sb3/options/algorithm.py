@@ -88,9 +88,9 @@ class OptionAlgorithm(Algorithm):
     def inspect_options(
         self, observations: Observation, state: State | None = None, action_masks: Any = None
     ) -> OptionReport:
-        """Each option's value, termination, policy and initiation, as arrays, in the order of ``option_names``.
+        """Each option's value, termination, policy and initiation, as arrays ordered as ``option_names``.
 
-        ``observations`` are single or batched, as ``predict`` takes them. A policy with a memory reads ``state``.
+        ``observations`` are single or batched, as in ``predict``. A policy with a memory reads ``state``.
         """
         policy = self.policy
         policy.set_training_mode(False)
