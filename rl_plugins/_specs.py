@@ -71,16 +71,21 @@ class Specs(NamedTuple):
         return policy
 
     @property
+    def is_plain(self) -> bool:
+        """Whether the networks read one entry, ``observation``, that is not an image."""
+        spec = self.observed.get("observation")
+        return spec is not None and (spec.dtype, spec.ndim) != (torch.uint8, 3)
+
+    @property
     def observation(self) -> TensorSpec:
         """The spec of ``observation``, for a builder that reads nothing else."""
-        spec = self.observed.get("observation")
-        if spec is None or (spec.dtype, spec.ndim) == (torch.uint8, 3):
+        if not self.is_plain:
             raise ValueError(
                 "This builder reads one entry, 'observation', that is not an image. The environment has "
                 f"{list(self.observed)}. Use the algorithm's recipe, which reads any entries, or join them "
                 "with TorchRL's CatTensors."
             )
-        return spec
+        return self.observed["observation"]
 
     @property
     def is_continuous(self) -> bool:

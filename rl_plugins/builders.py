@@ -1,8 +1,8 @@
 """Default networks for TorchRL, sized from an environment's specs.
 
 Each builder returns the policy for the collector, and then what the loss takes. The networks read the entry
-``observation``: a vector, an array or an index. ``build_dqn`` and ``build_sac`` also take images and, where
-there is no such entry, read all that the environment observes. The other builders flatten an array.
+``observation``: a vector, an array (which is flattened) or an index. ``build_dqn``, ``build_sac`` and
+``build_actor_critic`` also take images of bytes and, where there is no such entry, all that is observed.
 
 Discrete actions follow the mask of the environment's ``ActionMask``, or else its entry ``action_mask``. A
 ``GymWrapper`` that a builder is given copies observations from then on, so its environment may reuse them.
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from gymnasium import spaces
 from tensordict import NestedKey
-from tensordict.nn import TensorDictModule, TensorDictSequential
+from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
 from torchrl.data import Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
 from torchrl.envs import EnvBase
@@ -37,8 +37,8 @@ from rl_plugins._plain import plain_arguments
 from rl_plugins._specs import Specs, read_specs
 from rl_plugins.functional.acting import valid_actions
 from rl_plugins.functional.laplacian import representation_size
-from rl_plugins.modules.actor_critic import ACTOR_GAIN, GaussianActor
-from rl_plugins.modules.features import GaussianHead, ObservationFeatures
+from rl_plugins.modules.actor_critic import ACTOR_GAIN
+from rl_plugins.modules.features import ObservationFeatures
 from rl_plugins.modules.orthogonal import orthogonal, orthogonal_mlp
 from rl_plugins.recipes import DQN
 from rl_plugins.recipes.adapter.entries import Entry, part_name
@@ -153,8 +153,9 @@ def build_dqn(
     if noisy and annealing_num_steps is not None:
         raise ValueError("Noisy layers replace ε, so annealing_num_steps would do nothing.")
     specs = read_specs(env, continuous=False)
-    features = _Features(specs.observed)
-    network_kwargs["hidden"] = DQN.hidden_sizes(network_kwargs.get("hidden"), features.features)
+    features = _features(specs)
+    if isinstance(features, _EntryFeatures):
+        network_kwargs["hidden"] = DQN.hidden_sizes(network_kwargs.get("hidden"), features.features)
     head = modules.q_network(features.size, specs.width, noisy=noisy, **network_kwargs)
     network = _scores(_Chain(features, head), ["action_value"], specs)
     actor = specs.checked(QValueActor(network, spec=specs.action)).to(env.device)
@@ -218,14 +219,13 @@ def build_gp_bounded(
 def build_actor_critic(
     env: EnvBase, *, hidden: Sequence[int] = (64, 64)
 ) -> tuple[ProbabilisticActor, ValueOperator]:
-    """The actor and the critic for ``ClipPPOLoss`` or ``A2CLoss``, with the layers of ``recipes.PPO``.
+    """The actor and the critic for ``ClipPPOLoss`` or ``A2CLoss``, initialized as in ``recipes.PPO``.
 
     A continuous action is drawn from an unbounded Gaussian, which the environment must clip.
     """
     specs = read_specs(env)
-    features, keys = orthogonal(_Features(specs.observed)), list(specs.observed)
-    head: Any = orthogonal_mlp(features.size, specs.width, hidden, nn.Tanh, ACTOR_GAIN)
-    head = GaussianActor(head, 0.0, state_dependent_std=False) if specs.is_continuous else head
+    features, keys = orthogonal(_features(specs)), list(specs.observed)
+    head = orthogonal_mlp(features.size, _actor_outputs(specs), hidden, nn.Tanh, ACTOR_GAIN)
     critic = _Chain(features, orthogonal_mlp(features.size, 1, hidden, nn.Tanh, 1.0))
     actor = _actor(_Chain(features, head), specs, keys, squash=False)
     return actor.to(env.device), ValueOperator(critic, keys).to(env.device)
@@ -298,22 +298,33 @@ def _context_features(specs: Specs) -> tuple[modules.ContextFeatures, int]:
 
 
 class _Features(nn.Module):
-    """The recipes' features of the observed entries, followed by any other inputs.
+    """The observation as a vector of floats, followed by any other inputs."""
 
-    Args:
-        observed: each entry's spec. An entry whose spec is given alone is never taken for an image.
-    """
-
-    def __init__(self, observed: TensorSpec | dict[NestedKey, TensorSpec], extra_size: int = 0) -> None:
+    def __init__(self, spec: TensorSpec, extra_size: int = 0) -> None:
         super().__init__()
-        specs = observed if isinstance(observed, dict) else {"observation": observed}
-        self.entries = {part_name(key): Entry(key, spec) for key, spec in specs.items()}
-        first = next(iter(self.entries.values()))
-        if specs is not observed and isinstance(first.space, spaces.Box):
-            first.space = spaces.flatten_space(first.space)
+        self.is_index, self.ndim = type(spec) is Categorical and spec.ndim == 0, spec.ndim
+        self.width = int(spec.space.n if self.is_index else spec.shape.numel())
+        self.size = self.width + extra_size
+
+    def forward(self, observation: Tensor, *others: Tensor) -> Tensor:
+        if self.is_index:
+            observation = nn.functional.one_hot(observation.long(), self.width)
+        elif self.ndim != 1:
+            observation = observation.reshape(*observation.shape[: observation.ndim - self.ndim], self.width)
+        joined = torch.cat([observation, *others], -1) if others else observation
+        return joined.to(torch.get_default_dtype())
+
+
+class _EntryFeatures(nn.Module):
+    """The recipes' features of an image or of several entries, followed by any other inputs."""
+
+    def __init__(self, observed: dict[NestedKey, TensorSpec], extra_size: int) -> None:
+        super().__init__()
+        self.entries = {part_name(key): Entry(key, spec) for key, spec in observed.items()}
         parts = {name: entry.space for name, entry in self.entries.items()}
-        self.features = ObservationFeatures(spaces.Dict(parts) if len(parts) > 1 else first.space)
-        self.is_index = isinstance(first.space, spaces.Discrete) and not first.shape
+        self.features = ObservationFeatures(
+            spaces.Dict(parts) if len(parts) > 1 else next(iter(parts.values()))
+        )
         self.size = self.features.size + extra_size
 
     def forward(self, *inputs: Tensor) -> Tensor:
@@ -324,6 +335,12 @@ class _Features(nn.Module):
         features = self.features(parts if len(parts) > 1 else next(iter(parts.values())))
         others = inputs[len(parts) :]
         return torch.cat([features, *others], -1).to(features.dtype) if others else features
+
+
+def _features(specs: Specs, extra_size: int = 0) -> _Features | _EntryFeatures:
+    if specs.is_plain:
+        return _Features(specs.observation, extra_size)
+    return _EntryFeatures(specs.observed, extra_size)
 
 
 class _Chain(nn.Sequential):
@@ -386,11 +403,12 @@ def _soft_networks(
     specs: Specs, hidden: Sequence[int], latent_dim: int
 ) -> tuple[ProbabilisticActor, TensorDictModule]:
     state = [*specs.observed, *["task_latent"] * bool(latent_dim)]
-    features, width = _Features(specs.observed, latent_dim), (1 + specs.is_continuous) * specs.width
-    mlp = MLP(features.size, width, num_cells=list(hidden), activation_class=nn.ReLU)
-    layers = _Chain(features, GaussianHead(nn.Identity(), mlp) if specs.is_continuous else mlp)
-    actor = _actor(layers, specs, state, squash=True)
-    features = _Features(specs.observed, latent_dim)
+    features = _features(specs, latent_dim)
+    head: nn.Module = MLP(
+        features.size, _actor_outputs(specs), num_cells=list(hidden), activation_class=nn.ReLU
+    )
+    actor = _actor(_Chain(features, head), specs, state, squash=True)
+    features = _features(specs, latent_dim)
     if specs.is_continuous:
         head = modules.StackedCritics(features.size + specs.width, hidden=hidden)
         critics = TensorDictModule(_Chain(features, head), [*state, "action"], ["state_action_value"])
@@ -400,13 +418,16 @@ def _soft_networks(
     return actor.to(specs.device), critics.to(specs.device)
 
 
-def _actor(layers: nn.Module, specs: Specs, in_keys: list[NestedKey], squash: bool) -> ProbabilisticActor:
-    """``layers`` give the logits, or the Gaussian's mean and σ."""
-    names, is_one_hot = (
-        ["loc", "scale"] if specs.is_continuous else ["logits"],
-        isinstance(specs.action, OneHot),
-    )
+def _actor_outputs(specs: Specs) -> int:
+    return (1 + specs.is_continuous) * specs.width
+
+
+def _actor(layers: _Chain, specs: Specs, in_keys: list[NestedKey], squash: bool) -> ProbabilisticActor:
+    """``layers`` give the logits, or what TorchRL's ``NormalParamExtractor`` splits into a mean and σ."""
+    names = ["loc", "scale"] if specs.is_continuous else ["logits"]
+    is_one_hot = isinstance(specs.action, OneHot)
     if specs.is_continuous:
+        layers.append(NormalParamExtractor())
         distribution = TanhNormal if squash else IndependentNormal
     elif specs.mask_key is None:
         distribution = OneHotCategorical if is_one_hot else torch.distributions.Categorical
