@@ -33,8 +33,7 @@ from torchrl.modules import (
 )
 
 from rl_plugins import modules
-from rl_plugins._plain import plain_arguments
-from rl_plugins._specs import Specs, read_specs
+from rl_plugins._util.plain import plain_arguments
 from rl_plugins.functional.acting import valid_actions
 from rl_plugins.functional.laplacian import representation_size
 from rl_plugins.modules.actor_critic import ACTOR_GAIN
@@ -42,6 +41,7 @@ from rl_plugins.modules.features import ObservationFeatures
 from rl_plugins.modules.orthogonal import orthogonal, orthogonal_mlp
 from rl_plugins.recipes import DQN
 from rl_plugins.recipes.adapter.entries import Entry, part_name
+from rl_plugins.recipes.adapter.specs import Specs, read_specs
 from rl_plugins.recipes.base.ensemble import EnsembleSettings
 from rl_plugins.recipes.base.meta import HIDDEN
 from rl_plugins.recipes.gp_bounded_dqn import GP_INTERVAL

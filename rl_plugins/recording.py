@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 
-from rl_plugins._plain import plain_arguments
 from rl_plugins._util.files import write_text
+from rl_plugins._util.plain import plain_arguments
 from rl_plugins.data.layout import require_same_entries
 from rl_plugins.data.padding import unpadded
 

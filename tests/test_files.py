@@ -89,7 +89,7 @@ def skills(tmp_path, monkeypatch):
     """A user's module."""
     (tmp_path / "skills.py").write_text(
         "import torch\n"
-        "from rl_plugins.sb3.common.replay_buffers import IndexedReplayBuffer\n"
+        "from rl_plugins.sb3.common.buffers.replay_buffers import IndexedReplayBuffer\n"
         "class Buffer(IndexedReplayBuffer): pass\n"
         "class Activation(torch.nn.ReLU): pass\n"
         "def right(observation): return 1\n"

@@ -12,8 +12,8 @@ from rl_plugins.functional import masked_argmax
 from rl_plugins.functional.task_inference import gaussian_factor_sums, gaussian_product
 from rl_plugins.modules import EnsembleQNetwork, OptionCriticNetwork
 from rl_plugins.objectives import EnsembleDQNLoss, OptionCriticLoss
-from rl_plugins.sb3.common.replay_buffers import IndexedReplayBuffer
-from rl_plugins.sb3.common.spaces import (
+from rl_plugins.sb3.common.buffers.replay_buffers import IndexedReplayBuffer
+from rl_plugins.sb3.common.env.spaces import (
     original_action,
     tidy_action_space,
     tidy_observation,

@@ -27,7 +27,7 @@ runpy.run_path({str(SCRIPT)!r}, run_name="__main__")
 def test_option_critics_files_pass_their_tests_and_train_alone(tmp_path):
     copies = export(FILES, tmp_path)
     package = {path: text for path, text in copies.items() if path.parts[0] == "rl_plugins"}
-    helpers = {"_plain.py", "_observations.py", "_util", "_migrations", "data"}
+    helpers = {"_util/plain.py", "_util/observations.py", "_util", "_migrations", "data"}
     assert {path.parts[1] for path in package} - helpers == {"functional", "modules", "objectives"}
     assert all(FUTURE in text and not re.search(r"torch\._|[Ii]nductor", text) for text in package.values())
     (tmp_path / "tests/test_seed.py").write_text("import torch\ndef test(): assert torch.initial_seed() == 0")

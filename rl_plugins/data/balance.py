@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_plugins._memory import require_memory
+from rl_plugins._util.memory import require_memory
 
 _MOST_BYTES = 400  # of Python objects for one slot, if no two are alike
 

@@ -7,8 +7,8 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.envs import Transform
 
-from rl_plugins._observations import ObservationKey, read_observation
-from rl_plugins._plain import plain_arguments
+from rl_plugins._util.observations import ObservationKey, read_observation
+from rl_plugins._util.plain import plain_arguments
 from rl_plugins.data.info_readers import may_be_filled_in
 from rl_plugins.data.layout import is_n_step
 from rl_plugins.data.next_states import next_observation

@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rl_plugins._observations import ObservationKey, as_keys, read_observation
+from rl_plugins._util.observations import ObservationKey, as_keys, read_observation
 from rl_plugins.data.padding import real_steps
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_plugins._memory import require_memory
+from rl_plugins._util.memory import require_memory
 
 # A wide tree has few levels, and each level costs a handful of NumPy calls for the whole batch.
 _FAN_OUT = 32

@@ -9,9 +9,9 @@ from tensordict import NestedKey
 from torch import Tensor
 from torchrl import data
 
-from rl_plugins._devices import widest_float
-from rl_plugins._plain import plain_arguments
+from rl_plugins._util.devices import widest_float
 from rl_plugins._util.files import atomic_write
+from rl_plugins._util.plain import plain_arguments
 from rl_plugins.data.balance import Balance, fingerprints
 from rl_plugins.data.priorities import Priorities
 

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 from gymnasium import spaces
 
-from rl_plugins._memory import TEBIBYTE, in_units, machine_memory, require_memory
+from rl_plugins._util.memory import TEBIBYTE, in_units, machine_memory, require_memory
 
 _SCALAR_BYTES = 12  # a transition's reward and end flags
 

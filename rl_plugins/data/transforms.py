@@ -8,7 +8,7 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torchrl.envs import Transform
 
-from rl_plugins._plain import plain_arguments
+from rl_plugins._util.plain import plain_arguments
 from rl_plugins.data.layout import DISCOUNT_KEY, FILLED_KEY, LENGTH_KEY, OBSERVED_KEY
 from rl_plugins.data.padding import real_steps
 from rl_plugins.functional import bootstrap_mask, n_step_window

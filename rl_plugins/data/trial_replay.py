@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 
-from rl_plugins._plain import plain_arguments
+from rl_plugins._util.plain import plain_arguments
 from rl_plugins.data.layout import require_same_entries
 from rl_plugins.data.padding import unpadded
 from rl_plugins.data.task_buffer import TaskBuffer, require_positive, uniform_below

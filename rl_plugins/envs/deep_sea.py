@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rl_plugins._plain import plain_arguments
+from rl_plugins._util.plain import plain_arguments
 from rl_plugins.envs._grid import GridEnv, checked_action
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.utils import RecordConstructorArgs
 
-from rl_plugins._plain import plain
-from rl_plugins._task_setting import ANY_TRIAL_LENGTH, set_task
+from rl_plugins._util.plain import plain
+from rl_plugins._util.task_setting import ANY_TRIAL_LENGTH, set_task
 
 _EPISODES_WITHOUT_A_RECIPE = 3
 

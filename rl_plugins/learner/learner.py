@@ -12,8 +12,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from torchrl.objectives import LossModule
 from torchrl.objectives.utils import TargetNetUpdater
 
-from rl_plugins._devices import read_scalars
 from rl_plugins._util.batch import FlatBatch
+from rl_plugins._util.devices import read_scalars
 from rl_plugins.learner import targets
 from rl_plugins.learner.gradients import priority_key
 from rl_plugins.learner.graph.cache import Mode, checked_mode

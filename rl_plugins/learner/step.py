@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from torchrl.envs import exploration_type, set_exploration_type
 from torchrl.objectives import CQLLoss, LossModule
 
-from rl_plugins._plain import plain_arguments
 from rl_plugins._util.batch import Batch, FlatBatch, as_tensordict
+from rl_plugins._util.plain import plain_arguments
 from rl_plugins.data.layout import is_n_step
 from rl_plugins.learner.gradients import (
     Gradients,
@@ -25,9 +25,9 @@ from rl_plugins.learner.gradients import (
 )
 from rl_plugins.learner.result import UpdateResult, Weights
 from rl_plugins.learner.targets import TargetPairs
-from rl_plugins.objectives._contract import TemporalDifferenceLoss
-from rl_plugins.objectives._stock_n_step import suits_stock_loss
-from rl_plugins.objectives._task import TaskLoss
+from rl_plugins.objectives.base.contract import TemporalDifferenceLoss
+from rl_plugins.objectives.base.stock_n_step import suits_stock_loss
+from rl_plugins.objectives.meta.base import TaskLoss
 
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _Saved = list[tuple[Tensor, Tensor]]  # each tensor, and a copy from before

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torchrl.objectives import HardUpdate, LossModule, SoftUpdate
 from torchrl.objectives.utils import TargetNetUpdater
 
-from rl_plugins._plain import plain_arguments
-from rl_plugins.objectives._networks import live_networks
+from rl_plugins._util.plain import plain_arguments
+from rl_plugins.objectives.base.networks import live_networks
 
 
 class TargetPairs:

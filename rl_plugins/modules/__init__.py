@@ -1,40 +1,40 @@
 """Networks and acting rules."""
 
-from rl_plugins.modules.acting_rules import (
+from rl_plugins.modules.agents.adapter import AgentModule
+from rl_plugins.modules.agents.options import OptionReport
+from rl_plugins.modules.agents.protocol import Agent, Decision
+from rl_plugins.modules.critics import StackedCritics
+from rl_plugins.modules.gp.bound_rules import SafeAction, SelectBound
+from rl_plugins.modules.gp.reward_gp import RewardGP
+from rl_plugins.modules.gp.reward_model import RewardModel
+from rl_plugins.modules.meta.belief_encoder import BeliefEncoder, WindowedEncoder
+from rl_plugins.modules.meta.context_encoders import (
+    ContextEncoder,
+    DeterministicContextEncoder,
+    GaussianContextEncoder,
+    RecurrentContextEncoder,
+)
+from rl_plugins.modules.meta.context_features import ContextFeatures
+from rl_plugins.modules.meta.factor_encoders import FactorEncoder, RegressionEncoder
+from rl_plugins.modules.meta.task_latent import TaskBelief, TaskLatent
+from rl_plugins.modules.meta.trial_encoders import GRUTrialEncoder, TrialEncoder
+from rl_plugins.modules.options.duration import DurationTuner
+from rl_plugins.modules.options.given import GivenOptions
+from rl_plugins.modules.options.option import Option
+from rl_plugins.modules.options.option_critic import OptionCriticActor, OptionCriticNetwork
+from rl_plugins.modules.options.option_dqn import OptionDQNActor
+from rl_plugins.modules.safety.cost_model import CostModel
+from rl_plugins.modules.safety.critic import SafetyCritic
+from rl_plugins.modules.safety.shield import Shield
+from rl_plugins.modules.values.acting_rules import (
     ExponentialEGreedy,
     FreshNoise,
     MajorityVote,
     MeanPlusStd,
     MemberPerEpisode,
 )
-from rl_plugins.modules.agents.adapter import AgentModule
-from rl_plugins.modules.agents.options import OptionReport
-from rl_plugins.modules.agents.protocol import Agent, Decision
-from rl_plugins.modules.belief_encoder import BeliefEncoder, WindowedEncoder
-from rl_plugins.modules.bound_rules import SafeAction, SelectBound
-from rl_plugins.modules.context_encoders import (
-    ContextEncoder,
-    DeterministicContextEncoder,
-    GaussianContextEncoder,
-    RecurrentContextEncoder,
-)
-from rl_plugins.modules.context_features import ContextFeatures
-from rl_plugins.modules.cost_model import CostModel
-from rl_plugins.modules.critics import StackedCritics
-from rl_plugins.modules.duration import DurationTuner
-from rl_plugins.modules.ensemble import EnsembleLinear, EnsembleQNetwork
-from rl_plugins.modules.factor_encoders import FactorEncoder, RegressionEncoder
-from rl_plugins.modules.given_options import GivenOptions
-from rl_plugins.modules.option import Option
-from rl_plugins.modules.option_critic import OptionCriticActor, OptionCriticNetwork
-from rl_plugins.modules.option_dqn import OptionDQNActor
-from rl_plugins.modules.q_networks import CandidateScorer, noise_scale, q_network, resample_noise
-from rl_plugins.modules.reward_gp import RewardGP
-from rl_plugins.modules.reward_model import RewardModel
-from rl_plugins.modules.safety_critic import SafetyCritic
-from rl_plugins.modules.shield import Shield
-from rl_plugins.modules.task_latent import TaskBelief, TaskLatent
-from rl_plugins.modules.trial_encoders import GRUTrialEncoder, TrialEncoder
+from rl_plugins.modules.values.ensemble import EnsembleLinear, EnsembleQNetwork
+from rl_plugins.modules.values.q_networks import CandidateScorer, noise_scale, q_network, resample_noise
 
 __all__ = [
     "Agent",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from rl_plugins.modules.ensemble import EnsembleMLP
+from rl_plugins.modules.values.ensemble import EnsembleMLP
 
 
 class StackedCritics(nn.Module):

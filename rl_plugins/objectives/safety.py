@@ -10,8 +10,8 @@ from torchrl.objectives.value import TD0Estimator
 
 from rl_plugins.data.layout import is_n_step
 from rl_plugins.functional import safety_target, safety_values
-from rl_plugins.objectives._networks import Role, as_module
-from rl_plugins.objectives.ensemble_dqn import EnsembleDQNLoss
+from rl_plugins.objectives.base.networks import Role, as_module
+from rl_plugins.objectives.values.ensemble_dqn import EnsembleDQNLoss
 
 
 class SafetyLoss(EnsembleDQNLoss):

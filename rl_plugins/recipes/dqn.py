@@ -17,9 +17,9 @@ from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.modules import Agent, noise_scale, q_network
 from rl_plugins.modules.agents.values import GreedyAgent, NoisyAgent
 from rl_plugins.modules.features import ObservationFeatures
-from rl_plugins.modules.q_layout import ObservationLayout, QNetwork
+from rl_plugins.modules.values.q_layout import ObservationLayout, QNetwork
 from rl_plugins.objectives import DQNLoss
-from rl_plugins.objectives._networks import LiveNetwork
+from rl_plugins.objectives.base.networks import LiveNetwork
 from rl_plugins.recipes.base.networks import Networks, target_of
 from rl_plugins.recipes.base.off_policy import OffPolicyRecipe, OffPolicySettings
 from rl_plugins.recipes.base.run import Needs

@@ -10,8 +10,8 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from rl_plugins._observations import count_observations
 from rl_plugins._util.files import atomic_write
+from rl_plugins._util.observations import count_observations
 from rl_plugins.functional.tensors import require_shape
 from rl_plugins.modules import Agent
 from rl_plugins.modules.agents.protocol import State

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from rl_plugins import functional
-from rl_plugins._observations import count_observations
 from rl_plugins._util.batch import Batch
+from rl_plugins._util.observations import count_observations
 from rl_plugins._util.tensors import as_tensor
 from rl_plugins.data.transitions import Column, Draw, Transitions
 from rl_plugins.functional.acting import mask_scores
@@ -19,7 +19,7 @@ from rl_plugins.functional.bounds import BOUNDS, DEFAULT_BETA
 from rl_plugins.learner import UpdateResult
 from rl_plugins.modules import Agent, CostModel, RewardModel, SafetyCritic
 from rl_plugins.modules.agents.protocol import as_given
-from rl_plugins.modules.safety_critic import MOST_HEAD_UPDATES
+from rl_plugins.modules.safety.critic import MOST_HEAD_UPDATES
 from rl_plugins.objectives import DQNLoss
 from rl_plugins.recipes.adapter.infos import InfoHost
 from rl_plugins.recipes.base.ensemble import EnsembleDQN, EnsembleNetworks, EnsembleSettings

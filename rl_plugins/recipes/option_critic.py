@@ -18,10 +18,10 @@ from rl_plugins.functional.options import ADVICE_KEYS
 from rl_plugins.learner.gradients import prefer_fast_steps
 from rl_plugins.modules import DurationTuner, Option
 from rl_plugins.modules.features import ObservationFeatures
-from rl_plugins.modules.given_options import checked_options
-from rl_plugins.modules.option import Frozen, Head, learned_policy, learned_termination
+from rl_plugins.modules.options.given import checked_options
+from rl_plugins.modules.options.option import Frozen, Head, learned_policy, learned_termination
 from rl_plugins.objectives import OptionCriticLoss
-from rl_plugins.objectives._networks import LiveNetwork, plain
+from rl_plugins.objectives.base.networks import LiveNetwork, plain
 from rl_plugins.recipes.base.networks import Networks
 from rl_plugins.recipes.base.on_policy import OnPolicyRecipe, OnPolicySettings
 from rl_plugins.recipes.base.recipe import State

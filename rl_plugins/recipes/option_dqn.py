@@ -17,14 +17,15 @@ from rl_plugins.functional.acting import mask_logits
 from rl_plugins.functional.laplacian import representation_size
 from rl_plugins.functional.options import ADVICE_KEYS
 from rl_plugins.learner.gradients import prefer_fast_steps
-from rl_plugins.modules import Agent, Option, growth, q_network
+from rl_plugins.modules import Agent, Option, q_network
 from rl_plugins.modules.agents.options import OptionValueAgent
 from rl_plugins.modules.features import ObservationFeatures
-from rl_plugins.modules.given_options import checked_options
-from rl_plugins.modules.option import Frozen, Head, greedy_policy
-from rl_plugins.modules.q_layout import ObservationLayout, QNetwork
+from rl_plugins.modules.options import growth
+from rl_plugins.modules.options.given import checked_options
+from rl_plugins.modules.options.option import Frozen, Head, greedy_policy
+from rl_plugins.modules.values.q_layout import ObservationLayout, QNetwork
 from rl_plugins.objectives import OptionDQNLoss
-from rl_plugins.objectives._networks import LiveNetwork
+from rl_plugins.objectives.base.networks import LiveNetwork
 from rl_plugins.recipes.base.networks import Networks, target_of
 from rl_plugins.recipes.base.run import Needs
 from rl_plugins.recipes.base.settings import (

@@ -6,7 +6,7 @@ A trial is a few episodes on one task. It goes as follows:
    actor reads it (``BeliefAgent``, in ``modules/agents/belief.py``). During the warm-up, actions are random.
 2. Each episode is kept under its task and, as the plan says, as that task's context too (``store``, below).
 3. For every four transitions, ``update`` (in ``base/meta.py``) samples tasks (``sample``, below).
-   ``PEARLLoss`` (in ``objectives/pearl.py``) trains SAC or DQN, and the encoder through the critic.
+   ``PEARLLoss`` (in ``objectives/meta/pearl.py``) trains SAC or DQN, and the encoder through the critic.
 """
 
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ from rl_plugins.modules import (
     RecurrentContextEncoder,
 )
 from rl_plugins.modules.agents.belief import BeliefAgent
-from rl_plugins.modules.belief_encoder import as_encoder
+from rl_plugins.modules.meta.belief_encoder import as_encoder
 from rl_plugins.objectives import PEARLLoss
 from rl_plugins.recipes.base.meta import EncoderChoice, MetaRecipe, MetaSettings
 from rl_plugins.recipes.base.run import Needs

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from rl_plugins._util.batch import FlatBatch, as_tensordict
 from rl_plugins.learner.result import is_loss
 from rl_plugins.objectives import ClipPPOLoss
-from rl_plugins.objectives._networks import frozen
+from rl_plugins.objectives.base.networks import frozen
 from rl_plugins.recipes.base.actor_critic import ActorCriticRecipe
 from rl_plugins.recipes.base.on_policy import OnPolicySettings
 from rl_plugins.recipes.base.settings import COUNT, FROM_0, Schedule, setting, value_at

@@ -13,7 +13,7 @@ from rl_plugins.data.rollouts import Rollout, sequences
 from rl_plugins.functional.acting import mask_logits
 from rl_plugins.functional.option_critic import option_policy, padded
 from rl_plugins.objectives import ProximalOptionCriticLoss
-from rl_plugins.objectives._networks import LiveNetwork, plain
+from rl_plugins.objectives.base.networks import LiveNetwork, plain
 from rl_plugins.recipes.base.settings import Linear, Schedule
 from rl_plugins.recipes.option_critic import OptionRecipe, OptionSettings
 from rl_plugins.recipes.ppo import PPO, PPOSettings

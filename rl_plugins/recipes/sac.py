@@ -16,7 +16,7 @@ from rl_plugins.modules import Agent, StackedCritics
 from rl_plugins.modules.agents.gaussian import TanhGaussianAgent
 from rl_plugins.modules.features import GaussianHead, Head, ObservationFeatures
 from rl_plugins.objectives import SACLoss
-from rl_plugins.objectives._networks import LiveNetwork
+from rl_plugins.objectives.base.networks import LiveNetwork
 from rl_plugins.recipes.base.networks import Networks, target_of
 from rl_plugins.recipes.base.off_policy import OffPolicyRecipe, OffPolicySettings
 from rl_plugins.recipes.base.recipe import in_group

@@ -8,7 +8,7 @@ A trial is a few episodes on one task. One step of it goes as follows:
    computed anew from the whole trial, because the encoder has trained in the meantime (``belief_after``).
 3. Each episode joins its trial in the buffer (``store``, below).
 4. For every four transitions, ``update`` (in ``base/meta.py``) samples whole trials (``sample``, below).
-   ``VariBADLoss`` (in ``objectives/varibad.py``) trains the encoder to predict, and SAC or DQN to act.
+   ``VariBADLoss`` (in ``objectives/meta/varibad.py``) trains the encoder to predict, and SAC or DQN to act.
 
 The host only steps the environment and calls these: ``adapter/trials.py`` and ``adapter/trial_policy.py``
 under TorchRL, and ``sb3/meta/collection.py`` and ``sb3/meta/trial.py`` under SB3.
@@ -33,7 +33,7 @@ from rl_plugins.modules import (
     TrialEncoder,
 )
 from rl_plugins.modules.agents.belief import BayesAdaptiveAgent
-from rl_plugins.modules.trial_encoders import BlindEncoder
+from rl_plugins.modules.meta.trial_encoders import BlindEncoder
 from rl_plugins.objectives import VariBADLoss
 from rl_plugins.recipes.base.meta import EncoderChoice, MetaRecipe, MetaSettings
 from rl_plugins.recipes.base.settings import COUNT, UNIT, Range, setting

@@ -8,7 +8,7 @@ from rl_plugins.sb3.dqn import DQN, BootstrappedDQN, GPBoundedDQN
 from rl_plugins.sb3.meta.evaluation import AdaptationCallback, evaluate_adaptation
 from rl_plugins.sb3.option_critic import OptionCritic, ProximalOptionCritic
 from rl_plugins.sb3.option_dqn import OptionDQN
-from rl_plugins.sb3.options.taking import option_from
+from rl_plugins.sb3.options.from_model import option_from
 from rl_plugins.sb3.pearl import PEARL
 from rl_plugins.sb3.recorder import VecRecorder
 from rl_plugins.sb3.sac import SAC

@@ -10,8 +10,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from rl_plugins.data.layout import OBSERVED_KEY, OUTCOMES, RESERVED, require_free_names
 from rl_plugins.recording import Recorder, StepRecorder
-from rl_plugins.sb3.common.masks import INFO_KEY as MASK_KEY
-from rl_plugins.sb3.common.stepping import VecTrueSteps
+from rl_plugins.sb3.common.env.masks import INFO_KEY as MASK_KEY
+from rl_plugins.sb3.common.env.stepping import VecTrueSteps
 
 _TIME_LIMIT_KEY = "TimeLimit.truncated"
 

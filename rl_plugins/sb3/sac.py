@@ -23,10 +23,10 @@ from rl_plugins.modules import Agent
 from rl_plugins.recipes.sac import SACSettings
 from rl_plugins.sb3.common.acting import PolicyAgent
 from rl_plugins.sb3.common.arguments import by_name
+from rl_plugins.sb3.common.buffers.replay import require_same_gamma
 from rl_plugins.sb3.common.extractors import make_extractor
 from rl_plugins.sb3.common.offline import Offline
 from rl_plugins.sb3.common.policy import SavablePolicy, set_mode
-from rl_plugins.sb3.common.replay import require_same_gamma
 from rl_plugins.sb3.common.settings import arguments, takes_settings
 from rl_plugins.sb3.common.views import NetworksView
 

@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, unwrap_vec_n
 
 from rl_plugins._migrations import runs as older
 from rl_plugins.sb3.common.algorithm import Algorithm
-from rl_plugins.sb3.common.normalization import with_finals
+from rl_plugins.sb3.common.env.normalization import with_finals
 from rl_plugins.zoo.errors import UsageError
 from rl_plugins.zoo.flags import require_env
 from rl_plugins.zoo.models import BEST, load_for_playing, saved_normalizer, with_statistics

@@ -5,7 +5,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
-from rl_plugins._devices import widest_float
+from rl_plugins._util.devices import widest_float
 from rl_plugins.data import NStep, PrioritizedSampler
 from tests.learner.test_learner import dqn_learner
 from tests.support import transitions

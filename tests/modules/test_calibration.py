@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from rl_plugins.functional import sparse_gp
-from rl_plugins.modules import RewardGP, RewardModel, reward_model
-from rl_plugins.modules.linear_algebra import product, with_rows
+from rl_plugins.modules import RewardGP, RewardModel
+from rl_plugins.modules.gp import reward_model
+from rl_plugins.modules.gp.linear_algebra import product, with_rows
 
 
 def covered(gp, x, truth):

@@ -15,7 +15,7 @@ from rl_plugins import modules
 from rl_plugins.modules.agents.belief import BeliefAgent
 from rl_plugins.modules.agents.options import OptionAgent
 from rl_plugins.modules.agents.values import EnsembleAgent, GreedyAgent, NoisyAgent
-from rl_plugins.modules.option_critic import OptionCriticHeads
+from rl_plugins.modules.options.option_critic import OptionCriticHeads
 
 
 def inputs(n):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from rl_plugins.modules.inducing_points import select_inducing
+from rl_plugins.modules.gp.inducing_points import select_inducing
 
 
 def greedy(kernel, preference, capacity):

@@ -18,7 +18,7 @@ from rl_plugins.functional.options import Advice, interrupted
 from rl_plugins.modules import DurationTuner, GivenOptions, Option
 from rl_plugins.modules.agents.options import OptionAgent, OptionValueAgent
 from rl_plugins.modules.agents.protocol import as_given
-from rl_plugins.modules.given_options import OptionSet
+from rl_plugins.modules.options.given import OptionSet
 
 CELLS = torch.arange(4)
 

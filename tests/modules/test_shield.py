@@ -272,7 +272,7 @@ def test_only_an_exploring_step_probes_and_only_what_is_probably_safe(lower, upp
 def test_many_candidates_are_judged_in_blocks_as_all_at_once(monkeypatch):
     head, inputs = SafetyCritic(CostModel(1, 7, candidate_dim=2)).head, torch.randn(5, 7, 3)
     expected = head(inputs)
-    monkeypatch.setattr("rl_plugins.modules.safety_critic._ROWS_AT_ONCE", 10)
+    monkeypatch.setattr("rl_plugins.modules.safety.critic._ROWS_AT_ONCE", 10)
     assert expected.shape == (5, 3, 7)
     assert_close(head(inputs), expected)
 

@@ -14,7 +14,7 @@ from rl_plugins.builders import build_sac
 from rl_plugins.functional.returns import return_size
 from rl_plugins.learner import Learner, TargetUpdate
 from rl_plugins.modules import EnsembleQNetwork
-from rl_plugins.modules.scales import InputScale
+from rl_plugins.modules.values.scales import InputScale
 from rl_plugins.objectives import DQNLoss, EnsembleDQNLoss, SACLoss
 from tests.support import Table, ensemble_transitions, tabular_steps
 

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from rl_plugins import sb3
 from rl_plugins.data import PrioritizedSampler
 from rl_plugins.modules import EnsembleQNetwork, RewardGP
-from rl_plugins.sb3.common.checks import VecCheckFinite
+from rl_plugins.sb3.common.env.checks import VecCheckFinite
 from tests.sb3.runs import (
     OFF_POLICY,
     Counter,

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 from torch.testing import assert_close
 
 from rl_plugins import sb3
-from rl_plugins.sb3.common.stepping import VecTrueSteps
+from rl_plugins.sb3.common.env.stepping import VecTrueSteps
 from tests.sb3.test_contract import algorithm, make, tensors  # noqa: F401
 from tests.support import Toy
 

@@ -15,7 +15,7 @@ from rl_plugins._util.batch import as_tensordict
 from rl_plugins.data.transitions import Column
 from rl_plugins.modules import Agent, Decision
 from rl_plugins.objectives import DQNLoss
-from rl_plugins.objectives._networks import LiveNetwork
+from rl_plugins.objectives.base.networks import LiveNetwork
 from rl_plugins.recipes.base.networks import Networks, target_of
 from rl_plugins.recipes.base.off_policy import OffPolicyRecipe, OffPolicySettings
 from rl_plugins.recipes.base.settings import WEIGHT, Schedule, setting

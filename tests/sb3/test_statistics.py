@@ -8,7 +8,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
 from rl_plugins import sb3
-from rl_plugins.sb3.common.statistics import normalization_statistics, unnormalized
+from rl_plugins.sb3.common.io.statistics import normalization_statistics, unnormalized
 
 
 def frozen_normalizer():

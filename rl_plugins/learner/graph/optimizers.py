@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from rl_plugins._devices import widest_float
+from rl_plugins._util.devices import widest_float
 from rl_plugins.learner.gradients import members, optimized_parameters
 from rl_plugins.learner.graph.internals import Slot
 

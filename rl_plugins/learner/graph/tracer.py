@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from rl_plugins.functional.acting import require_valid_action
 from rl_plugins.learner.graph import internals
-from rl_plugins.objectives._multi_step import require_end_flags
+from rl_plugins.objectives.base.multi_step import require_end_flags
 
 aten = torch.ops.aten
 Rewrites = Mapping[Any, Callable[..., Tensor | None]]

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_plugins._devices import widest_float
 from rl_plugins._util.batch import Batch, FlatBatch, with_leaves
+from rl_plugins._util.devices import widest_float
 from rl_plugins.learner.gradients import Gradients, apply_gradients, members, optimized_parameters
 from rl_plugins.learner.graph import internals, optimizers
 from rl_plugins.learner.graph.cache import GraphCache, Pack, TracedPass, device_type_of

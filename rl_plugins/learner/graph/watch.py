@@ -13,7 +13,7 @@ from torch.distributions import Distribution
 from torch.optim import Optimizer
 from torchrl.objectives import LossModule
 
-from rl_plugins._stock import is_library_code
+from rl_plugins._util.library_code import is_library_code
 from rl_plugins.learner.gradients import members
 from rl_plugins.learner.graph import internals, optimizers
 from rl_plugins.learner.graph.internals import Slot

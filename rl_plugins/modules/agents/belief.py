@@ -12,8 +12,8 @@ from rl_plugins.functional.acting import mask_scores
 from rl_plugins.modules.agents.gaussian import TanhGaussianAgent
 from rl_plugins.modules.agents.protocol import Agent, Decision, Layout, Mask, State
 from rl_plugins.modules.agents.values import GreedyAgent
-from rl_plugins.modules.belief_encoder import BeliefEncoder, as_encoder
-from rl_plugins.modules.trial_encoders import TrialEncoder
+from rl_plugins.modules.meta.belief_encoder import BeliefEncoder, as_encoder
+from rl_plugins.modules.meta.trial_encoders import TrialEncoder
 
 
 @dataclass(frozen=True)

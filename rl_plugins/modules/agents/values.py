@@ -20,8 +20,8 @@ from rl_plugins.functional import (
 from rl_plugins.functional.bounds import select_bound
 from rl_plugins.functional.safety import best_actions, probes, safe_set
 from rl_plugins.modules.agents.protocol import Agent, Decision, Layout, Mask, State
-from rl_plugins.modules.q_networks import resample_noise
-from rl_plugins.modules.safety_critic import Verdict
+from rl_plugins.modules.safety.critic import Verdict
+from rl_plugins.modules.values.q_networks import resample_noise
 
 
 @dataclass(unsafe_hash=True)

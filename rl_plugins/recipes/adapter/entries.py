@@ -12,7 +12,10 @@ from torch.nn.functional import one_hot
 from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
 from torchrl.envs import EnvBase
 
-from rl_plugins._specs import (
+from rl_plugins._util.spaces import action_sizes, mask_size, module_name
+from rl_plugins.functional.acting import valid_actions
+from rl_plugins.modules.agents.adapter import keys_named, sibling
+from rl_plugins.recipes.adapter.specs import (
     MASK_CURE,
     find_mask_key,
     inspect_env,
@@ -20,9 +23,6 @@ from rl_plugins._specs import (
     require_usable_bounds,
     transforms_of,
 )
-from rl_plugins._util.spaces import action_sizes, mask_size, module_name
-from rl_plugins.functional.acting import valid_actions
-from rl_plugins.modules.agents.adapter import keys_named, sibling
 
 # Where a policy keeps a continuous action as its agent gave it, before any scaling or clipping.
 AGENT_ACTION = "unclipped_action"

@@ -10,11 +10,11 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torchrl.envs import EnvBase
 from torchrl.trainers import Trainer
 
-from rl_plugins._plain import plain_scalars
-from rl_plugins._specs import inspect_env
+from rl_plugins._util.plain import plain_scalars
 from rl_plugins.data.finite import require_finite
 from rl_plugins.recipes.adapter.entries import Entries
 from rl_plugins.recipes.adapter.policy import RecipePolicy, StatefulRecipePolicy
+from rl_plugins.recipes.adapter.specs import inspect_env
 from rl_plugins.recipes.adapter.trainer import make_trainer
 from rl_plugins.recipes.base.run import Problem
 from rl_plugins.recipes.base.settings import COUNT, require, value_at

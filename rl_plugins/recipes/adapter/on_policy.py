@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
-from rl_plugins._memory import require_memory
 from rl_plugins._util.batch import FlatBatch
+from rl_plugins._util.memory import require_memory
 from rl_plugins.data.rollouts import Rollout
 from rl_plugins.data.sizes import transition_bytes
 from rl_plugins.recipes.adapter.host import Host

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from rl_plugins._task_setting import ANY_TRIAL_LENGTH
+from rl_plugins._util.task_setting import ANY_TRIAL_LENGTH
 from rl_plugins.modules import Decision
 from rl_plugins.modules.agents.belief import TaskAgent
 from rl_plugins.modules.agents.protocol import Agent, Layout, State

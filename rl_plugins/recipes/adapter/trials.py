@@ -8,9 +8,9 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import EnvBase
 
-from rl_plugins._specs import inspect_env
-from rl_plugins._task_setting import ANY_TRIAL_LENGTH
+from rl_plugins._util.task_setting import ANY_TRIAL_LENGTH
 from rl_plugins.recipes.adapter.off_policy import OffPolicyHost
+from rl_plugins.recipes.adapter.specs import inspect_env
 from rl_plugins.recipes.adapter.trial_policy import (
     ENV_ID,
     TRIAL_KEYS,

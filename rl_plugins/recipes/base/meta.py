@@ -22,8 +22,8 @@ from rl_plugins.modules.agents.belief import LatentPolicy, TaskAgent
 from rl_plugins.modules.features import GaussianHead, Head, ObservationFeatures
 from rl_plugins.modules.moments import RunningMoments
 from rl_plugins.objectives import DiscreteSACLoss, DQNLoss, SACLoss
-from rl_plugins.objectives._networks import LiveNetwork
-from rl_plugins.objectives._task import TaskLoss
+from rl_plugins.objectives.base.networks import LiveNetwork
+from rl_plugins.objectives.meta.base import TaskLoss
 from rl_plugins.recipes.adapter.trials import TrialHost
 from rl_plugins.recipes.base.networks import Networks, target_of
 from rl_plugins.recipes.base.off_policy import OffPolicyRecipe

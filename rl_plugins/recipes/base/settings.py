@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-from rl_plugins._plain import plain_scalars
+from rl_plugins._util.plain import plain_scalars
 from rl_plugins.functional import anneal
 from rl_plugins.learner.graph.cache import Mode, checked_mode
 

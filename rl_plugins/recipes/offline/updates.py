@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 
-from rl_plugins._plain import plain_scalars
+from rl_plugins._util.plain import plain_scalars
 from rl_plugins.recipes.base.settings import COUNT, WEIGHT, WHOLE_FROM_0, require
 
 PESSIMISM, LOG_INTERVAL = 1.0, 1000

@@ -6,7 +6,7 @@ from torch import nn
 
 from rl_plugins._util.batch import as_tensordict
 from rl_plugins.data.transitions import Transitions, single_steps
-from rl_plugins.modules.scales import Scales
+from rl_plugins.modules.values.scales import Scales
 from rl_plugins.objectives import EnsembleDQNLoss
 
 _MOST_UNMEASURED_STEPS = 256

@@ -9,9 +9,9 @@ from torch import nn
 from rl_plugins.functional.bounds import BOUNDS
 from rl_plugins.learner.graph.internals import set_mode
 from rl_plugins.modules.agents.values import EnsembleAgent
-from rl_plugins.modules.ensemble import WithPrior, ensemble_head
-from rl_plugins.modules.q_layout import ObservationLayout, QNetwork
-from rl_plugins.modules.scales import Scales
+from rl_plugins.modules.values.ensemble import WithPrior, ensemble_head
+from rl_plugins.modules.values.q_layout import ObservationLayout, QNetwork
+from rl_plugins.modules.values.scales import Scales
 
 MEMBER_RULES = ("member", "vote", "mean")
 SAFE_RULES = ("safe", "shield")

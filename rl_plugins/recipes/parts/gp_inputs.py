@@ -13,8 +13,8 @@ from rl_plugins._util.tensors import CPU, as_tensor, observation_tensors
 from rl_plugins.data.transitions import Transitions
 from rl_plugins.modules import RewardModel
 from rl_plugins.modules.features import ObservationFeatures
-from rl_plugins.modules.q_layout import ObservationLayout
-from rl_plugins.modules.reward_model import RAW_IMAGE_ERROR, looks_like_image
+from rl_plugins.modules.gp.reward_model import RAW_IMAGE_ERROR, looks_like_image
+from rl_plugins.modules.values.q_layout import ObservationLayout
 from rl_plugins.recipes.base.run import Problem
 
 

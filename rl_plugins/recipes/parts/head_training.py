@@ -15,7 +15,7 @@ from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.learner.safety import LEARNING_RATE, SafetyLearner
 from rl_plugins.modules import SafetyCritic
 from rl_plugins.objectives import SafetyLoss
-from rl_plugins.objectives._networks import LiveNetwork
+from rl_plugins.objectives.base.networks import LiveNetwork
 from rl_plugins.recipes.base.networks import target_of
 from rl_plugins.recipes.parts.gp_inputs import GPInputs
 

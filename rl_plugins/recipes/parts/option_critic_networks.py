@@ -9,12 +9,13 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rl_plugins._util.spaces import action_sizes
-from rl_plugins.modules import Agent, OptionReport, growth
+from rl_plugins.modules import Agent, OptionReport
 from rl_plugins.modules.agents.options import OptionAgent
 from rl_plugins.modules.agents.protocol import as_given
 from rl_plugins.modules.agents.recurrent import RecurrentAgent
 from rl_plugins.modules.memory import Memory
-from rl_plugins.modules.option_critic import GAUSSIAN_HEAD_KEYS, HEAD_KEYS, OptionCriticHeads
+from rl_plugins.modules.options import growth
+from rl_plugins.modules.options.option_critic import GAUSSIAN_HEAD_KEYS, HEAD_KEYS, OptionCriticHeads
 from rl_plugins.recipes.base.networks import target_of
 from rl_plugins.recipes.parts.options import OptionNetworks
 

@@ -8,11 +8,11 @@ import numpy as np
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rl_plugins._observations import count_observations
+from rl_plugins._util.observations import count_observations
 from rl_plugins._util.spaces import action_sizes
 from rl_plugins.functional.options import Advice
 from rl_plugins.modules import Agent, Option
-from rl_plugins.modules.given_options import OptionSet
+from rl_plugins.modules.options.given import OptionSet
 from rl_plugins.recipes.base.settings import setting
 
 # From one of a recipe's networks to a frozen copy that takes the environment's own observations.

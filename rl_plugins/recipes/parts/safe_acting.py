@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_plugins._observations import count_observations
+from rl_plugins._util.observations import count_observations
 from rl_plugins.data.transitions import Transitions
 from rl_plugins.modules import Agent, RewardModel, SafetyCritic
 from rl_plugins.modules.agents.values import EnsembleAgent, SafeAgent, ShieldedAgent
-from rl_plugins.modules.safety_critic import Verdict
+from rl_plugins.modules.safety.critic import Verdict
 from rl_plugins.recipes.parts.gp_inputs import GPInputs
 
 

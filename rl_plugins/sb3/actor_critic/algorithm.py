@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from rl_plugins._stock import is_library_code
+from rl_plugins._util.library_code import is_library_code
 from rl_plugins._util.tensors import as_tensor, as_tensors
 from rl_plugins.learner.gradients import prefer_fast_steps
 from rl_plugins.modules import Agent
@@ -17,8 +17,8 @@ from rl_plugins.sb3.actor_critic.recurrent import CnnLstmPolicy, MlpLstmPolicy, 
 from rl_plugins.sb3.actor_critic.rollouts import BufferRollout
 from rl_plugins.sb3.common.acting import Actor, PolicyAgent, forget_last_pass
 from rl_plugins.sb3.common.arguments import by_name
+from rl_plugins.sb3.common.buffers.rollout_buffers import Step, add_to
 from rl_plugins.sb3.common.on_policy import OnPolicy
-from rl_plugins.sb3.common.rollout_buffers import Step, add_to
 from rl_plugins.sb3.common.views import NetworksView
 
 Self = TypeVar("Self", bound="ActorCritic")

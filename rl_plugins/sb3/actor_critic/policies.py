@@ -21,14 +21,14 @@ from torch import Tensor, distributions, nn
 from torch.distributions import Categorical
 from torchrl.modules.distributions.utils import has_analytic_kl
 
-from rl_plugins._observations import count_observations
+from rl_plugins._util.observations import count_observations
 from rl_plugins.functional import pick
 from rl_plugins.functional.acting import draw_index
 from rl_plugins.functional.policy_gradient import categorical_entropy
-from rl_plugins.objectives._networks import plain
+from rl_plugins.objectives.base.networks import plain
 from rl_plugins.sb3.common.acting import forget_last_pass
+from rl_plugins.sb3.common.env.masks import as_mask, check_mask_key, mask_in, masking, valid_mask
 from rl_plugins.sb3.common.extractors import make_extractor
-from rl_plugins.sb3.common.masks import as_mask, check_mask_key, mask_in, masking, valid_mask
 from rl_plugins.sb3.common.policy import SavablePolicy, set_mode
 
 _UNMASKED = nullcontext()

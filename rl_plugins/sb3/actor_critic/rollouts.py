@@ -9,8 +9,8 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rl_plugins._stock import is_untouched
 from rl_plugins._util.batch import FlatBatch, as_tensordict
+from rl_plugins._util.library_code import is_untouched
 from rl_plugins._util.tensors import as_tensor, observation_leaves, observation_tensors
 from rl_plugins.data.rollouts import Estimates, Rollout
 

@@ -9,11 +9,11 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rl_plugins._stock import is_library_code
+from rl_plugins._util.library_code import is_library_code
 from rl_plugins._util.tensors import as_array, as_tensor
 from rl_plugins.learner.graph.cache import Mode, Pack, Shortcut, TracedPass, checked_mode
 from rl_plugins.modules import Agent, Decision
-from rl_plugins.sb3.common.masks import masking
+from rl_plugins.sb3.common.env.masks import masking
 from rl_plugins.sb3.common.policy import AgentPolicy, State
 
 LAST_PASS = ("distribution", "log_probs", "gaussian_actions", "_latent_sde")  # kept by SB3's distributions

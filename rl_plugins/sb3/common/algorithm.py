@@ -21,9 +21,9 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from torch import Tensor, nn
 
 from rl_plugins._migrations.models import upgrade_settings
-from rl_plugins._plain import plain_scalars
-from rl_plugins._stock import are_library_code, is_untouched
 from rl_plugins._util.formats import FORMAT_VERSION
+from rl_plugins._util.library_code import are_library_code, is_untouched
+from rl_plugins._util.plain import plain_scalars
 from rl_plugins.learner import Learner
 from rl_plugins.learner.gradients import members
 from rl_plugins.learner.graph.cache import Mode, checked_mode
@@ -31,31 +31,32 @@ from rl_plugins.modules import Agent
 from rl_plugins.recipes.base.recipe import Recipe, in_group
 from rl_plugins.recipes.base.settings import WHOLE_FROM_0
 from rl_plugins.recording import flush_recordings
-from rl_plugins.sb3.common import drop_in, files, masks
-from rl_plugins.sb3.common import spaces as tidy
 from rl_plugins.sb3.common.acting import Actor, Choice, predicting_agent
-from rl_plugins.sb3.common.checks import (
+from rl_plugins.sb3.common.env import masks
+from rl_plugins.sb3.common.env import spaces as tidy
+from rl_plugins.sb3.common.env.checks import (
     VecCheckFinite,
     check_action_space,
     check_before_learning,
     require_finite_observation,
 )
-from rl_plugins.sb3.common.export import ExportedPolicy, exported
-from rl_plugins.sb3.common.interruption import Interruption
-from rl_plugins.sb3.common.normalization import (
+from rl_plugins.sb3.common.env.normalization import (
     normalizers,
     observation_normalizers,
     original_observation,
     with_finals,
 )
-from rl_plugins.sb3.common.policy import AgentPolicy, Observation, State, predict
-from rl_plugins.sb3.common.saved_statistics import (
+from rl_plugins.sb3.common.env.serving import Served, evaluated_env, watching
+from rl_plugins.sb3.common.interruption import Interruption
+from rl_plugins.sb3.common.io import drop_in, files
+from rl_plugins.sb3.common.io.export import ExportedPolicy, exported
+from rl_plugins.sb3.common.io.saved_statistics import (
     Normalization,
     is_unused,
     normalizes_observations,
     require_same_normalization,
 )
-from rl_plugins.sb3.common.serving import Served, evaluated_env, watching
+from rl_plugins.sb3.common.policy import AgentPolicy, Observation, State, predict
 from rl_plugins.sb3.common.settings import Setting, check_settings, setting
 from rl_plugins.sb3.common.views import NetworksView, RunView
 

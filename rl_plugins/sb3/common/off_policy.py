@@ -13,19 +13,20 @@ from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.her import HerReplayBuffer
 
-from rl_plugins._devices import read_scalars
-from rl_plugins._stock import are_library_code
+from rl_plugins._util.devices import read_scalars
 from rl_plugins._util.formats import FORMAT_VERSION
+from rl_plugins._util.library_code import are_library_code
 from rl_plugins._util.spaces import mask_size
 from rl_plugins.data.transitions import NEXT_MASK
 from rl_plugins.learner import UpdateResult
 from rl_plugins.learner.gradients import prefer_fast_steps
 from rl_plugins.recipes.offline.checking import require_observed_rewards
-from rl_plugins.sb3.common import drop_in, files, replay
 from rl_plugins.sb3.common.algorithm import Algorithm
-from rl_plugins.sb3.common.normalization import original_observation, original_reward, with_finals
-from rl_plugins.sb3.common.replay_buffers import IndexedReplayBuffer
-from rl_plugins.sb3.common.sizes import check_replay_sizes
+from rl_plugins.sb3.common.buffers import replay
+from rl_plugins.sb3.common.buffers.replay_buffers import IndexedReplayBuffer
+from rl_plugins.sb3.common.buffers.sizes import check_replay_sizes
+from rl_plugins.sb3.common.env.normalization import original_observation, original_reward, with_finals
+from rl_plugins.sb3.common.io import drop_in, files
 
 Self = TypeVar("Self", bound="OffPolicy")
 

@@ -13,9 +13,9 @@ from rl_plugins.recipes.offline.checking import Steps, checked_steps, require_ob
 from rl_plugins.recipes.offline.reading import Dataset, DatasetReader
 from rl_plugins.recipes.offline.storing import require_room, store_steps, trajectory_ends
 from rl_plugins.recipes.offline.updates import LOG_INTERVAL, PESSIMISM, OfflinePlan
-from rl_plugins.sb3.common import replay
+from rl_plugins.sb3.common.buffers import replay
+from rl_plugins.sb3.common.env.spaces import parts_of, tidy_action, tidy_observation
 from rl_plugins.sb3.common.off_policy import OffPolicy
-from rl_plugins.sb3.common.spaces import parts_of, tidy_action, tidy_observation
 
 
 class ModelReader(DatasetReader):

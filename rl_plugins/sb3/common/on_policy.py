@@ -10,13 +10,13 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from rl_plugins._memory import require_memory
+from rl_plugins._util.memory import require_memory
 from rl_plugins._util.tensors import as_tensors
 from rl_plugins.sb3.common.algorithm import Algorithm
-from rl_plugins.sb3.common.normalization import normalizers, store_as_floats
+from rl_plugins.sb3.common.buffers.rollout_buffers import Step
+from rl_plugins.sb3.common.buffers.sizes import transition_bytes
+from rl_plugins.sb3.common.env.normalization import normalizers, store_as_floats
 from rl_plugins.sb3.common.policy import clip_actions
-from rl_plugins.sb3.common.rollout_buffers import Step
-from rl_plugins.sb3.common.sizes import transition_bytes
 
 Self = TypeVar("Self", bound="OnPolicy")
 

@@ -15,13 +15,13 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from rl_plugins._migrations import names
-from rl_plugins._observations import count_observations
 from rl_plugins._util.files import atomic_write
+from rl_plugins._util.observations import count_observations
 from rl_plugins._util.tensors import observation_tensors
 from rl_plugins.learner.graph.internals import set_mode as set_mode
 from rl_plugins.modules import Agent
+from rl_plugins.sb3.common.env.masks import action_space_for, as_mask, mask_in, valid_mask
 from rl_plugins.sb3.common.extractors import make_extractor
-from rl_plugins.sb3.common.masks import action_space_for, as_mask, mask_in, valid_mask
 
 Observation = np.ndarray | dict[str, np.ndarray]
 State = tuple[np.ndarray, ...]

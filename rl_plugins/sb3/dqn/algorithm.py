@@ -19,11 +19,11 @@ from rl_plugins.modules import Agent
 from rl_plugins.modules.agents.values import GreedyAgent
 from rl_plugins.recipes.dqn import DQNSettings
 from rl_plugins.sb3.common.arguments import by_name
-from rl_plugins.sb3.common.masks import action_space_for, as_mask, random_actions
+from rl_plugins.sb3.common.buffers.replay import require_same_gamma
+from rl_plugins.sb3.common.env.masks import action_space_for, as_mask, random_actions
+from rl_plugins.sb3.common.env.serving import Served
 from rl_plugins.sb3.common.offline import Offline
 from rl_plugins.sb3.common.policy import State
-from rl_plugins.sb3.common.replay import require_same_gamma
-from rl_plugins.sb3.common.serving import Served
 from rl_plugins.sb3.common.settings import arguments, takes_settings
 from rl_plugins.sb3.dqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 

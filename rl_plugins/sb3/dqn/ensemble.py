@@ -7,8 +7,8 @@ import numpy as np
 
 from rl_plugins.modules import Agent
 from rl_plugins.sb3.common.arguments import by_name
+from rl_plugins.sb3.common.buffers.sizes import check_replay_sizes
 from rl_plugins.sb3.common.policy import Observation
-from rl_plugins.sb3.common.sizes import check_replay_sizes
 from rl_plugins.sb3.dqn.algorithm import DQN
 from rl_plugins.sb3.dqn.ensemble_policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 

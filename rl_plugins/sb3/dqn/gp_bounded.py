@@ -8,17 +8,17 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from torch import Tensor
 
 from rl_plugins import recipes
-from rl_plugins._observations import count_observations
+from rl_plugins._util.observations import count_observations
 from rl_plugins.modules import Agent, RewardModel
 from rl_plugins.recipes.gp_bounded_dqn import NO_COSTS
 from rl_plugins.recipes.gp_bounded_dqn import GPBoundedDQNSettings as Settings
 from rl_plugins.recipes.parts.head_training import HeadTraining
 from rl_plugins.sb3.common.acting import Choice
-from rl_plugins.sb3.common.export import ExportedPolicy
-from rl_plugins.sb3.common.normalization import observation_normalizers
+from rl_plugins.sb3.common.env.normalization import observation_normalizers
+from rl_plugins.sb3.common.io.export import ExportedPolicy
+from rl_plugins.sb3.common.io.statistics import normalization_statistics, unnormalized
 from rl_plugins.sb3.common.policy import Observation, State
 from rl_plugins.sb3.common.settings import arguments, takes_settings
-from rl_plugins.sb3.common.statistics import normalization_statistics, unnormalized
 from rl_plugins.sb3.common.views import NetworksView
 from rl_plugins.sb3.dqn.ensemble import EnsembleDQN
 

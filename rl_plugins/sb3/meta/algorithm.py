@@ -9,11 +9,11 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EvalC
 from tensordict import TensorDictBase
 from torch import nn
 
-from rl_plugins._memory import require_memory
+from rl_plugins._util.memory import require_memory
 from rl_plugins.recipes.base.meta import MetaRecipe
 from rl_plugins.recipes.sac import parse_ent_coef
+from rl_plugins.sb3.common.buffers.sizes import transition_bytes
 from rl_plugins.sb3.common.policy import State
-from rl_plugins.sb3.common.sizes import transition_bytes
 from rl_plugins.sb3.common.views import NetworksView
 from rl_plugins.sb3.meta.collection import TrialCollection
 from rl_plugins.sb3.meta.evaluation import run_trials

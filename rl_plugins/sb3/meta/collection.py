@@ -12,8 +12,8 @@ from stable_baselines3.common.vec_env import VecEnv
 from tensordict import TensorDictBase
 
 from rl_plugins.modules.agents.belief import TaskAgent
-from rl_plugins.sb3.common.files import TASK_BUFFER, name_of, reading, replacing
-from rl_plugins.sb3.common.masks import random_actions
+from rl_plugins.sb3.common.env.masks import random_actions
+from rl_plugins.sb3.common.io.files import TASK_BUFFER, name_of, reading, replacing
 from rl_plugins.sb3.common.off_policy import OffPolicy
 from rl_plugins.sb3.meta.policy import TaskPolicy
 from rl_plugins.sb3.meta.tasks import (

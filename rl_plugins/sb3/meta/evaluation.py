@@ -12,7 +12,7 @@ from stable_baselines3.common.callbacks import BaseCallback, EventCallback
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization, unwrap_vec_normalize
 
 from rl_plugins.recipes.parts.episode_plan import EpisodePlan
-from rl_plugins.sb3.common.files import replacing
+from rl_plugins.sb3.common.io.files import replacing
 from rl_plugins.sb3.meta.collection import TrialCollection
 from rl_plugins.sb3.meta.tasks import check_task_protocol, listed_tasks
 from rl_plugins.sb3.meta.trial import Trial

@@ -10,7 +10,7 @@ from rl_plugins.modules import BeliefEncoder
 from rl_plugins.modules.agents.belief import LatentPolicy, TaskAgent
 from rl_plugins.recipes.base.meta import MetaRecipe, parameter_groups
 from rl_plugins.sb3.common.arguments import split_arguments
-from rl_plugins.sb3.common.masks import check_mask_key
+from rl_plugins.sb3.common.env.masks import check_mask_key
 from rl_plugins.sb3.common.policy import AgentPolicy, Features, set_mode
 
 

@@ -12,11 +12,11 @@ import numpy as np
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from rl_plugins._task_setting import TASK_SETTERS, TranslatingWrapper
 from rl_plugins._util.spaces import module_name
+from rl_plugins._util.task_setting import TASK_SETTERS, TranslatingWrapper
 from rl_plugins.envs.env_family import EnvFamily
-from rl_plugins.sb3.common.masks import random_actions
-from rl_plugins.sb3.common.stepping import VecTrueSteps
+from rl_plugins.sb3.common.env.masks import random_actions
+from rl_plugins.sb3.common.env.stepping import VecTrueSteps
 
 Tasks = Sequence[Any] | Callable[..., Any] | None
 AS_IT_IS: Any = object()  # in place of a task: the environment keeps the one that it has

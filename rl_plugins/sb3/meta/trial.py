@@ -14,8 +14,8 @@ from tensordict import TensorDict, TensorDictBase
 from rl_plugins._util.tensors import as_tensors
 from rl_plugins.modules.agents.belief import TaskAgent
 from rl_plugins.recipes.parts.episode_plan import EpisodePlan
-from rl_plugins.sb3.common.normalization import original_observation, original_reward, with_finals
-from rl_plugins.sb3.common.stepping import VecTrueSteps
+from rl_plugins.sb3.common.env.normalization import original_observation, original_reward, with_finals
+from rl_plugins.sb3.common.env.stepping import VecTrueSteps
 from rl_plugins.sb3.meta.policy import TaskPolicy
 from rl_plugins.sb3.meta.tasks import give_tasks
 

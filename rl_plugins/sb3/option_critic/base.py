@@ -13,15 +13,15 @@ from rl_plugins.learner.gradients import prefer_fast_steps
 from rl_plugins.modules import Agent
 from rl_plugins.sb3.common.acting import Choice
 from rl_plugins.sb3.common.arguments import by_name
-from rl_plugins.sb3.common.normalization import original_observation, with_finals
-from rl_plugins.sb3.common.on_policy import OnPolicy
-from rl_plugins.sb3.common.policy import State
-from rl_plugins.sb3.common.rollout_buffers import (
+from rl_plugins.sb3.common.buffers.rollout_buffers import (
     DictTransitionBuffer,
     Step,
     TransitionBuffer,
     TransitionRollout,
 )
+from rl_plugins.sb3.common.env.normalization import original_observation, with_finals
+from rl_plugins.sb3.common.on_policy import OnPolicy
+from rl_plugins.sb3.common.policy import State
 from rl_plugins.sb3.option_critic.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from rl_plugins.sb3.option_critic.recurrent import CnnLstmPolicy, MlpLstmPolicy, MultiInputLstmPolicy
 from rl_plugins.sb3.options.algorithm import OptionAlgorithm

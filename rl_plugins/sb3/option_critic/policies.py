@@ -18,7 +18,7 @@ from rl_plugins.modules import Option
 from rl_plugins.recipes.option_critic import OptionSettings
 from rl_plugins.recipes.parts.option_critic_networks import OptionCriticNetworks
 from rl_plugins.sb3.common.arguments import saved_arguments, split_arguments
-from rl_plugins.sb3.common.masks import check_mask_key
+from rl_plugins.sb3.common.env.masks import check_mask_key
 from rl_plugins.sb3.common.policy import set_mode
 from rl_plugins.sb3.options.features import make_features
 from rl_plugins.sb3.options.policy import OptionPolicy

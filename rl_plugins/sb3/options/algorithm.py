@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from rl_plugins._observations import count_observations
+from rl_plugins._util.observations import count_observations
 from rl_plugins.modules import Agent, Option, OptionReport
-from rl_plugins.modules.given_options import checked_options
+from rl_plugins.modules.options.given import checked_options
 from rl_plugins.recipes.parts.options import option_index
 from rl_plugins.sb3.common.algorithm import Algorithm
-from rl_plugins.sb3.common.masks import as_mask
+from rl_plugins.sb3.common.env.masks import as_mask
+from rl_plugins.sb3.common.env.serving import Served, evaluated_env
 from rl_plugins.sb3.common.policy import Observation, State
-from rl_plugins.sb3.common.serving import Served, evaluated_env
-from rl_plugins.sb3.options.taking import Normalizer, reading
+from rl_plugins.sb3.options.from_model import Normalizer, reading
 from rl_plugins.sb3.options.units import OwnUnits
 
 

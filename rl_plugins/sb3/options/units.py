@@ -11,10 +11,10 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecNormalize, VecTransposeImage
 
 from rl_plugins._util.spaces import module_name
-from rl_plugins.modules.given_options import for_each
-from rl_plugins.sb3.common.normalization import observation_normalizers
-from rl_plugins.sb3.common.spaces import VecTidySpaces, parts_of
-from rl_plugins.sb3.common.statistics import normalization_statistics, unnormalized
+from rl_plugins.modules.options.given import for_each
+from rl_plugins.sb3.common.env.normalization import observation_normalizers
+from rl_plugins.sb3.common.env.spaces import VecTidySpaces, parts_of
+from rl_plugins.sb3.common.io.statistics import normalization_statistics, unnormalized
 
 
 class OwnUnits:

@@ -1,0 +1,1 @@
+"""Gaussian processes over rewards and costs."""

@@ -1,0 +1,1 @@
+"""Options, and the networks and policies that use them."""

@@ -1,0 +1,1 @@
+"""Judging which actions are safe, and keeping to them."""

@@ -1,0 +1,1 @@
+"""Networks and acting rules of the DQN family."""

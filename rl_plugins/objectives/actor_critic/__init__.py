@@ -1,0 +1,1 @@
+"""The losses of A2C, PPO and SAC."""

@@ -1,0 +1,1 @@
+"""What all losses share: TorchRL's contract, networks, value estimators and time."""

@@ -1,0 +1,1 @@
+"""The losses that learn options, and learn with them."""

@@ -1,0 +1,1 @@
+"""SB3's buffers, with what recipes need of them."""
