@@ -64,10 +64,10 @@ class A2C(ActorCriticRecipe):
         return A2CLoss(actor_critic, actor_critic, **options)
 
     def update(self) -> dict[str, float]:
-        with self.updating() as learn:
+        with self.updating() as take_update:
             rollout, log = self.rollout_with_advantages(), TrainingLog(self.networks.optimizer)
             for batch in self.minibatches(rollout, None):
-                self.after_update(result := learn(batch), rollout)
+                self.after_update(result := take_update(batch), rollout)
         self.training_log, outputs = log, result.outputs
         return log.finish(
             rollout,

@@ -306,6 +306,6 @@ class OptionCritic(OptionRecipe):
         if (memory := self.networks.memory) is not None:
             time = torch.arange(len(is_init), device=is_init.device).unsqueeze(-1)
             steps.leaves["continues"] = (time % memory.sequence_length > 0) & ~is_init
-        with self.updating() as learn:
-            self.after_update(learn(steps), Rollout(steps))
+        with self.updating() as take_update:
+            self.after_update(take_update(steps), Rollout(steps))
         return {}

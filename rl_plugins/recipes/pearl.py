@@ -3,7 +3,8 @@
 A trial is a few episodes on one task. It goes as follows:
 
 1. Each episode draws one latent z, from the prior or from a belief that the trial's context gives, and the
-   actor reads it (``BeliefAgent``, in ``modules/agents/belief.py``). During the warm-up, actions are random.
+   actor reads it (``PosteriorSamplingAgent``, in ``modules/agents/belief.py``). During the warm-up,
+   actions are random.
 2. Each episode is kept under its task and, as the plan says, as that task's context too (``store``, below).
 3. For every four transitions, ``update`` (in ``base/meta.py``) samples tasks (``sample``, below).
    ``PEARLLoss`` (in ``objectives/meta/pearl.py``) trains SAC or DQN, and the encoder through the critic.
@@ -26,7 +27,7 @@ from rl_plugins.modules import (
     GaussianContextEncoder,
     RecurrentContextEncoder,
 )
-from rl_plugins.modules.agents.belief import BeliefAgent
+from rl_plugins.modules.agents.belief import PosteriorSamplingAgent
 from rl_plugins.modules.meta.belief_encoder import as_encoder
 from rl_plugins.objectives import PEARLLoss
 from rl_plugins.recipes.base.meta import EncoderChoice, MetaRecipe, MetaSettings
@@ -91,7 +92,7 @@ class PEARL(MetaRecipe):
 
     Settings = PEARLSettings
     settings: PEARLSettings
-    agent_class = BeliefAgent
+    agent_class = PosteriorSamplingAgent
     loss_class = PEARLLoss
     encoder_settings = ("encoder", "latent_dim", "context_next_observation")
 

@@ -97,7 +97,7 @@ class PPO(ActorCriticRecipe):
     def update(self) -> dict[str, float]:
         outputs: list[Any] = []
         updates_before, samples, self.stopping_kl = self.progress.updates, 0, None
-        with self.updating() as learn:
+        with self.updating() as take_update:
             rollout, log = self.rollout_with_advantages(), TrainingLog(self.networks.optimizer)
             for epoch in range(1, self.settings.n_epochs + 1):
                 epoch_start = len(outputs)
@@ -106,7 +106,7 @@ class PPO(ActorCriticRecipe):
                         outputs.append(too_far)
                         self.stopping_kl = float(too_far["kl_approx"])
                         break
-                    self.after_update(result := learn(batch), rollout)
+                    self.after_update(result := take_update(batch), rollout)
                     outputs.append(result.outputs)
                     samples += math.prod(batch.shape)
                 self.progress.updates = updates_before + epoch

@@ -6,12 +6,16 @@ A trial is a few episodes on one task. One step of it goes as follows:
    (``BayesAdaptiveAgent.act``, in ``modules/agents/belief.py``). During the warm-up, actions are random.
 2. The transition moves the belief (``observe``, in the same file). Where an episode starts, the belief is
    computed anew from the whole trial, because the encoder has trained in the meantime (``belief_after``).
-3. Each episode joins its trial in the buffer (``store``, below).
-4. For every four transitions, ``update`` (in ``base/meta.py``) samples whole trials (``sample``, below).
-   ``VariBADLoss`` (in ``objectives/meta/varibad.py``) trains the encoder to predict, and SAC or DQN to act.
+3. Each episode joins its trial in the buffer (``store``, below). A trial is sampled once it has ended.
+4. One update is due for every four transitions. ``update`` (in ``base/meta.py``) samples whole trials
+   (``sample``, below). ``VariBADLoss`` (in ``objectives/meta/varibad.py``) has the encoder's prediction
+   error, and the loss of SAC or DQN.
+5. ``Learner.update`` (in ``learner/learner.py``) sums those terms, takes one step for all networks, and moves
+   the target.
 
-The host only steps the environment and calls these: ``adapter/trials.py`` and ``adapter/trial_policy.py``
-under TorchRL, and ``sb3/meta/collection.py`` and ``sb3/meta/trial.py`` under SB3.
+The host only steps the environment and calls these. TorchRL's loop is ``TrialHost.learn`` (in
+``adapter/trials.py``), and ``adapter/trial_policy.py`` acts. SB3's is ``OffPolicy.learn`` (in
+``sb3/common/off_policy.py``), and ``sb3/meta/trial.py`` acts.
 """
 
 import math
@@ -121,6 +125,7 @@ class VariBAD(MetaRecipe):
     # Playing a trial
 
     def episode_plan(self) -> EpisodePlan:
+        """Every episode adds to the belief, and starts from all earlier ones. The first has the prior."""
         return EpisodePlan(prior=0, context=math.inf, total=self.settings.trial_episodes)
 
     def warm_up_actions(
@@ -144,7 +149,7 @@ class VariBAD(MetaRecipe):
 
     @staticmethod
     def store(buffer: TrialReplayBuffer, key: int, steps: TensorDictBase, is_context: bool) -> None:
-        buffer.go_on(key, steps)
+        buffer.extend_trial(key, steps)
 
     def end_trials(self, keys: list[int] | None = None) -> None:
         self.replay.end_trials(keys)

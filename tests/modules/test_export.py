@@ -12,7 +12,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import GRUModule, QValueActor
 
 from rl_plugins import modules
-from rl_plugins.modules.agents.belief import BeliefAgent
+from rl_plugins.modules.agents.belief import PosteriorSamplingAgent
 from rl_plugins.modules.agents.options import OptionAgent
 from rl_plugins.modules.agents.values import EnsembleAgent, GreedyAgent, NoisyAgent
 from rl_plugins.modules.options.option_critic import OptionCriticHeads
@@ -122,7 +122,10 @@ class Steps(nn.Module):
             EnsembleAgent(members, True, "vote"),
             EnsembleAgent(members, False, "mean", 1.0, "upper"),
             NoisyAgent(GreedyAgent(noisy, 0.5), noisy),
-            *(BeliefAgent(encoder, lambda observation, z, *_: z.argmax(-1)) for encoder in encoders),
+            *(
+                PosteriorSamplingAgent(encoder, lambda observation, z, *_: z.argmax(-1))
+                for encoder in encoders
+            ),
         ]
 
     def forward(self, observation, is_first, mask):

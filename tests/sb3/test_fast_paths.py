@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 from torch.testing import assert_close
 
 from rl_plugins import sb3
+from rl_plugins.recipes.base.recipe import Recipe, Updating
 from rl_plugins.sb3.common.env.stepping import VecTrueSteps
 from tests.sb3.test_contract import algorithm, make, tensors  # noqa: F401
 from tests.support import Toy
@@ -38,10 +39,10 @@ def test_a_traced_run_has_the_same_bits(algorithm, monkeypatch):  # noqa: F811
 
 def test_running_ahead_as_on_a_gpu_changes_nothing(algorithm, monkeypatch):  # noqa: F811
     plain = make(algorithm).learn(48)
-    monkeypatch.setattr("rl_plugins.sb3.common.algorithm.Algorithm._can_run_ahead", lambda self: True)
+    monkeypatch.setattr(Recipe, "updating", lambda self, reads_results=False: Updating(self, reads_results))
     ahead = make(algorithm).learn(48)
     assert_close(tensors(ahead), tensors(plain))
-    assert ahead._running_loss == pytest.approx(plain._running_loss)
+    assert ahead.recipe.state.running_loss == pytest.approx(plain.recipe.state.running_loss)
 
 
 @pytest.mark.parametrize("compile", [False, "trace", True])

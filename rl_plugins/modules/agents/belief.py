@@ -27,7 +27,8 @@ class LatentPolicy:
 
     def __call__(self, observation: Any, latent: Tensor, deterministic: bool, mask: Mask) -> Tensor:
         """Indices, or flat vectors in [-1, 1]."""
-        actor, no_flags = self.actor, latent
+        actor = self.actor
+        no_flags: Any = None  # these agents do not read is_first
         if actor is None:
             agent: Agent = GreedyAgent(lambda seen: self.critic(seen, latent), self.epsilon)
         elif not self.is_discrete:
@@ -89,7 +90,7 @@ class TaskAgent(Agent):
 
 
 @dataclass(unsafe_hash=True)
-class BeliefAgent(TaskAgent):
+class PosteriorSamplingAgent(TaskAgent):
     """PEARL's: each episode draws one latent z from the belief.
 
     Args:
@@ -115,7 +116,7 @@ class BeliefAgent(TaskAgent):
     def episode_state(self, belief: Tensor, deterministic: bool) -> State:
         return belief, self.draw(belief, deterministic)
 
-    def without_redraws(self) -> "BeliefAgent":
+    def without_redraws(self) -> "PosteriorSamplingAgent":
         return replace(self, redraws=False)
 
     def episode_latent(self, state: State, is_first: Tensor, deterministic: bool) -> Tensor:

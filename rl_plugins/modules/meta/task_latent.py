@@ -6,7 +6,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import TensorDictPrimer
 
-from rl_plugins.modules.agents.belief import BayesAdaptiveAgent, BeliefAgent
+from rl_plugins.modules.agents.belief import BayesAdaptiveAgent, PosteriorSamplingAgent
 from rl_plugins.modules.agents.trial_primer import PolicyLink, TrialPrimer
 from rl_plugins.modules.meta.belief_encoder import as_encoder
 from rl_plugins.modules.meta.trial_encoders import TrialEncoder
@@ -48,8 +48,8 @@ class TaskLatent(TensorDictModuleBase):
         self.out_keys = ["task_belief", latent_key, "is_context"]
 
     @property
-    def agent(self) -> BeliefAgent:
-        return BeliefAgent(self.encoder)
+    def agent(self) -> PosteriorSamplingAgent:
+        return PosteriorSamplingAgent(self.encoder)
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
         """The transform that adds each transition to the belief, and keeps that from episode to episode."""

@@ -1,7 +1,7 @@
 """What PEARL's and VariBAD's losses share: an off-policy loss whose networks also read the task."""
 
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ from rl_plugins.modules.moments import RunningMoments
 from rl_plugins.objectives.base.stock_n_step import suits_stock_loss
 from rl_plugins.objectives.base.time import memory_keys
 
-Self = TypeVar("Self", bound="TaskLoss")
 # The losses that can be wrapped, each with the terms that train its Q functions.
 _CRITIC_TERMS: dict[type[LossModule], tuple[str, ...]] = {
     objectives.DQNLoss: ("loss",),
@@ -113,7 +112,7 @@ class TaskLoss(LossModule):
     def loss_mask_key(self, key: Any) -> None:
         self.loss.loss_mask_key = key
 
-    def make_value_estimator(self: Self, value_type: Any = None, **hyperparams: Any) -> Self:
+    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Self:
         """Set γ. Only ``TD0`` applies, since a task's sampled transitions are in no order."""
         if (
             value_type not in (None, ValueEstimators.TD0, TD0Estimator)
@@ -185,7 +184,7 @@ class TaskLoss(LossModule):
             batch.set(reward_key, self.reward_moments.scaled(batch[reward_key]))
         return batch.set(key, latent.expand(shape)).set(("next", key), following.detach().expand(shape))
 
-    def _run(self, batch: TensorDictBase, data: TensorDictBase) -> TensorDictBase:
+    def _wrapped_loss(self, batch: TensorDictBase, data: TensorDictBase) -> TensorDictBase:
         """The wrapped loss's outputs on ``batch``. Its priorities go into ``data``."""
         if (fits := suits_stock_loss(self.loss, batch)) is not None:  # a graph cannot raise
             key = ("next", self.loss.tensor_keys.reward)

@@ -70,7 +70,7 @@ class PEARLLoss(TaskLoss):
         latent = self.encoder.sample(mean, variance).unsqueeze(-2)
         batch = self._with_latent(transitions, latent, latent)
         with _keeping_gradient(self.loss, self.tensor_keys.latent, batch):
-            output = self._run(batch, tensordict)
+            output = self._wrapped_loss(batch, tensordict)
         if not isinstance(self.loss, TemporalDifferenceLoss | objectives.DQNLoss):
             blind = self.loss(self._with_latent(transitions, latent.detach(), latent))
             output = blind.clone(False).update(output.select(*critic_terms(self.loss)))

@@ -22,15 +22,15 @@ class VariBADLoss(TaskLoss):
     """Off-policy VariBAD (Zintgraf et al. 2020; Dorfman et al. 2021): a loss whose networks read a belief.
 
     Each transition gets the mean and standard deviation of z from before it and from after it, computed anew
-    from its trial. The encoder learns by prediction alone: from a belief, the other sampled steps of that
+    from its trial. The encoder learns by prediction alone: from a belief, all the sampled steps of that
     trial, past and future. A batch is as ``TrialReplayBuffer`` gives it.
 
     Args:
         loss: any that ``PEARLLoss`` wraps. Its networks read ``task_latent``, ``2 · latent_dim`` wide.
         encoder: a ``TrialEncoder``.
         kl_coeff: the weight of KL(q_t ‖ q_t-1), a buffer. Only the recurrent encoder has such a term.
-        hindsight: the share of transitions that get a later belief of their trial, before and after them
-            alike, since it holds them already. They show how to act on a task that is known. A buffer.
+        hindsight: the share of transitions that get one belief from later in their trial, for both their
+            state and the next. They show how to act on a task that is known. It can be scheduled.
         normalize_rewards: whether the critics' rewards are divided by their running root mean square.
 
     ``set_keys`` also takes the keys of ``loss``, whose reduction, masks and weights apply as they are.
@@ -92,11 +92,12 @@ class VariBADLoss(TaskLoss):
         self._track_rewards(tensordict, transitions)
         rows, mask, steps = self._trials(tensordict, transitions)
         encoder.track(rows, mask)
-        counts = self._counts(steps, mask)
+        counts = self._rows_seen(steps, mask)
+        # [trial, 2 · batch, belief]: before each sampled step, and then after it
         beliefs = encoder.beliefs(encoder.prior_belief(*tensordict.shape), rows, mask, counts)
-        with torch.no_grad():
-            latent, following = encoder.summary(beliefs.detach()).chunk(2, -2)
-        output = self._run(self._with_latent(transitions, latent, following), tensordict)
+        with torch.no_grad():  # the RL loss does not train the encoder
+            latent, next_latent = encoder.summary(beliefs.detach()).chunk(2, -2)
+        output = self._wrapped_loss(self._with_latent(transitions, latent, next_latent), tensordict)
 
         before, after = (half[..., :_PREDICTING_STEPS, :] for half in beliefs.chunk(2, -2))
         valid = real_steps(transitions)
@@ -115,7 +116,7 @@ class VariBADLoss(TaskLoss):
             }
         )
 
-    def _counts(self, steps: Tensor, mask: Tensor) -> Tensor:
+    def _rows_seen(self, steps: Tensor, mask: Tensor) -> Tensor:
         """How many rows each transition's belief holds before it, and then how many after it."""
         n, left = steps.shape[-1], mask.sum(-1, keepdim=True) - steps
         later = steps + 1 + (torch.rand(steps.shape, device=steps.device) * left).long()

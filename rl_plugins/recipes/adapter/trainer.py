@@ -94,6 +94,7 @@ def make_trainer(
             "The recipe has its own warm-up and buffer, and must see every batch. Give the collector neither "
             "init_random_frames nor a replay_buffer."
         )
+    # Its one "optimization step" is recipe.learn_from, which stores a batch and takes all due updates.
     trainer = Trainer(
         collector=collector,
         total_frames=total_frames,

@@ -101,6 +101,7 @@ class TrialTracker(TrialPrimer):
         self.ids = torch.zeros(0)
 
     def observe(self, state: State, transition: TensorDictBase) -> State:
+        """Runs inside ``env.step``, from ``StatePrimer._step``. The collector appends this transform."""
         policy, (belief, *others) = self.acting_policy(), state
         recipe, transition = policy.recipe, transition.reshape(-1)
         assert self.contexts is not None

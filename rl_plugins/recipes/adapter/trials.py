@@ -58,6 +58,9 @@ class TrialHost(OffPolicyHost):
         self._trials: dict[int, OpenTrial] = {}  # by env_id
         super().start()
 
+    def check_sizes(self) -> None:
+        self.recipe.check_batch_memory()
+
     def make_policy(self) -> TrialPolicy:
         return TrialPolicy(self.recipe, self.entries)
 
@@ -74,6 +77,7 @@ class TrialHost(OffPolicyHost):
         steps = super().read(batch)
         if missing := [key for key in _MARKS if key not in batch]:
             raise KeyError(f"The batch has no {missing}. Collect it with recipe.policy, over a TaskCycle.")
+        # [time, environment, _MARKS]. This is_init is the collector's, whereas that of steps is inferred.
         marks = torch.stack([batch[key].reshape(-1, batch.shape[-1]).T.long().cpu() for key in _MARKS], -1)
         if (highest := int(marks[..., 1].max())) >= self.n_tasks:
             raise ValueError(

@@ -15,6 +15,8 @@ from torchrl.envs import EnvBase
 from torchrl.modules import MLP, MaskedCategorical, ProbabilisticActor
 from torchrl.objectives import LossModule
 
+from rl_plugins._util.memory import require_memory
+from rl_plugins.data.sizes import transition_bytes
 from rl_plugins.learner import UpdateResult
 from rl_plugins.learner.gradients import prefer_fast_steps
 from rl_plugins.modules import BeliefEncoder, ContextFeatures, StackedCritics
@@ -71,7 +73,8 @@ class MetaSettings(MaskSettings, SoftSettings):
         gradient_steps: updates after each ``train_freq``; by default, one for every 4 transitions.
         critic_reward_key: an entry of ``info`` for the critic to train on. The encoder keeps the reward.
         reward_scale: multiplies the critic's rewards. With ``"auto"``, their units do not matter: the
-            critic's are divided by their root mean square, and the encoder's are standardized.
+            critic's are divided by their root mean square, and PEARL's encoder's are standardized. VariBAD's
+            encoder's always are.
         target_entropy: for discrete actions, ``"auto"`` is 0.3 · log(actions).
         exploration_eps: the chance of a random action with ``base="dqn"``; by default, 0.1.
         encoder_learning_rate: a number or a schedule; by default, it follows ``learning_rate``.
@@ -261,6 +264,13 @@ class MetaRecipe(OffPolicyRecipe):
             unused += ["target_entropy", "ent_coef_learning_rate"]
         self._refuse_unused(unused)
 
+    def check_batch_memory(self) -> None:
+        """The buffer needs no such check, since it grows with its data."""
+        settings, problem = self.settings, self.problem
+        rows = settings.tasks_per_update * (settings.batch_size + getattr(settings, "context_size", 0))
+        needed = rows * transition_bytes(problem.observation_space, problem.action_space)
+        require_memory(needed, "A batch of tasks_per_update × batch_size, with any context_size,")
+
     def check_networks(self) -> None:
         """Raise if the settings do not suit the networks, once those are built."""
         self._refuse_unused([] if self.networks.encoder.has_bottleneck else ["kl_coef"])
@@ -314,13 +324,13 @@ class MetaRecipe(OffPolicyRecipe):
         if not self.can_sample():
             return []
         results, scale, device = [], self.settings.reward_scale, self.problem.device
-        with self.updating() as learn:
+        with self.updating() as take_update:
             for _ in range(n_updates):
                 batch = self.sample(batch_size)
                 batch = batch if normalize is None else normalize(batch)
                 if scale != "auto":
                     batch.set(("next", "critic_reward"), scale * batch["next", "critic_reward"])
-                results.append(learn(batch if device.type == "cpu" else batch.to(device)))
+                results.append(take_update(batch if device.type == "cpu" else batch.to(device)))
         return results
 
     def loss_parts(self) -> dict[str, Any]:

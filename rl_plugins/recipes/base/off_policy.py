@@ -92,10 +92,10 @@ class OffPolicyRecipe(Recipe):
     def update(self, n_updates: int, batch_size: int) -> list[UpdateResult]:
         """Take ``n_updates``, each on a new sample."""
         replay, results = self.replay, []
-        with self.updating(reads_results=replay.priorities is not None) as learn:
+        with self.updating(reads_results=replay.priorities is not None) as take_update:
             for _ in range(n_updates):
                 draw = replay.draw(batch_size, self.importance_exponent())
-                results.append(result := learn(self.batch_at(replay, draw)))
+                results.append(result := take_update(self.batch_at(replay, draw)))
                 replay.update_priorities(draw, result.priority)
         return results
 

@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 from functools import cached_property
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -21,7 +21,6 @@ from rl_plugins.sb3.common.buffers.rollout_buffers import Step, add_to
 from rl_plugins.sb3.common.on_policy import OnPolicy
 from rl_plugins.sb3.common.views import NetworksView
 
-Self = TypeVar("Self", bound="ActorCritic")
 _CONTRIB_POLICIES = {
     "MaskableActorCriticPolicy": MlpPolicy,
     "MaskableActorCriticCnnPolicy": CnnPolicy,
@@ -93,7 +92,7 @@ class ActorCritic(OnPolicy):
         if getattr(self.rollout_buffer_class, "__module__", "").startswith("sb3_contrib."):  # a saved model
             self.rollout_buffer_class, self._masks_from_env = None, True
 
-    def learn(self: Self, *args: Any, use_masking: bool | None = None, **kwargs: Any) -> Self:
+    def learn(self, *args: Any, use_masking: bool | None = None, **kwargs: Any) -> Self:
         """Train for ``total_timesteps``, and return the model. It takes SB3's arguments.
 
         Args:

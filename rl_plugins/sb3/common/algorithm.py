@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -59,8 +59,6 @@ from rl_plugins.sb3.common.io.saved_statistics import (
 from rl_plugins.sb3.common.policy import AgentPolicy, Observation, State, predict
 from rl_plugins.sb3.common.settings import Setting, check_settings, setting
 from rl_plugins.sb3.common.views import NetworksView, RunView
-
-Self = TypeVar("Self", bound="Algorithm")
 
 
 class Algorithm(BaseAlgorithm):
@@ -533,7 +531,7 @@ class Algorithm(BaseAlgorithm):
 
     @classmethod
     def load(
-        cls: type[Self],
+        cls,
         path: Any,
         env: Any = None,
         device: torch.device | str = "auto",

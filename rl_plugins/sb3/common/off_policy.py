@@ -1,7 +1,7 @@
 """The off-policy loop: SB3's, with an agent's state and columns, timings, and no false transitions."""
 
 import time
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -27,8 +27,6 @@ from rl_plugins.sb3.common.buffers.replay_buffers import IndexedReplayBuffer
 from rl_plugins.sb3.common.buffers.sizes import check_replay_sizes
 from rl_plugins.sb3.common.env.normalization import original_observation, original_reward, with_finals
 from rl_plugins.sb3.common.io import drop_in, files
-
-Self = TypeVar("Self", bound="OffPolicy")
 
 
 class OffPolicy(Algorithm, OffPolicyAlgorithm):
@@ -137,7 +135,7 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
     # Collecting
 
     def learn(
-        self: Self,
+        self,
         total_timesteps: int,
         callback: MaybeCallback = None,
         log_interval: int = 4,

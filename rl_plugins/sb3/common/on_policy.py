@@ -1,7 +1,7 @@
 """The on-policy loop: SB3's, with an agent's state and columns, timings, and no false transitions."""
 
 import time
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -17,8 +17,6 @@ from rl_plugins.sb3.common.buffers.rollout_buffers import Step
 from rl_plugins.sb3.common.buffers.sizes import transition_bytes
 from rl_plugins.sb3.common.env.normalization import normalizers, store_as_floats
 from rl_plugins.sb3.common.policy import clip_actions
-
-Self = TypeVar("Self", bound="OnPolicy")
 
 
 class OnPolicy(Algorithm, OnPolicyAlgorithm):
@@ -59,7 +57,7 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
             store_as_floats(self.rollout_buffer, self._vec_normalize_env)
         return super()._setup_learn(*args, **kwargs)
 
-    def learn(self: Self, total_timesteps: int, *args: Any, **kwargs: Any) -> Self:
+    def learn(self, total_timesteps: int, *args: Any, **kwargs: Any) -> Self:
         """Train for ``total_timesteps``, and return the model. The other arguments are SB3's:
 
         ``callback``, ``log_interval``, ``tb_log_name``, ``reset_num_timesteps`` and ``progress_bar``.

@@ -9,10 +9,8 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EvalC
 from tensordict import TensorDictBase
 from torch import nn
 
-from rl_plugins._util.memory import require_memory
 from rl_plugins.recipes.base.meta import MetaRecipe
 from rl_plugins.recipes.sac import parse_ent_coef
-from rl_plugins.sb3.common.buffers.sizes import transition_bytes
 from rl_plugins.sb3.common.policy import State
 from rl_plugins.sb3.common.views import NetworksView
 from rl_plugins.sb3.meta.collection import TrialCollection
@@ -72,10 +70,7 @@ class MetaAlgorithm(TrialCollection):
             self.policy.epsilon = self.recipe.epsilon_for(epsilon)
 
     def _check_sizes(self) -> None:
-        """The buffer grows with its data."""
-        rows = self.tasks_per_update * (self.batch_size + getattr(self, "context_size", 0))
-        needed = rows * transition_bytes(self.observation_space, self.action_space)
-        require_memory(needed, "A batch of tasks_per_update × batch_size, with any context_size,")
+        self.recipe.check_batch_memory()
 
     def _prepare_buffer(self, resets: bool) -> None:
         self.recipe.check_settings()

@@ -248,7 +248,10 @@ class TrialCollection(OffPolicy):
         return self._trial.mask
 
     def _step_env(self, env: VecEnv, actions: np.ndarray) -> Any:
-        """The trial keeps the step before a callback can use the environments."""
+        """``Trial.record`` moves the belief, which is ``trial.state``, and keeps the step.
+
+        That comes before any callback, which could use the environments.
+        """
         outcome = super()._step_env(env, actions)
         assert self._trial is not None
         with self._timed("acting"):
@@ -261,6 +264,7 @@ class TrialCollection(OffPolicy):
     def _store_transition(
         self, replay_buffer: Any, buffer_action: Any, new_obs: Any, *_: Any, **__: Any
     ) -> None:
+        """Stores nothing: the trial has the step, and calls the recipe's ``store`` when the episode ends."""
         self._last_obs = new_obs
 
     def _random_actions(self) -> np.ndarray:
