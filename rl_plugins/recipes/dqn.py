@@ -162,7 +162,7 @@ class DQN(OffPolicyRecipe):
             features = None if layout.context_space is None else ObservationFeatures(layout.context_space)
             hidden = self.hidden_sizes(net_arch, features)
             shape = (layout.n_outputs, hidden, activation_fn)
-            extensions = {"dueling": settings.dueling, "noisy": settings.noisy}
+            extensions: dict[str, Any] = {"dueling": settings.dueling, "noisy": settings.noisy}
             q_net = QNetwork(layout, features, lambda size: q_network(size, *shape, **extensions))
         elif net_arch is not None or settings.dueling:
             raise ValueError(
@@ -190,7 +190,8 @@ class DQN(OffPolicyRecipe):
 
     def needs(self) -> Needs:
         keys = (self.settings.candidate_key, self.settings.action_mask_key)
-        return super().needs()._replace(padding=tuple(key and module_name(key) for key in keys))
+        candidates, mask = (key and module_name(key) for key in keys)
+        return super().needs()._replace(padding=(candidates, mask))
 
     # Acting
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from rl_plugins._util.batch import Batch
 from rl_plugins.data.transitions import Draw, Sampling, Transitions
 from rl_plugins.learner import UpdateResult
+from rl_plugins.recipes.adapter.host import Host
 from rl_plugins.recipes.adapter.off_policy import OffPolicyHost
 from rl_plugins.recipes.base.recipe import Recipe
 from rl_plugins.recipes.base.run import Needs
@@ -45,7 +46,7 @@ class OffPolicyRecipe(Recipe):
     """After each step the host calls ``on_step``, and after each ``train_freq`` it calls ``update``."""
 
     Settings = OffPolicySettings
-    host_class = OffPolicyHost
+    host_class: ClassVar[type[Host]] = OffPolicyHost
     is_offline, pessimism = False, 0.0
 
     # The buffer

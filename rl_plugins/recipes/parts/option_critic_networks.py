@@ -102,7 +102,7 @@ class OptionCriticNetworks(OptionNetworks):
         return self.network.memory if self.is_recurrent else None
 
     @property
-    def n_states(self) -> int:  # type: ignore[override]
+    def n_states(self) -> int:
         """How many options there are, learned and given."""
         return self.n_options + len(self.options)
 

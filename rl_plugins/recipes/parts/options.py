@@ -37,6 +37,11 @@ class OptionNetworks(nn.Module):
     options: tuple[Option, ...] = ()
     forced: Tensor | None = None  # the option that must run, whatever the values say
 
+    @property
+    def n_states(self) -> int:
+        """How many values the first part of the agent's state can take."""
+        raise NotImplementedError
+
     def hold(self, options: Sequence[Option]) -> None:
         """Replace the given options."""
         space = self.option_action_space()

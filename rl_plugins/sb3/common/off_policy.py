@@ -36,6 +36,7 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
     _unsaved: ClassVar[tuple[str, ...]] = ("_adopted", "_last_columns")
 
     replay_buffer: Any
+    train_freq: Any  # SB3 turns it into a TrainFreq
     _n_calls = 0
     _adopted: tuple[Any, ...] = ()
     _last_columns: Any = None
@@ -192,7 +193,7 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
 
         ``train_freq`` and ``replay_buffer`` are the model's by default.
         """
-        train_freq = train_freq or self.train_freq
+        train_freq = self.train_freq if train_freq is None else train_freq
         replay_buffer = self._own_buffer() if replay_buffer is None else replay_buffer
         self.policy.set_training_mode(False)
         num_collected_steps = num_collected_episodes = 0

@@ -72,7 +72,7 @@ class DQN(Offline, stable_baselines3.DQN):
         exploration_fraction: float = Settings.exploration_fraction,
         exploration_initial_eps: float = Settings.exploration_initial_eps,
         exploration_final_eps: float = Settings.exploration_final_eps,
-        max_grad_norm: float = Settings.max_grad_norm,
+        max_grad_norm: float | None = Settings.max_grad_norm,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
         policy_kwargs: dict[str, Any] | None = None,

@@ -25,7 +25,7 @@ from rl_plugins.sb3.options.policy import OptionPolicy
 from rl_plugins.sb3.options.units import OwnUnits
 
 
-class MlpPolicy(OptionCriticNetworks, OptionPolicy):  # type: ignore[override]
+class MlpPolicy(OptionCriticNetworks, OptionPolicy):
     """The recipe's networks, on one of SB3's features extractors. The state of ``predict`` is the option."""
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor

@@ -110,7 +110,7 @@ class _FirstAction(nn.Module):
         if not set(exported.state_names) <= _REDRAWN_STATE:
             raise TypeError(_KEEPS_STATE)
         super().__init__()
-        self.exported = exported
+        self.exported: Any = exported
 
     def forward(self, observation: Any) -> Tensor:
         policy, n = self.exported, count_observations(observation)

@@ -15,7 +15,6 @@ class OptionPolicy(OptionNetworks, AgentPolicy):
     """Its given options see the environment's own observations and actions, through ``units``."""
 
     units: OwnUnits
-    n_states: int
 
     def option_action_space(self) -> spaces.Space:
         return self.units.action_space

@@ -1,7 +1,7 @@
 """``VecNormalize``'s statistics belong to a model's weights: they are saved with them, and restored."""
 
 from copy import copy, deepcopy
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -140,7 +140,7 @@ def _from_state(state: dict[str, Any], space: Any) -> VecNormalize:
         space = boxes[""] if "" in boxes else spaces.Dict({**getattr(space, "spaces", {}), **boxes})
     stand_in = DummyVecEnv([lambda: SpacesOnly(space, spaces.Discrete(1))])
     layer = VecNormalize(stand_in, training=False, **state["settings"])
-    layer.obs_rms = moments.get("") or moments
+    layer.obs_rms = cast(Any, moments.get("", moments))
     layer.ret_rms = _running_moments(**state["returns"])
     return _detached(layer)
 
