@@ -16,7 +16,7 @@ EXPECTED = {
     "proximal_option_critic_sb3": ({"steps": 256, "n_envs": 2}, "Mean return"),
     "proximal_option_critic_torchrl": ({"steps": 64, "frames_per_batch": 64}, "each option"),
     "option_dqn_sb3": ({"steps": 120}, "NW to north"),
-    "option_dqn_torchrl": ({"steps": 32}, "greedy episode took"),
+    "option_dqn_torchrl": ({"steps": 32}, "under the given option"),
     "ppo_sb3": ({"steps": 64, "n_steps": 16}, "Mean return"),
     "ppo_torchrl": ({"steps": 64, "frames_per_batch": 64}, "policy_variance"),
     "a2c_sb3": ({"steps": 80}, "Mean return"),

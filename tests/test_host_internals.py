@@ -1,9 +1,9 @@
 """The host libraries' private names that this package relies on, and where it may use them."""
 
 import ast
+import dis
 import importlib
 import inspect
-import textwrap
 from argparse import Namespace
 from functools import cache
 from pathlib import Path
@@ -53,10 +53,14 @@ def is_private(name):
     return name.startswith("_") and not name.startswith("__")
 
 
+@cache
+def all_nodes():
+    trees = [ast.parse(path.read_text()) for path in SOURCES if path.name != "internals.py"]
+    return [node for tree in trees for node in ast.walk(tree)]
+
+
 def nodes(kind):
-    for path in SOURCES:
-        if path.name != "internals.py":
-            yield from (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kind))
+    return (node for node in all_nodes() if isinstance(node, kind))
 
 
 def test_the_subclass_names_exist():
@@ -102,12 +106,10 @@ def test_no_other_private_name_of_a_host_is_used():
 @cache
 def private_names_of(kind):
     """The private methods that a host's class defines, and the private attributes that it assigns."""
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(kind)))
-    except (OSError, TypeError):  # a class written in C
-        return set()
-    stored = [x for x in ast.walk(tree) if isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Store)]
-    return set(filter(is_private, [*vars(kind), *(x.attr for x in stored)]))
+    members = (getattr(x, "fset", None) or x for x in vars(kind).values())
+    codes = [x.__code__ for x in map(inspect.unwrap, filter(inspect.isfunction, members))]
+    stored = [x for code in codes for x in dis.get_instructions(code) if x.opname == "STORE_ATTR"]
+    return set(filter(is_private, [*vars(kind), *(x.argval for x in stored)]))
 
 
 def hosts_names(classes):

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchrl.objectives import ValueEstimators
 
+from rl_plugins.data.transitions import Sampling
 from rl_plugins.functional import masked_argmax
 from rl_plugins.functional.task_inference import gaussian_factor_sums, gaussian_product
 from rl_plugins.modules import EnsembleQNetwork, OptionCriticNetwork
@@ -96,7 +97,7 @@ def test_sb3s_n_step_samples_across_episode_ends_and_wrap_around(
 ):
     random = np.random.default_rng(seed)
     buffer = IndexedReplayBuffer(rows * n_envs, spaces.Box(0, 99, (2,)), spaces.Discrete(2), "cpu", n_envs)
-    buffer.configure(n_steps, 0.5, (0.6, 1e-6) if prioritized else None)
+    buffer.configure(Sampling(n_steps, 0.5, (0.6, 1e-6) if prioritized else None))
     rewards = random.normal(size=(added, n_envs))
     ends = random.choice(["", "", "terminated", "truncated"], (added, n_envs))
     for t in range(added):

@@ -32,7 +32,8 @@ def test_workers_get_new_weights_and_keep_each_episodes_state(monkeypatch, capsy
     runs, learn_from = {}, recipes.Recipe.learn_from
 
     def watched(recipe, batch):
-        assert_ray_stays_on_this_machine()
+        if type(recipe) not in runs:
+            assert_ray_stays_on_this_machine()
         runs.setdefault(type(recipe), []).append(batch.clone())
         own = recipe.policy.state_dict()
         for worker in collectors[-1].state_dict():

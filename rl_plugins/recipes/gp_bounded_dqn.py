@@ -186,7 +186,9 @@ class GPBoundedDQN(EnsembleDQN):
     @property
     def inputs(self) -> GPInputs:
         """The part that reads observations for the GPs."""
-        return GPInputs(self.problem, self._layout, self.networks.reward_model.gp)
+        networks = self.networks  # a shield's export holds no reward model
+        model = networks.safety_critic.costs if networks.reward_model is None else networks.reward_model
+        return GPInputs(self.problem, self._layout, model.gp)
 
     @property
     def feeding(self) -> GPFeeding:

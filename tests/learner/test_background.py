@@ -14,7 +14,7 @@ from rl_plugins import sb3
 from rl_plugins.learner.graph import background
 from rl_plugins.learner.graph.cache import TracedPass
 from rl_plugins.learner.graph.graph import Graph
-from tests.sb3.test_contract import algorithm, make, tensors  # noqa: F401
+from tests.sb3.test_contract import make, on_four, tensors
 
 
 class Gate:
@@ -38,7 +38,8 @@ def gate(monkeypatch, trace_only):
     return kind
 
 
-def test_training_goes_on_and_then_takes_up_the_graphs(algorithm, gate):  # noqa: F811
+@on_four
+def test_training_goes_on_and_then_takes_up_the_graphs(algorithm, gate):
     def run(compile):
         gate.is_open = False
         model = make(algorithm, compile=compile).learn(48)

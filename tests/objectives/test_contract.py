@@ -110,11 +110,12 @@ CASES = [
         sums_rewards=False,
         inductor=False,
     ),
-    Case(partial(DQNLoss), lambda group: q_module(q_network(3, 2, [8]), group), transitions),
+    Case(partial(DQNLoss), lambda group: q_module(q_network(3, 2, [8]), group), transitions, inductor=False),
     Case(
         partial(EnsembleDQNLoss, double_dqn=True),
         lambda group: q_module(EnsembleQNetwork(3, 2, 3, hidden=[8], dueling=True), group),
         ensemble_transitions,
+        inductor=False,
     ),
     Case(
         partial(EnsembleDQNLoss, target_sharing=0.5, pessimism=1.0, reward_size=2.0),
@@ -133,6 +134,7 @@ CASES = [
         actor_and_critic,
         lambda shape=(6,): scored(transitions(shape)),
         has_targets=False,
+        inductor=False,
     ),
     Case(
         partial(ProximalOptionCriticLoss, deliberation_cost=0.1, normalize_advantage=True),

@@ -374,3 +374,9 @@ def evaluating_its_own(recipe):
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_withheld_reward_is_not_learned_as_a_real_one():
+    recipe = recipes.DQN(GymWrapper(gym.make("rl_plugins/HazardGrid-v0", observe_probability=0)))
+    with pytest.raises(ValueError, match="GPBoundedDQN"):
+        recipe.trainer(8, progress_bar=False).train()

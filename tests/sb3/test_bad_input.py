@@ -14,7 +14,6 @@ from stable_baselines3.common.vec_env import VecNormalize
 from rl_plugins import sb3
 from rl_plugins.data import PrioritizedSampler
 from rl_plugins.modules import EnsembleQNetwork, RewardGP
-from rl_plugins.sb3.common.env.checks import VecCheckFinite
 from tests.sb3.runs import (
     OFF_POLICY,
     Counter,
@@ -130,7 +129,7 @@ def test_nan_is_allowed_in_padding_and_where_the_users_extractor_removes_it():
 
 
 def test_huge_finite_numbers_are_not_mistaken_for_infinite_ones():
-    checked, dones = VecCheckFinite(counters(sb3.A2C), tiny(sb3.A2C).policy), np.zeros(2, bool)
+    checked, dones = tiny(sb3.A2C)._checked(counters(sb3.A2C)), np.zeros(2, bool)
     checked._settled(np.full((2, 3), 1e308), np.full(2, 1e308), dones, [{}, {}])
     with pytest.raises(ValueError, match="inf"):
         checked._settled(np.array([[math.inf, -math.inf, 0]]), np.zeros(1), dones, [{}])

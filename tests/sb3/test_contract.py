@@ -63,6 +63,9 @@ SETTINGS = {
         "trial_episodes": 1,
     },
 }
+# Code that all classes share is tested on one of each kind: with state, on-policy, continuous and meta-RL.
+FOUR = (sb3.BootstrappedDQN, sb3.ProximalOptionCritic, sb3.SAC, sb3.VariBAD)
+on_four = pytest.mark.parametrize("algorithm", FOUR, ids=lambda kind: kind.__name__)
 META = (sb3.PEARL, sb3.VariBAD)
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
 
@@ -118,16 +121,22 @@ def brightness(observation):
     return image.float().flatten(1).mean(1, keepdim=True)
 
 
+SPACES = [
+    ("MlpPolicy", spaces.Discrete(5)),
+    ("MlpPolicy", spaces.MultiDiscrete([2, 3])),
+    ("MlpPolicy", spaces.MultiBinary(3)),
+    ("MlpPolicy", spaces.Box(-1, 1, (2, 2), np.float64)),
+    ("CnnPolicy", IMAGE),
+    ("MultiInputPolicy", spaces.Dict(cell=spaces.Discrete(4), speed=spaces.Box(-1, 1, (2,)))),
+    ("MultiInputPolicy", spaces.Dict(cell=spaces.Discrete(4), image=IMAGE)),
+]
+
+
 @pytest.mark.parametrize(
-    ("policy", "space"),
+    ("algorithm", "policy", "space"),
     [
-        ("MlpPolicy", spaces.Discrete(5)),
-        ("MlpPolicy", spaces.MultiDiscrete([2, 3])),
-        ("MlpPolicy", spaces.MultiBinary(3)),
-        ("MlpPolicy", spaces.Box(-1, 1, (2, 2), np.float64)),
-        ("CnnPolicy", IMAGE),
-        ("MultiInputPolicy", spaces.Dict(cell=spaces.Discrete(4), speed=spaces.Box(-1, 1, (2,)))),
-        ("MultiInputPolicy", spaces.Dict(cell=spaces.Discrete(4), image=IMAGE)),
+        *((kind, *SPACES[-1]) for kind in SETTINGS),
+        *((FOUR[(i + j) % 4], *case) for i, case in enumerate(SPACES[:-1]) for j in (0, 1)),
     ],
 )
 def test_observation_spaces(algorithm, policy, space, trace_only):
@@ -153,6 +162,7 @@ def test_a_seed_fixes_the_run_and_evaluation_does_not_disturb_it(algorithm):
     assert changed(snapshot(plain.policy), make(algorithm, seed=1).learn(64))
 
 
+@on_four
 def test_compiled_training_equals_eager(algorithm, trace_only):
     settings = {
         "learning_rate": lambda left: 1e-3 * left,
@@ -184,6 +194,7 @@ def test_the_policy_saves_alone(algorithm, tmp_path):
     assert np.array_equal(*(x.predict(observations, deterministic=True)[0] for x in (policy, loaded)))
 
 
+@on_four
 def test_a_newer_format_is_refused(algorithm, tmp_path):
     model = make(algorithm)
     model.format_version += 1
@@ -219,6 +230,7 @@ def test_vec_normalize_reaches_the_loss(algorithm, monkeypatch):
         assert 0 < seen["next", model.learner.loss.value_estimator.tensor_keys.reward].max() < 1
 
 
+@on_four
 def test_callbacks_can_stop_and_checkpoint(algorithm, tmp_path):
     class StopAt(BaseCallback):
         def _on_step(self):
@@ -244,11 +256,13 @@ def test_logs(algorithm, tmp_path):
     assert {f"train/{key}" for key in model.learner.loss.out_keys} <= set(last)
 
 
+@on_four
 def test_no_diagnostics_between_log_writes(algorithm, monkeypatch):
     monkeypatch.setattr("rl_plugins.learner.UpdateResult.diagnostics", lambda self: pytest.fail("computed"))
     assert make(algorithm).learn(32, log_interval=1000).learner.n_updates > 0
 
 
+@on_four
 def test_tensorboard_and_progress_bar(algorithm, tmp_path, capsys):
     make(algorithm, tensorboard_log=str(tmp_path)).learn(32, log_interval=1, progress_bar=True)
     events = EventAccumulator(str(tmp_path / f"{algorithm.__name__}_1")).Reload()
@@ -282,6 +296,7 @@ def test_bad_input_is_named(algorithm):
 @pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda model: cloudpickle.loads(cloudpickle.dumps(model))]
 )
+@on_four
 def test_a_copy_trains_like_the_original(algorithm, duplicate):
     model = make(algorithm).learn(24)
     for each in (twin := duplicate(model), model):

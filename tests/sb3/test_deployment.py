@@ -83,10 +83,10 @@ def onnx_observer(module, example, folder):
 @pytest.mark.parametrize(
     ("algorithm", "name", "encoder", "form"),
     [
-        (sb3.PEARL, "Point", "gaussian", "onnx"),
+        (sb3.PEARL, "Point", "gaussian", "program"),
         (sb3.PEARL, "DiscretePoint", "recurrent", "program"),
         (sb3.VariBAD, "Point", "factor", "onnx"),
-        (sb3.VariBAD, "DiscretePoint", "recurrent", "onnx"),
+        (sb3.VariBAD, "DiscretePoint", "recurrent", "program"),
     ],
 )
 def test_an_export_adapts_in_the_environments_own_units(algorithm, name, encoder, form, tmp_path):

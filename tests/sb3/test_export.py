@@ -12,7 +12,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from rl_plugins import sb3
-from tests.sb3.runs import counters, every_algorithm, tiny
+from tests.sb3.runs import counters, each, tiny
 from tests.sb3.test_contract import META
 from tests.sb3.test_masks import Strict, masked
 from tests.sb3.test_memory import with_memory
@@ -83,7 +83,7 @@ def assert_plays_like_predict(model, convert, env=None, state=None):
     assert len(np.unique(actions)) > 1
 
 
-@every_algorithm
+@each([sb3.GPBoundedDQN, sb3.OptionDQN, sb3.ProximalOptionCritic, sb3.VariBAD])
 def test_onnx_plays_whole_episodes_like_predict(algorithm, tmp_path):
     settings = {"act": "safe", "safety_threshold": 1.0} if algorithm is sb3.GPBoundedDQN else {}
     env = VecNormalize(counters(algorithm, 3), clip_obs=1.5)

@@ -1,4 +1,4 @@
-"""Whatever is done to a live model takes effect as it does in SB3, or raises: one table, on every class."""
+"""Whatever is done to a live model takes effect as it does in SB3, or raises: one table of edits."""
 
 import copy
 import threading
@@ -14,8 +14,8 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from rl_plugins import sb3
-from tests.sb3.runs import assert_same, counters, each, every_algorithm, leaves, tiny
-from tests.sb3.test_contract import OFF_POLICY, SETTINGS
+from tests.sb3.runs import assert_same, counters, each, leaves, tiny
+from tests.sb3.test_contract import OFF_POLICY, SETTINGS, on_four
 
 pytestmark = pytest.mark.usefixtures("trace_only")
 STEPS = 24
@@ -165,10 +165,15 @@ def new_gamma(model):
         model.rollout_buffer.gamma = 0.5
 
 
+# A graph watches every class's modules in one way. Targets and γ are each class's own.
+WATCHED = (load_from_vector, dtype_round_trip, assigned_buffer, swapped_layer, scripted_layer, spectral_norm)
+WATCHED += (frozen_layer, gradient_hook, forward_hook, replaced_method)
 EDITS = {
-    **dict.fromkeys((load_from_vector, dtype_round_trip, assigned_buffer, swapped_layer), SETTINGS),
-    **dict.fromkeys((scripted_layer, spectral_norm, frozen_layer, gradient_hook, forward_hook), SETTINGS),
-    **dict.fromkeys((replaced_method, new_gamma), SETTINGS),
+    **{
+        edit: [(sb3.DQN, sb3.SAC)[i % 2], (sb3.PPO, sb3.VariBAD)[i // 2 % 2]]
+        for i, edit in enumerate(WATCHED)
+    },
+    new_gamma: SETTINGS,
     replaced_target: [x for x in SETTINGS if x not in (sb3.PPO, sb3.A2C, sb3.ProximalOptionCritic)],
     replaced_distribution: [sb3.PPO, sb3.A2C],
 }
@@ -216,11 +221,15 @@ def sizes(state):
 def test_an_edit_takes_effect_and_the_same_in_every_mode(algorithm, edit):
     expected = eager_run(algorithm, edit)
     assert sizes(expected) != sizes(eager_run(algorithm, None))
-    assert_same(edited_run(build(algorithm, compile="trace"), edit), expected)
+    if edit in WATCHED:
+        assert_same(edited_run(build(algorithm, compile="trace"), edit), expected)
     assert_same(edited_run(build(algorithm, compile=True), edit), expected, 1e-4)
 
 
-@pytest.mark.parametrize(("algorithm", "edit"), [row for row in TABLE if row.values[0] in AS_IN_SB3])
+@pytest.mark.parametrize(
+    ("algorithm", "edit"),
+    [(kind, edit) for edit in EDITS for kind in AS_IN_SB3 if edit in WATCHED or kind in EDITS[edit]],
+)
 def test_an_edit_has_the_effect_that_it_has_in_sb3(algorithm, edit):
     expected = edited_run(build(algorithm, stable_baselines3, plain=True), edit)
     found = edited_run(build(algorithm, plain=True), edit)
@@ -231,7 +240,7 @@ def test_an_edit_has_the_effect_that_it_has_in_sb3(algorithm, edit):
     assert_same(found, expected, 5e-3 if algorithm is sb3.SAC else 1e-4)
 
 
-@every_algorithm
+@on_four
 @pytest.mark.parametrize("edit", [load_from_vector, dtype_round_trip])
 def test_targets_go_on_moving_after_new_memory_and_are_saved_so(algorithm, edit, tmp_path):
     model = build(algorithm).learn(STEPS)
@@ -244,7 +253,7 @@ def test_targets_go_on_moving_after_new_memory_and_are_saved_so(algorithm, edit,
     assert not [path for path in followers if "prior" not in path and (after[path] == before[path]).all()]
 
 
-@every_algorithm
+@on_four
 @pytest.mark.parametrize("mode", [False, "trace", True])
 def test_gradients_stay_in_grad(algorithm, mode):
     model = build(algorithm, compile=mode).learn(2 * STEPS)
@@ -282,6 +291,14 @@ def test_a_setting_works_as_an_attribute_as_in_the_constructor(algorithm, name, 
     assert sizes(expected) != sizes(eager_run(algorithm, None))
     assign(model := build(algorithm))
     assert_same(edited_run(model, None), expected)
+
+
+@pytest.mark.parametrize(("algorithm", "settings"), NEW_SETTINGS)
+def test_new_settings_reach_a_graph(algorithm, settings):
+    def assign(model):
+        for name, value in settings.items():
+            setattr(model, name, value)
+
     late = edited_run(build(algorithm), assign)
     assert_same(edited_run(build(algorithm, compile=True), assign), late, 1e-4)
 
@@ -304,7 +321,7 @@ FIXED = {
 }
 
 
-@every_algorithm
+@on_four
 def test_a_setting_that_cannot_change_raises(algorithm):
     model, names = build(algorithm), FIXED[algorithm].split()
     assert {name for name, rule in algorithm.recipe_class.Settings.rules().items() if rule.fixed} == set(
@@ -355,7 +372,7 @@ def test_models_train_side_by_side_in_threads(mode):
     assert all(model.learner.n_updates > 2 and bool(model.learner.n_graphs) == bool(mode) for model in models)
 
 
-@every_algorithm
+@on_four
 def test_eager_training_traces_and_patches_nothing(algorithm, monkeypatch):
     monkeypatch.setattr("rl_plugins.learner.graph.cache.GraphCache._call", None)
     monkeypatch.setattr("rl_plugins.learner.graph.graph.Graph.__init__", None)

@@ -18,12 +18,11 @@ from tests.sb3.runs import (
     Counter,
     assert_same,
     counters,
-    every_algorithm,
     stored,
     tiny,
     weights,
 )
-from tests.sb3.test_contract import make
+from tests.sb3.test_contract import make, on_four
 from tests.support import Toy
 
 STEPS = 24
@@ -67,13 +66,13 @@ NUMBERS = {
 }
 
 
-@every_algorithm
+@on_four
 @pytest.mark.parametrize("numbers", NUMBERS)
 def test_the_types_of_numbers_change_nothing(algorithm, numbers):
     assert_same(weights(trained(algorithm, NUMBERS[numbers])), tidy_run(algorithm))
 
 
-@every_algorithm
+@on_four
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="spawning takes seconds")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_subprocesses_which_convert_no_type_change_nothing(algorithm):
@@ -81,7 +80,7 @@ def test_subprocesses_which_convert_no_type_change_nothing(algorithm):
     assert_same(weights(trained(algorithm, careless, vec_env=vec_env)), tidy_run(algorithm))
 
 
-@every_algorithm
+@on_four
 @pytest.mark.parametrize("policy", ["MlpPolicy", "MultiInputPolicy"])
 def test_whole_numbers_under_vec_normalize_and_frame_stacking_change_nothing(algorithm, policy):
     def run(dtype):
@@ -133,7 +132,7 @@ def odd_actions(env):
     return TransformAction(env, convert, space)
 
 
-@every_algorithm
+@on_four
 def test_how_spaces_are_parametrized_changes_nothing(algorithm, tmp_path):
     def odd(env):
         return odd_actions(seen_as(ODD_PARTS, odd_parts)(env))
@@ -159,7 +158,7 @@ def test_how_spaces_are_parametrized_changes_nothing(algorithm, tmp_path):
         assert evaluate_policy(model, env, 2) == evaluate_policy(tidy, tidy.get_env(), 2)
 
 
-@every_algorithm
+@on_four
 def test_a_lone_index_may_start_anywhere(algorithm):
     odd = trained(
         algorithm, seen_as(spaces.Discrete(6, start=7, dtype=np.uint8), lambda x: np.uint8(x[1] + 7))
@@ -192,7 +191,7 @@ def test_every_action_lies_in_the_environments_space(algorithm, space):
     assert len({action.tobytes() for action in taken}) > 2
 
 
-@every_algorithm
+@on_four
 def test_images_may_have_their_channels_last_and_lie_in_a_tuple(algorithm):
     def picture(x):
         return np.outer(np.arange(36), np.arange(36) % (2 + x[1])).astype(np.uint8)
@@ -225,7 +224,7 @@ def test_a_model_follows_the_spaces_of_a_new_environment():
     assert model.predict(observation, deterministic=True)[0] == plain
 
 
-@every_algorithm
+@on_four
 def test_one_step_episodes_bootstrap_only_if_truncated(algorithm):
     """With γ=0 nothing bootstraps, so only where episodes time out can γ matter."""
 
@@ -240,7 +239,7 @@ def test_one_step_episodes_bootstrap_only_if_truncated(algorithm):
     assert any((value != expected[path]).any() for path, value in run(0.9, False).items())
 
 
-@every_algorithm
+@on_four
 def test_what_cannot_be_taken_is_refused_with_what_can(algorithm):
     refused = [
         (spaces.Dict(a=spaces.Discrete(2)), "MultiDiscrete, which PPO takes"),

@@ -21,12 +21,11 @@ from tests.sb3.runs import (
     assert_same,
     counters,
     each,
-    every_algorithm,
     stored,
     tiny,
     weights,
 )
-from tests.sb3.test_contract import META
+from tests.sb3.test_contract import META, on_four
 from tests.sb3.test_saved_files import SAVED
 
 FILES = SAVED / "format_1"
@@ -113,7 +112,7 @@ def test_a_truncated_or_damaged_file_says_so(model, tmp_path):
     assert getattr(model, "replay_buffer", None) is buffer
 
 
-@every_algorithm
+@on_four
 def test_another_algorithms_file_is_named(algorithm):
     for other in set(SETTINGS) - {algorithm}:
         with pytest.raises(ValueError, match=f"model of {other.__name__}, not of {algorithm.__name__}"):

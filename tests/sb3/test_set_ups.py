@@ -21,12 +21,11 @@ from tests.sb3.runs import (
     assert_same,
     counters,
     each,
-    every_algorithm,
     stored,
     tiny,
     weights,
 )
-from tests.sb3.test_contract import SETTINGS, brightness, toy
+from tests.sb3.test_contract import SETTINGS, brightness, on_four, toy
 
 
 class Reusing(gym.Wrapper):
@@ -60,7 +59,7 @@ class OneBuffer(VecEnvWrapper):
         return *self.outcome, infos
 
 
-@every_algorithm
+@on_four
 def test_reused_arrays_and_infos_give_the_run_of_a_clean_environment(algorithm):
     clean, info = tiny(algorithm).learn(40), {}
     for env in (make_vec_env(lambda: Reusing(Counter(algorithm), info), 2), OneBuffer(counters(algorithm))):
@@ -70,15 +69,14 @@ def test_reused_arrays_and_infos_give_the_run_of_a_clean_environment(algorithm):
         assert not any("step" in vars(each) for each in env.unwrapped.envs)
 
 
-def test_in_a_subprocess_a_reused_info_is_mended_and_a_reused_array_is_named():
+def test_in_a_subprocess_a_reused_info_and_a_reused_array_are_mended():
     options = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
     env = make_vec_env(lambda: Reusing(Counter(sb3.DQN, length=3), {}), 1, **options)
-    with pytest.warns(UserWarning, match="reuses its observation array"):
-        model = tiny(sb3.DQN, env).learn(36)
+    model = tiny(sb3.DQN, env).learn(36)
     env.close()
     buffer = model.replay_buffer
-    steps = (buffer.next_observations - buffer.observations)[:36, 0, :2][buffer.dones[:36, 0] == 0]
-    assert steps.tolist() == [[0, 1]] * 24 and len(model.ep_info_buffer) == 12
+    steps = (buffer.next_observations - buffer.observations)[:36, 0, :2]
+    assert steps.tolist() == [[0, 1]] * 36 and len(model.ep_info_buffer) == 12
 
 
 class Doubling(VecEnvWrapper):
@@ -109,7 +107,7 @@ def with_space(algorithm, space, policy, inner=lambda env: env, **settings):
     return tiny(algorithm, inner(make_vec_env(toy(algorithm, space), 2)), policy, **settings)
 
 
-@every_algorithm
+@on_four
 @pytest.mark.parametrize(
     "space",
     [
@@ -136,7 +134,7 @@ def test_sb3s_cnn_stays_wherever_it_fits(side, kind):
     assert type(model.policy.features_extractor) is kind and model.predict(space.sample())[0] in (0, 1)
 
 
-@every_algorithm
+@on_four
 def test_any_name_serves_as_a_key(algorithm):
     def run(names):
         space = spaces.Dict([(name, spaces.Box(-1, 1, (1,), seed=i)) for i, name in enumerate(names)])
@@ -190,7 +188,7 @@ def as_numpy(value):
     return np.array(value)[()] if isinstance(value, int | float | str) else value
 
 
-@every_algorithm
+@on_four
 def test_numpy_scalars_give_the_same_run_and_a_file_that_loads(algorithm, tmp_path):
     optimizer = {"betas": (0.5, 0.9), "eps": 1e-4, "weight_decay": 0.01, "amsgrad": True}
     nested = {"net_arch": [4, 3], "optimizer_class": torch.optim.Adam, "optimizer_kwargs": optimizer}

@@ -1,14 +1,14 @@
-"""TorchRL's side of a recipe that reads each step's cost, and whether its reward was observed."""
+"""TorchRL's side of a recipe that reads each step's cost."""
 
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.data import Binary, Unbounded
+from torchrl.data import Unbounded
 from torchrl.envs import EnvBase, GymWrapper, ParallelEnv, SerialEnv, TransformedEnv
 
 from rl_plugins.data.cost_margins import require_reported
-from rl_plugins.data.info_readers import CostReader, RewardObservedReader
+from rl_plugins.data.info_readers import CostReader
 from rl_plugins.recipes.adapter.off_policy import OffPolicyHost
 
 
@@ -65,6 +65,4 @@ def _add_readers(env: EnvBase, cost_key: str | None, is_copy: bool = False) -> b
             )
         spec = env.full_observation_spec.get(cost_key, Unbounded(env.batch_size))
         env.set_info_dict_reader(CostReader(cost_key, spec))
-    if not is_copy and "reward_observed" not in env.full_observation_spec:
-        env.set_info_dict_reader(RewardObservedReader(spec=Binary(shape=env.batch_size, dtype=torch.bool)))
     return not is_observed

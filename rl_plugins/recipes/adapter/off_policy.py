@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
 
 from rl_plugins._util.spaces import mask_size
 from rl_plugins.data.sizes import check_batch_size, check_buffer_size, observation_bytes, transition_bytes
@@ -12,6 +13,7 @@ from rl_plugins.data.transitions import NEXT_MASK
 from rl_plugins.recipes.adapter.buffer import StoredTransitions
 from rl_plugins.recipes.adapter.datasets import EntryReader
 from rl_plugins.recipes.adapter.host import Host
+from rl_plugins.recipes.adapter.specs import read_withheld_rewards
 from rl_plugins.recipes.offline.checking import checked_steps, require_observed_rewards
 from rl_plugins.recipes.offline.storing import require_room, store_steps
 from rl_plugins.recipes.offline.updates import OfflinePlan
@@ -25,6 +27,10 @@ class OffPolicyHost(Host):
     _transitions: StoredTransitions | None = None
     _configured: tuple[Any, ...] = ()
     _new_steps = _new_episodes = 0  # since the last update
+
+    def __init__(self, env: EnvBase, *args: Any) -> None:
+        read_withheld_rewards(env)
+        super().__init__(env, *args)
 
     @property
     def buffer(self) -> Any:  # type: ignore[override]

@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from tensordict import NestedKey, TensorDictBase
-from torchrl.data import Bounded, Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
+from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
 from torchrl.envs import (
     ActionMask,
     Compose,
@@ -247,6 +247,15 @@ def inspect_env(env: EnvBase, reads_masks: bool = False, is_copy: bool = False) 
     specs = [getattr(reader, "info_spec", None) or () for reader in env.info_dict_reader]
     added = [key for spec in specs if spec for key in spec.keys(True, True)]
     return Inspection([], names, added, has_unread_masks)
+
+
+def read_withheld_rewards(env: EnvBase) -> None:
+    """Have a ``GymWrapper`` say whether each reward was observed. Those of a batch are out of reach."""
+    if isinstance(env, TransformedEnv):
+        read_withheld_rewards(env.base_env)
+        env.empty_cache()
+    elif isinstance(env, GymWrapper) and "reward_observed" not in env.full_observation_spec:
+        env.set_info_dict_reader(RewardObservedReader(spec=Binary(shape=env.batch_size, dtype=torch.bool)))
 
 
 def transforms_of(env: EnvBase, keys: Sequence[NestedKey]) -> list[str]:
