@@ -107,7 +107,9 @@ def test_no_other_private_name_of_a_host_is_used():
 def private_names_of(kind):
     """The private methods that a host's class defines, and the private attributes that it assigns."""
     members = (getattr(x, "fset", None) or x for x in vars(kind).values())
-    codes = [x.__code__ for x in map(inspect.unwrap, filter(inspect.isfunction, members))]
+    codes = [
+        x.__code__ for x in map(inspect.unwrap, filter(inspect.isfunction, members)) if inspect.isfunction(x)
+    ]
     stored = [x for code in codes for x in dis.get_instructions(code) if x.opname == "STORE_ATTR"]
     return set(filter(is_private, [*vars(kind), *(x.argval for x in stored)]))
 

@@ -145,6 +145,10 @@ class VecTrueSteps(VecEnvWrapper):
         workers.waiting, seen, dones = False, list(observations), np.logical_or(terminated, truncated)
         for index, info in enumerate(infos):
             info["TimeLimit.truncated"] = truncated[index] and not terminated[index]
+            if dones[index]:
+                self._summaries[index] = info.get("episode")
+            elif "episode" in info and _is_same_summary(info["episode"], self._summaries.get(index)):
+                del info["episode"]  # Monitor left it in a dict that the environment reuses
             if self._has_method and info["TimeLimit.truncated"]:
                 info[_FINAL_MASK] = workers.env_method(masks.METHOD, indices=index)[0]
         ended, workers.reset_infos = np.flatnonzero(dones).tolist(), list(workers.reset_infos)
@@ -260,6 +264,12 @@ def standing_in(methods: Sequence[tuple[Any, str, Any]]) -> Iterator[None]:
 def _has_stock_workers(env: VecEnv) -> bool:
     names = ("step_async", "step_wait")
     return all(getattr(getattr(env, x), "__func__", None) is getattr(SubprocVecEnv, x) for x in names)
+
+
+def _is_same_summary(first: Any, second: Any) -> bool:
+    """Whether two of ``Monitor``'s summaries are of one episode: they have its length and its time."""
+    are_dicts = isinstance(first, dict) and isinstance(second, dict)
+    return are_dicts and all(key in first and first[key] == second.get(key) for key in "lt")
 
 
 def _keeping_finals(step_wait: Callable[[], Any]) -> Any:
