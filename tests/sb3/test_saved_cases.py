@@ -42,6 +42,8 @@ def opened(path):
 
 def test_the_cases_cover_every_class():
     assert {name for name, _, _ in cases.CASES.values()} == set(ALGORITHMS)
+    present = SAVED / f"format_{FORMAT_VERSION}"
+    assert {path.parent.name for path in present.glob("*/model.zip")} == set(cases.CASES)
 
 
 @each("*/model.zip")
