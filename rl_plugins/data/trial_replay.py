@@ -80,7 +80,7 @@ class TrialReplayBuffer(TaskBuffer):
                 if end < len(steps):
                     self._end(index)
 
-    def extend_trial(self, stream: int, steps: TensorDictBase) -> None:
+    def go_on(self, stream: int, steps: TensorDictBase) -> None:
         """Append ``steps`` to the trial that is open in ``stream``, such as an environment's index."""
         self._keep_open(stream, self._checked_steps(steps))
 

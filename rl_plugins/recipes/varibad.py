@@ -149,7 +149,7 @@ class VariBAD(MetaRecipe):
 
     @staticmethod
     def store(buffer: TrialReplayBuffer, key: int, steps: TensorDictBase, is_context: bool) -> None:
-        buffer.extend_trial(key, steps)
+        buffer.go_on(key, steps)
 
     def end_trials(self, keys: list[int] | None = None) -> None:
         self.replay.end_trials(keys)
