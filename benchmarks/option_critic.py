@@ -52,10 +52,16 @@ def _option_ends(
 
 
 def evaluate_recipe(recipe: Any, env_id: str, episodes: int) -> dict[str, Any]:
-    """Deterministic episodes under TorchRL."""
-    env = gym.wrappers.RecordEpisodeStatistics(gym.make(env_id), buffer_length=episodes)
-    returns = hosts.evaluate(recipe, lambda: env, episodes)
-    return {"return": float(returns.mean()), "steps": float(np.mean(env.length_queue))}
+    """Deterministic episodes under TorchRL, from the same starts as ``evaluate`` has."""
+    returns, lengths = [], []
+    for index in range(50):
+        env = gym.wrappers.RecordEpisodeStatistics(gym.make(env_id), buffer_length=episodes)
+        wrapped = hosts.torchrl_env(lambda env=env: env)
+        wrapped.set_seed(EVALUATION_SEED + index)
+        env.reset(seed=EVALUATION_SEED + index)
+        returns += recipe.evaluate(wrapped, episodes // 50).tolist()
+        lengths += env.length_queue
+    return {"return": float(np.mean(returns)), "steps": float(np.mean(lengths))}
 
 
 def run(variant: str, seed: int, host: str = "sb3", steps: int = STEPS, **settings: Any) -> dict[str, Any]:

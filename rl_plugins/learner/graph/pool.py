@@ -21,7 +21,23 @@ def pooled(
     Args:
         constant: the inputs that are the same objects in every call.
     """
-    return code.keeping(_worth_keeping(code, example, constant, n_scratch))
+    kept, new, new_view = _worth_keeping(code, example, constant, n_scratch), code.allocate, code.view
+    following = iter(kept).__next__
+
+    def allocate(size: Any, stride: Any, dtype: Any) -> Tensor:
+        return new(size, stride, dtype) if (tensor := following()) is None else tensor
+
+    def view(base: Tensor, size: Any, stride: Any, offset: int = 0) -> Tensor:
+        return new_view(base, size, stride, offset) if (tensor := following()) is None else tensor
+
+    function = code.using(allocate, view)
+
+    def call(inputs: list[Tensor]) -> Sequence[Tensor]:
+        nonlocal following
+        following = iter(kept).__next__
+        return function(inputs)
+
+    return call
 
 
 def _worth_keeping(

@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.buffers import RolloutBuffer
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from rl_plugins._util.batch import FlatBatch, as_tensordict
-from rl_plugins._util.library_code import is_untouched
 from rl_plugins._util.tensors import as_tensor, observation_leaves, observation_tensors
 from rl_plugins.data.rollouts import Estimates, Rollout
+from rl_plugins.sb3.common.buffers.rollout_buffers import is_plain
 
 _MOST_COPIED = 2**26  # bytes
 
@@ -50,7 +49,7 @@ class BufferRollout(Rollout):
     def shuffled(self, size: int | None) -> Iterator[FlatBatch]:
         # SB3's buffers shuffle the same whatever the size, and slices of one copy cost less than many copies.
         buffer = self.buffer
-        is_sliced = is_untouched(buffer, RolloutBuffer) and buffer.observations.nbytes < _MOST_COPIED
+        is_sliced = is_plain(buffer) and buffer.observations.nbytes < _MOST_COPIED
         for sample in buffer.get(None if is_sliced else size):
             entries = {
                 **observation_leaves(sample.observations),

@@ -397,9 +397,9 @@ class Algorithm(BaseAlgorithm):
     def _start_acting(self, callback: BaseCallback) -> bool:
         """At a rollout's start. Returns whether a callback or a subclass may look on, or edit the model."""
         has_callback = not is_untouched(callback, ConvertCallback) or callback.callback is not None  # type: ignore[attr-defined]
-        is_attended = has_callback or not are_library_code(type(self))
-        self._actor.expect(is_alone=not is_attended)
-        return is_attended
+        has_user_hooks = has_callback or not are_library_code(type(self))
+        self._actor.expect(is_alone=not has_user_hooks)
+        return has_user_hooks
 
     def _act(self, state: State | None, is_first: Any, agent: Agent | None = None) -> Choice:
         """The agent's choice at the last observation. Any mask is among its columns, as ``action_masks``."""

@@ -200,7 +200,7 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
         if self.use_sde:
             self.actor.reset_noise(env.num_envs)  # type: ignore[operator]
         callback.on_rollout_start()
-        continue_training, is_attended = True, self._start_acting(callback)
+        continue_training, has_user_hooks = True, self._start_acting(callback)
         while continue_training and should_collect_more_steps(
             train_freq, num_collected_steps, num_collected_episodes
         ):
@@ -213,7 +213,7 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
             self._last_state = self._observed(self._last_state, actions, new_obs, rewards, infos)
             self.num_timesteps += env.num_envs
             num_collected_steps += 1
-            if is_attended:
+            if has_user_hooks:
                 callback.update_locals(locals())
             continue_training = bool(callback.on_step())
             self._update_info_buffer(infos, dones)

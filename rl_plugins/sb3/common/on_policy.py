@@ -74,7 +74,7 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
         self.recipe.on_rollout_start()
         self._draw_exploration_noise()
         callback.on_rollout_start()
-        is_attended = self._start_acting(callback)
+        has_user_hooks = self._start_acting(callback)
         for n_steps in range(n_rollout_steps):
             start = time.perf_counter()
             if self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
@@ -88,7 +88,7 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
             rewards = rewards.astype(np.float32, copy=False)
             observed = self._observed(state, clipped_actions, new_obs, rewards, infos)
             self.num_timesteps += env.num_envs
-            if is_attended:
+            if has_user_hooks:
                 obs_tensor = as_tensors(before[0], self.device)
                 callback.update_locals(locals() | columns)
             try:

@@ -115,9 +115,14 @@ class TransitionRollout(Rollout):
         return super().with_advantages(steps)
 
 
+def is_plain(buffer: RolloutBuffer) -> bool:
+    """Whether ``buffer`` is SB3's own, whose arrays may be written and sliced directly."""
+    return is_untouched(buffer, RolloutBuffer)
+
+
 def add_to(buffer: RolloutBuffer, step: Step, values: Tensor, log_probs: Tensor) -> None:
-    """``buffer.add``, without the copies that SB3's own makes first: a tenth of PPO's time."""
-    if not is_untouched(buffer, RolloutBuffer):
+    """``buffer.add``, without the copies that SB3's own makes first."""
+    if not is_plain(buffer):
         return buffer.add(
             step.observation, step.actions, step.rewards, step.episode_starts, values, log_probs
         )
