@@ -166,11 +166,8 @@ def test_compiled_code_reuses_its_scratch_memory_but_never_an_output(monkeypatch
 
     def counting_allocations(code, *arguments):
         allocate = code.allocate
-        run = pooled(code, *arguments)
-        getattr(run, "__func__", run).__globals__["empty_strided_cpu"] = lambda *x: (
-            allocated.append(x) or allocate(*x)
-        )
-        return run
+        code.allocate = lambda *x: allocated.append(x) or allocate(*x)
+        return pooled(code, *arguments)
 
     monkeypatch.setattr(graph, "pooled", counting_allocations)
     module, inputs = Scaled(), torch.randn(4, 5, 3)

@@ -390,6 +390,7 @@ def test_state_dict_round_trip(case):
     assert_close(terms(fresh(batch)), terms(trained(batch)))
 
 
+@pytest.mark.parametrize("case", {str(case): case for case in CASES}.values(), ids=str)
 def test_dynamo_traces_one_graph(case):
     torch.compiler.reset()  # the losses share a wrapper, and would use up its recompilations
     loss, batch = case.loss(), case.batch()

@@ -108,7 +108,8 @@ def test_a_shield_in_workers_follows_the_weights_and_a_new_limit():
         recipe.learn_from(next(batches))
         collector.update_policy_weights_()
         batch = next(batches)
-        assert first_actions(batch) == {0} and not batch["next", "cost"].any()
+        is_new = batch["observation"][..., 0].cumsum(-1) > 0  # not an episode that began under the old limit
+        assert first_actions(batch) == {0} and not batch["next", "cost"][is_new].any()
     finally:
         collector.shutdown()
     assert (recipe.safety_values(START)[0] > 0).tolist() == [True, False, False]

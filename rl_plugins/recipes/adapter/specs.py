@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from tensordict import NestedKey, TensorDictBase
-from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
+from torchrl.data import Bounded, Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
 from torchrl.envs import (
     ActionMask,
     Compose,
@@ -255,7 +255,7 @@ def read_withheld_rewards(env: EnvBase) -> None:
         read_withheld_rewards(env.base_env)
         env.empty_cache()
     elif isinstance(env, GymWrapper) and "reward_observed" not in env.full_observation_spec:
-        env.set_info_dict_reader(RewardObservedReader(spec=Binary(shape=env.batch_size, dtype=torch.bool)))
+        env.set_info_dict_reader(RewardObservedReader(spec=Categorical(2, env.batch_size, dtype=torch.bool)))
 
 
 def transforms_of(env: EnvBase, keys: Sequence[NestedKey]) -> list[str]:
