@@ -1,0 +1,69 @@
+"""Return against steps and seconds on Gymnasium's MuJoCo tasks, for XQC, SAC and their peers.
+
+Each agent has its own defaults. Seconds count building, compiling and training, and leave out evaluation.
+The peers from SBX need ``pip install sbx-rl``.
+"""
+
+import json
+import time
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.callbacks import BaseCallback
+
+from benchmarks import common, hosts
+
+TASKS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5")
+AGENTS = {
+    "xqc": ("rl_plugins.sb3", "XQC", {"compile": True}),
+    "sac": ("rl_plugins.sb3", "SAC", {"compile": True}),
+    "sb3-sac": ("stable_baselines3", "SAC", {}),
+    "contrib-crossq": ("sb3_contrib", "CrossQ", {}),
+    "sbx-crossq": ("sbx", "CrossQ", {}),
+}
+
+
+class Curve(BaseCallback):
+    """Evaluates every ``interval`` steps, and stops training after ``limit`` seconds."""
+
+    def __init__(self, task: str, interval: int, limit: float) -> None:
+        super().__init__()
+        self.task, self.interval, self.limit = task, interval, limit
+        self.start, self.points = time.perf_counter(), list[dict[str, float]]()
+
+    def measure(self, n_episodes: int) -> None:
+        now = time.perf_counter()
+        score = float(hosts.evaluate(self.model, self.task, n_episodes, n_episodes).mean())
+        self.points.append({"steps": self.num_timesteps, "seconds": round(now - self.start), "return": score})
+        print(self.task, self.points[-1], flush=True)
+        self.start += time.perf_counter() - now
+
+    def _on_step(self) -> bool:
+        if self.num_timesteps % self.interval == 0 and self.num_timesteps < self.locals["total_timesteps"]:
+            self.measure(5)
+        return time.perf_counter() - self.start < self.limit
+
+
+def run(task: str, seed: int, **settings: Any) -> dict[str, Any]:
+    module, name, defaults = AGENTS[arguments.agent]
+    kind = getattr(import_module(module), name)
+    curve = Curve(task, arguments.interval, arguments.seconds)
+    kind("MlpPolicy", task, seed=seed, **{"device": "cpu"} | defaults | settings).learn(arguments.steps, curve)
+    curve.measure(10)
+    if arguments.curves:
+        with arguments.curves.open("a") as file:
+            print(json.dumps({"agent": arguments.agent, "task": task, "points": curve.points}), file=file)
+    reached = [point["seconds"] for point in curve.points if point["return"] >= 3000]
+    return {"return": curve.points[-1]["return"], "seconds_to_3000": min(reached, default=None)}
+
+
+if __name__ == "__main__":
+    parser = common.parser(__doc__, TASKS)
+    parser.add_argument("--agent", choices=AGENTS, default="xqc")
+    parser.add_argument("--steps", type=int, default=100_000)
+    parser.add_argument("--seconds", type=float, default=3600, help="stop a run after so long")
+    parser.add_argument("--interval", type=int, default=10_000, help="steps between evaluations")
+    parser.add_argument("--curves", type=Path, help="a file to which each run adds a line of JSON")
+    arguments = parser.parse_args()
+    common.report(arguments, run)
