@@ -49,7 +49,9 @@ def run(task: str, seed: int, **settings: Any) -> dict[str, Any]:
     module, name, defaults = AGENTS[arguments.agent]
     kind = getattr(import_module(module), name)
     curve = Curve(task, arguments.interval, arguments.seconds)
-    kind("MlpPolicy", task, seed=seed, **{"device": "cpu"} | defaults | settings).learn(arguments.steps, curve)
+    kind("MlpPolicy", task, seed=seed, **{"device": "cpu"} | defaults | settings).learn(
+        arguments.steps, curve
+    )
     curve.measure(10)
     if arguments.curves:
         with arguments.curves.open("a") as file:

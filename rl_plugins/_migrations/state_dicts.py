@@ -61,3 +61,28 @@ def upgrade_pearl_policy(policy: Any, state: dict[str, Any], prefix: str) -> Non
 def upgrade_trial_primer(state: dict[str, Any], prefix: str) -> None:
     """A collector's state may not say where its environments stand in their tasks."""
     state.setdefault(f"{prefix}_extra_state", {})
+
+
+def _fix_at_one(scale: Any, state: dict[str, Any], prefix: str) -> None:
+    """Weights without this scale were trained in the environment's units, and go on in those."""
+    state.update(scale.state_dict(prefix=prefix) | {f"{prefix}is_fixed": torch.tensor(True)})
+
+
+def upgrade_column_scale(scale: Any, state: dict[str, Any], prefix: str) -> None:
+    """An ensemble's older scale kept each column's range, one limit, and no variance."""
+    if f"{prefix}centre" not in state:
+        _fix_at_one(type(scale)(scale.centre.shape), state, prefix)
+    elif f"{prefix}low" in state:
+        low, high, mean_square = (state.pop(prefix + name) for name in ("low", "high", "mean_square"))
+        added = type(scale)(scale.centre.shape).state_dict()
+        if state[f"{prefix}count"]:
+            reach = torch.maximum(high - state[f"{prefix}centre"], state[f"{prefix}centre"] - low)
+            added.update(lowest=low, highest=high, variance=mean_square * reach.square())
+        added["limit"] = state[f"{prefix}limit"]
+        for name in ("lowest", "highest", "variance", "limit", "is_fixed"):
+            state[prefix + name] = added[name].expand_as(getattr(scale, name))
+
+
+def upgrade_reward_scale(scale: Any, state: dict[str, Any], prefix: str) -> None:
+    if f"{prefix}centre" not in state:
+        _fix_at_one(type(scale)(), state, prefix)

@@ -1,6 +1,7 @@
 """Names and sizes of the parts of Gymnasium's spaces."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from gymnasium import spaces
@@ -9,6 +10,12 @@ from gymnasium import spaces
 def module_name(key: Any) -> str:
     """The key of a Dict's part as the networks know it. Each part's network is a submodule of this name."""
     return str(key).replace(".", "_")
+
+
+def has_channels_last(shape: Sequence[int]) -> bool:
+    """Two equal sides are the grid's. Otherwise the shorter end holds the channels."""
+    first, middle, last = shape
+    return first == middle or (middle != last and last < first)
 
 
 def action_sizes(space: spaces.Space) -> tuple[int, ...]:

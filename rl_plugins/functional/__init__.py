@@ -15,6 +15,7 @@ from rl_plugins.functional.bounds import (
     q_bounds,
     safe_action,
 )
+from rl_plugins.functional.categorical import categorical_mean, categorical_projection
 from rl_plugins.functional.laplacian import eigenoption_rewards, laplacian_terms
 from rl_plugins.functional.option_critic import (
     arrival_value,
@@ -61,6 +62,8 @@ __all__ = [
     "arrival_values",
     "bootstrap_mask",
     "bounded_rewards",
+    "categorical_mean",
+    "categorical_projection",
     "clipped_objective",
     "clipped_value",
     "continue_or_switch",

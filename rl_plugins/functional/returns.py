@@ -72,6 +72,15 @@ def discounted_sum(rewards: Tensor, weights: Tensor) -> Tensor:
     return torch.where(weights != 0, weights * rewards, 0).sum(-2)
 
 
+def running_returns(rewards: Tensor, terminated: Tensor, gamma: float, before: Tensor) -> Tensor:
+    """G_t = r_t + γ G_t-1 along ``[time]``, from G = ``before``, and from 0 again after a termination."""
+    is_first = terminated.bool().roll(1).index_fill(0, rewards.new_zeros(1, dtype=torch.long), False)
+    backward = [x.flip(0).unsqueeze(-1) for x in (rewards, before.expand_as(rewards), is_first)]
+    return (
+        lambda_returns(backward[0], backward[1], backward[2], backward[2], gamma, 1.0, 0).flip(0).squeeze(-1)
+    )
+
+
 def return_size(low: Tensor, high: Tensor, mean: Tensor, horizon: Tensor, avoidable: Tensor) -> Tensor:
     """About how large returns can be, from statistics of single steps; 1 if no step has had a reward.
 

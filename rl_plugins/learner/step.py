@@ -93,6 +93,12 @@ class Step:
             found = found._replace(health=torch.where(fits, found.health, torch.nan))
         return found
 
+    def apply(self, found: Gradients) -> None:
+        """The optimizer's step, and then the loss's ``normalize_weights``, if it has that method."""
+        apply_gradients(self.optimizer, found)
+        if (normalize := getattr(type(self.loss), "normalize_weights", None)) is not None:
+            normalize(self.loss)
+
     def _check_n_step(self, batch: TensorDictBase) -> list[Tensor]:
         """``suits_stock_loss`` for the loss and any that it wraps. Our own losses check for themselves."""
         if isinstance(self.loss, TemporalDifferenceLoss | TaskLoss) or not is_n_step(batch):
@@ -128,7 +134,7 @@ class Step:
                 if traced is not None:  # only the loss itself can explain a bad batch
                     self.gradients(batch)
                 raise result.non_finite_error(self.weights)
-        apply_gradients(self.optimizer, found)
+        self.apply(found)
         if target_weight:
             self.targets.blend(target_weight)
         return result
@@ -140,7 +146,7 @@ class Step:
         guarded = [x.detach() for x in (*found.parameters, *moments) if isinstance(x, Tensor)]
         before = [tensor.clone() for tensor in guarded]
         accepted = ~found.health.isnan()
-        apply_gradients(self.optimizer, found)
+        self.apply(found)
         for tensor, old in (*zip(guarded, before, strict=True), *statistics):
             if tensor.device == accepted.device:  # a step count on the host advances regardless
                 torch.where(accepted, tensor, old, out=tensor)

@@ -18,6 +18,7 @@ from rl_plugins.modules.meta.context_features import ContextFeatures
 from rl_plugins.modules.meta.factor_encoders import FactorEncoder, RegressionEncoder
 from rl_plugins.modules.meta.task_latent import TaskBelief, TaskLatent
 from rl_plugins.modules.meta.trial_encoders import GRUTrialEncoder, TrialEncoder
+from rl_plugins.modules.normalized import NormalizedActor, NormalizedCritics
 from rl_plugins.modules.options.duration import DurationTuner
 from rl_plugins.modules.options.given import GivenOptions
 from rl_plugins.modules.options.option import Option
@@ -26,6 +27,7 @@ from rl_plugins.modules.options.option_dqn import OptionDQNActor
 from rl_plugins.modules.safety.cost_model import CostModel
 from rl_plugins.modules.safety.critic import SafetyCritic
 from rl_plugins.modules.safety.shield import Shield
+from rl_plugins.modules.scales import ObservationScale, RewardScale
 from rl_plugins.modules.values.acting_rules import (
     ExponentialEGreedy,
     FreshNoise,
@@ -58,6 +60,9 @@ __all__ = [
     "MajorityVote",
     "MeanPlusStd",
     "MemberPerEpisode",
+    "NormalizedActor",
+    "NormalizedCritics",
+    "ObservationScale",
     "Option",
     "OptionCriticActor",
     "OptionCriticNetwork",
@@ -67,6 +72,7 @@ __all__ = [
     "RegressionEncoder",
     "RewardGP",
     "RewardModel",
+    "RewardScale",
     "SafeAction",
     "SafetyCritic",
     "SelectBound",

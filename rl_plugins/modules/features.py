@@ -7,17 +7,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rl_plugins._util.spaces import action_sizes
+from rl_plugins._util.spaces import action_sizes, has_channels_last
+from rl_plugins.modules.scales import ObservationScale
 
 _NATURE_MINIMUM = 36
 _LONGEST_FLATTENED_SIDE = 12
 _LOG_STD_RANGE = (-20, 2)
-
-
-def has_channels_last(shape: Sequence[int]) -> bool:
-    """Two equal sides are the grid's. Otherwise the shorter end holds the channels."""
-    first, middle, last = shape
-    return first == middle or (middle != last and last < first)
 
 
 def channels_first(shape: Sequence[int]) -> tuple[int, ...]:
@@ -92,14 +87,16 @@ class ObservationFeatures(nn.Module):
 
     Args:
         log_scale: read small images of bytes as log(1 + x) / 2. Divided by 255, MiniGrid's codes look alike.
+        scaled: whether an ``ObservationScale`` comes first.
 
     Attributes:
         size: the number of features.
         is_image: whether the whole observation is one image.
     """
 
-    def __init__(self, space: spaces.Space, log_scale: bool = False) -> None:
+    def __init__(self, space: spaces.Space, log_scale: bool = False, scaled: bool = False) -> None:
         super().__init__()
+        self.scale = ObservationScale(space) if scaled else None
         is_dict = isinstance(space, spaces.Dict)
         parts: Any = dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
         readers = [
@@ -116,6 +113,8 @@ class ObservationFeatures(nn.Module):
         )
 
     def forward(self, observation: Any) -> Tensor:
+        if self.scale is not None:
+            observation = self.scale(observation)
         parts = [observation if name is None else observation[name] for name in self.names]
         features = [read(part) for read, part in zip(self.readers, parts, strict=True)]
         joined = features[0] if len(features) == 1 else torch.cat(features, -1)

@@ -4,6 +4,7 @@ from rl_plugins.objectives.actor_critic.a2c import A2CLoss
 from rl_plugins.objectives.actor_critic.discrete_sac import DiscreteSACLoss
 from rl_plugins.objectives.actor_critic.ppo import ClipPPOLoss
 from rl_plugins.objectives.actor_critic.sac import SACLoss
+from rl_plugins.objectives.actor_critic.xqc import XQCLoss
 from rl_plugins.objectives.meta.pearl import PEARLLoss
 from rl_plugins.objectives.meta.varibad import VariBADLoss
 from rl_plugins.objectives.options.laplacian import LaplacianLoss
@@ -28,4 +29,5 @@ __all__ = [
     "SACLoss",
     "SafetyLoss",
     "VariBADLoss",
+    "XQCLoss",
 ]

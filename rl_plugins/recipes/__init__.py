@@ -13,6 +13,7 @@ from rl_plugins.recipes.ppo import PPO
 from rl_plugins.recipes.proximal_option_critic import ProximalOptionCritic
 from rl_plugins.recipes.sac import SAC
 from rl_plugins.recipes.varibad import VariBAD
+from rl_plugins.recipes.xqc import XQC
 
 __all__ = [
     "A2C",
@@ -20,6 +21,7 @@ __all__ = [
     "PEARL",
     "PPO",
     "SAC",
+    "XQC",
     "BootstrappedDQN",
     "GPBoundedDQN",
     "Linear",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from gymnasium import spaces
@@ -56,6 +56,12 @@ class SoftSettings(OffPolicySettings):
     log_std_penalty: float = setting(0.0, WEIGHT)
     pre_tanh_penalty: float = setting(0.0, WEIGHT)
 
+    def refuse_idle_rate(self) -> None:
+        if not parse_ent_coef(self.ent_coef)[1] and self.ent_coef_learning_rate is not None:
+            raise ValueError(
+                f"ent_coef={self.ent_coef!r} is fixed, so ent_coef_learning_rate would do nothing."
+            )
+
 
 @dataclass(kw_only=True)
 class SACSettings(SoftSettings):
@@ -72,10 +78,7 @@ class SACSettings(SoftSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not parse_ent_coef(self.ent_coef)[1] and self.ent_coef_learning_rate is not None:
-            raise ValueError(
-                f"ent_coef={self.ent_coef!r} is fixed, so ent_coef_learning_rate would do nothing."
-            )
+        self.refuse_idle_rate()
 
 
 class SACNetworks(Networks):
@@ -102,7 +105,40 @@ class SACNetworks(Networks):
         return TanhGaussianAgent(self.actor)
 
 
-class SAC(OffPolicyRecipe):
+class SoftRecipe(OffPolicyRecipe):
+    """What SAC and XQC share."""
+
+    settings: Any
+    action_spaces = (spaces.Box,)
+    squashes_actions = True
+    entropy_per_action: ClassVar[float] = -1.0  # the automatic target
+
+    def loss_coefficients(self) -> dict[str, float]:
+        own = {name: getattr(self.settings, name) for name in ("target_entropy", *PENALTIES)}
+        if own["target_entropy"] == "auto":
+            own["target_entropy"] = self.entropy_per_action * spaces.flatdim(self.problem.action_space)
+        return super().loss_coefficients() | own
+
+    def target_schedule(self) -> tuple[float, int]:
+        return self.settings.tau, self.settings.target_update_interval
+
+    def learning_rates(self, rate: float) -> dict[str, float]:
+        own = {"critic": self.settings.critic_learning_rate, "ent_coef": self.settings.ent_coef_learning_rate}
+        return {name: value_at(x, self.progress.remaining) for name, x in own.items() if x is not None}
+
+    def update(self, n_updates: int, batch_size: int) -> list[UpdateResult]:
+        results = super().update(n_updates, batch_size)
+        if self.settings.tau == 0:  # the targets still follow running statistics, as in SB3
+            self.learner.update_targets(0.0)
+        return results
+
+    def logs(self) -> dict[str, Any]:
+        if self.last_batch is None:
+            return super().logs()
+        return super().logs() | in_group("train", self.loss.statistics(as_tensordict(self.last_batch)))
+
+
+class SAC(SoftRecipe):
     """SAC, with twin critics and a learned temperature.
 
     Examples:
@@ -115,8 +151,6 @@ class SAC(OffPolicyRecipe):
 
     Settings = SACSettings
     settings: SACSettings
-    action_spaces = (spaces.Box,)
-    squashes_actions = True
 
     def build_networks(  # type: ignore[override]
         self,
@@ -183,31 +217,10 @@ class SAC(OffPolicyRecipe):
         return loss
 
     def loss_coefficients(self) -> dict[str, float]:
-        settings = self.settings
-        own = {name: getattr(settings, name) for name in ("reward_scale", "target_entropy", *PENALTIES)}
-        if own["target_entropy"] == "auto":
-            own["target_entropy"] = -spaces.flatdim(self.problem.action_space)
+        own = {"reward_scale": self.settings.reward_scale}
         if not isinstance(log_alpha := self.networks.log_alpha, nn.Parameter):
             own["log_alpha"] = float(log_alpha)
         return super().loss_coefficients() | own
-
-    def target_schedule(self) -> tuple[float, int]:
-        return self.settings.tau, self.settings.target_update_interval
-
-    def learning_rates(self, rate: float) -> dict[str, float]:
-        own = {"critic": self.settings.critic_learning_rate, "ent_coef": self.settings.ent_coef_learning_rate}
-        return {name: value_at(x, self.progress.remaining) for name, x in own.items() if x is not None}
-
-    def update(self, n_updates: int, batch_size: int) -> list[UpdateResult]:
-        results = super().update(n_updates, batch_size)
-        if self.settings.tau == 0:  # the targets still follow running statistics, as in SB3
-            self.learner.update_targets(0.0)
-        return results
-
-    def logs(self) -> dict[str, Any]:
-        if self.last_batch is None:
-            return super().logs()
-        return super().logs() | in_group("train", self.loss.statistics(as_tensordict(self.last_batch)))
 
 
 def tanh_gaussian_actor(
@@ -218,11 +231,11 @@ def tanh_gaussian_actor(
     return ProbabilisticActor(module, ["loc", "scale"], distribution_class=TanhNormal)
 
 
-def parse_ent_coef(ent_coef: str | float) -> tuple[float, bool]:
+def parse_ent_coef(ent_coef: str | float, default: float = 1.0) -> tuple[float, bool]:
     """``ent_coef`` as the first α, and whether it is learned."""
     learned = isinstance(ent_coef, str) and ent_coef.startswith("auto")
     try:
-        alpha = 1.0 if ent_coef == "auto" else float(str(ent_coef).removeprefix("auto_"))
+        alpha = default if ent_coef == "auto" else float(str(ent_coef).removeprefix("auto_"))
     except ValueError:
         alpha = -1.0
     if not (alpha > 0 or (alpha == 0 and not learned)):

@@ -13,6 +13,7 @@ from rl_plugins.sb3.pearl import PEARL
 from rl_plugins.sb3.recorder import VecRecorder
 from rl_plugins.sb3.sac import SAC
 from rl_plugins.sb3.varibad import VariBAD
+from rl_plugins.sb3.xqc import XQC
 
 __all__ = [
     "A2C",
@@ -20,6 +21,7 @@ __all__ = [
     "PEARL",
     "PPO",
     "SAC",
+    "XQC",
     "AdaptationCallback",
     "BootstrappedDQN",
     "ExportedObserver",

@@ -163,12 +163,7 @@ class SAC(Offline, stable_baselines3.SAC):
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        if self._is_warming_up(learning_starts) or not self._has_stock_acting():
-            return super()._sample_action(learning_starts, action_noise, n_envs)
-        scaled = self._agent_actions().reshape(-1, *(self.action_space.shape or ()))
-        if action_noise is not None:
-            scaled = np.clip(scaled + action_noise(), -1, 1)
-        return self.policy.unscale_action(scaled), scaled
+        return self._squashed_actions(learning_starts, action_noise, n_envs)
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
         """Take ``gradient_steps`` updates, each on a new sample."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rl_plugins._util.batch import Batch, FlatBatch, with_leaves
 from rl_plugins._util.devices import widest_float
-from rl_plugins.learner.gradients import Gradients, apply_gradients, members, optimized_parameters
+from rl_plugins.learner.gradients import Gradients, members, optimized_parameters
 from rl_plugins.learner.graph import internals, optimizers
 from rl_plugins.learner.graph.cache import GraphCache, Pack, TracedPass, device_type_of
 from rl_plugins.learner.graph.graph import Graph, restoring
@@ -141,7 +141,7 @@ class _UpdateGraph:
             accepted = ~found.health.isnan()
             *scheduled, weight = numbers.unbind()
             with optimizers.traceable(step.optimizer, scheduled):
-                apply_gradients(step.optimizer, found)
+                step.apply(found)
             with torch.no_grad():
                 for tensor, old in zip(guarded, before, strict=True):
                     tensor.copy_(torch.where(accepted, _without_denormals(tensor), old))

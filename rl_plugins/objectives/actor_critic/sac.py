@@ -137,12 +137,16 @@ class SACLoss(SoftActorCritic, objectives.SACLoss):
         self.register_buffer("action_centre", centre.to(self.log_alpha))
         self.register_buffer("action_radius", radius.to(self.log_alpha))
 
-    def _policy_value(self, states: TensorDictBase, critics: Role) -> PolicyValue:
+    def _draw(self, states: TensorDictBase) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """An action of the policy, its log-probability, and the policy's outputs by name."""
         parameters = self._distribution_parameters(states)
         loc, scale = parameters["loc"], parameters["scale"]
         pre_tanh, log_prob = tanh_gaussian(loc, scale, torch.randn_like(loc))
         action = self.action_centre + self.action_radius * pre_tanh.tanh()
-        outputs = {"mu": loc, "log_std": scale.log(), "pre_tanh": pre_tanh}
+        return action, log_prob, {"mu": loc, "log_std": scale.log(), "pre_tanh": pre_tanh}
+
+    def _policy_value(self, states: TensorDictBase, critics: Role) -> PolicyValue:
+        action, log_prob, outputs = self._draw(states)
         return PolicyValue(log_prob, self._values(states, action, critics).amin(-1), outputs)
 
     def _stored_values(self, data: TensorDictBase, policy: PolicyValue) -> Tensor:

@@ -56,22 +56,34 @@ class SoftActorCritic(TemporalDifferenceLoss):
         policy = self._policy_value(self._states(tensordict).detach(), "fixed")
         with frozen(self.actor_network):
             following = self._policy_value(self._states(tensordict, following=True), "target")
-        shape = policy.value.shape
-        valid, weight = self._read_valid(tensordict, shape), self._read_weight(tensordict, shape)
-
-        reward = self._read_scalar(tensordict, ("next", self.tensor_keys.reward), shape).detach().to(alpha)
+        valid = self._read_valid(tensordict, policy.value.shape)
         soft_value = following.value - alpha * following.log_prob
-        target = self._returns(
-            tensordict, self.reward_scale * reward[..., None], soft_value[..., None], valid
-        )
+        target = self._soft_returns(tensordict, soft_value[..., None], valid)
         values = self._stored_values(tensordict, policy)
         loss_qvalue = distance_loss(values, target.expand_as(values), self.loss_function).sum(-1)
+        return self._terms(tensordict, policy, loss_qvalue, target - values.detach(), valid)
 
-        loss_actor = alpha * policy.log_prob - policy.value + self._penalty(tensordict, policy, valid)
+    def _soft_returns(self, data: TensorDictBase, next_value: Tensor, valid: Tensor | None) -> Tensor:
+        """The scaled reward plus the discounted ``next_value``, ``[*, N]``."""
+        reward = self._read_scalar(data, ("next", self.tensor_keys.reward), next_value.shape[:-1])
+        reward = self.reward_scale * reward.detach().to(next_value)
+        return self._returns(data, reward[..., None].expand_as(next_value), next_value, valid)
+
+    def _terms(
+        self,
+        data: TensorDictBase,
+        policy: PolicyValue,
+        loss_qvalue: Tensor,
+        error: Tensor,
+        valid: Tensor | None,
+    ) -> TensorDictBase:
+        """The loss's outputs, given the critics' term and each critic's TD error."""
+        alpha, weight = self._alpha.reshape(()), self._read_weight(data, policy.value.shape)
+        loss_actor = alpha * policy.log_prob - policy.value + self._penalty(data, policy, valid)
         shortfall = policy.log_prob.detach() + self._entropy_target(policy)
         loss_alpha = 0 * shortfall if self.fixed_alpha else -self.log_alpha.reshape(()) * shortfall
 
-        self._write_priority(tensordict, (target - values.detach()).abs().amax(-1), valid)
+        self._write_priority(data, error.abs().amax(-1), valid)
         return TensorDict(
             loss_actor=self._reduced(loss_actor, valid, weight),
             loss_qvalue=self._reduced(self.qvalue_coeff * loss_qvalue, valid, weight),
@@ -141,12 +153,14 @@ class SoftActorCritic(TemporalDifferenceLoss):
         named = zip(head.dist_keys, head.in_keys, strict=True)
         return {name: (states if key == self._mask_key else output)[key] for name, key in named}
 
+    def _critic_outputs(self, inputs: TensorDictBase, role: Role, key: NestedKey) -> Tensor:
+        if self.num_qvalue_nets is None:
+            return self._run("qvalue_network", inputs, role).get(key)
+        return self._each_critic(inputs, role, key)
+
     def _critics(self, inputs: TensorDictBase, role: Role, key: NestedKey, like: Tensor) -> Tensor:
         """For outputs shaped ``like`` ``[*, N]``, those of all critics as ``[*, critics, N]``."""
-        if self.num_qvalue_nets is None:
-            values = self._run("qvalue_network", inputs, role).get(key)
-        else:
-            values = self._each_critic(inputs, role, key)
+        values = self._critic_outputs(inputs, role, key)
         if values.ndim != like.ndim + 1 or values.shape[:-2] + values.shape[-1:] != like.shape:
             raise ValueError(
                 f"The critics' {key!r} has shape {tuple(values.shape)}; expected {tuple(like.shape)} for "

@@ -25,6 +25,7 @@ from rl_plugins.recipes.base import settings as base
 from rl_plugins.recipes.base.run import Needs, Problem, Progress
 from rl_plugins.recipes.export import ExportedPolicy
 from rl_plugins.recipes.offline.updates import LOG_INTERVAL, PESSIMISM, OfflinePlan
+from rl_plugins.recipes.parts.units import Units, hide_until_measured
 
 if TYPE_CHECKING:
     from torchrl.envs import EnvBase
@@ -91,6 +92,7 @@ class Recipe:
         self.networks = self.build_networks(**(policy_kwargs or {}), **(networks or {}))
         self.networks.to(self.problem.device).set_training_mode(False)
         chosen.make_live()
+        self.on_training_start()
         self.host.start()
 
     @classmethod
@@ -146,6 +148,10 @@ class Recipe:
         """What the recipe reads of a step, beside the transition."""
         return Needs()
 
+    def on_training_start(self) -> None:
+        """Runs before the host collects anything."""
+        hide_until_measured(self.networks)
+
     def agent(self) -> Agent:
         """How to act now."""
         return self.networks.agent
@@ -178,6 +184,10 @@ class Recipe:
         """The present value of the loss's buffers, by their paths in it."""
         return {"value_estimator.gamma": self.settings.gamma}
 
+    def loss_weights(self) -> dict[str, float] | None:
+        """The weights of the loss's terms in the next update, if the recipe sets them."""
+        return None
+
     def target_schedule(self) -> tuple[float, int] | None:
         """τ and the interval in updates, if the targets move with the updates."""
         return None
@@ -203,6 +213,11 @@ class Recipe:
     def replay(self) -> Any:
         """The host's replay buffer or rollout."""
         return self._find_replay()
+
+    @property
+    def units(self) -> Units:
+        """The part that measures steps for the networks' scales. The four drop-ins have none."""
+        return Units(self.networks, self.settings.gamma)
 
     @property
     def learner(self) -> Learner:
@@ -354,6 +369,8 @@ class Updating:
 
     def __call__(self, batch: Batch) -> UpdateResult:
         recipe, learner = self.recipe, self.learner
+        if (weights := recipe.loss_weights()) is not None:
+            learner.set_loss_weights(weights)
         if "update" in vars(learner):  # a user's wrapper takes a TensorDict, and nothing else
             self.waits, result = True, learner.update(batch := as_tensordict(batch))
         else:

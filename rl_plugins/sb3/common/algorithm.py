@@ -222,6 +222,7 @@ class Algorithm(BaseAlgorithm):
         result = super()._setup_learn(
             plain_scalars(total_timesteps), callback, reset_num_timesteps, *args, **kwargs
         )
+        self.recipe.on_training_start()
         checked = self._checked(self.env)
         if resets:
             self._last_state, self._last_obs = None, checked.after_reset(self._last_obs)

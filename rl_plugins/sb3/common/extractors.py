@@ -8,7 +8,8 @@ from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_ima
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, NatureCNN
 from torch import Tensor, nn
 
-from rl_plugins.modules.features import has_channels_last, is_small_grid, small_cnn
+from rl_plugins._util.spaces import has_channels_last
+from rl_plugins.modules.features import is_small_grid, small_cnn
 
 
 class SmallCNN(BaseFeaturesExtractor):

@@ -261,6 +261,17 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
         self._last_columns = columns
         return actions
 
+    def _squashed_actions(
+        self, learning_starts: int, action_noise: Any, n_envs: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """``_sample_action`` for an agent that acts in [-1, 1]."""
+        if self._is_warming_up(learning_starts) or not self._has_stock_acting():
+            return OffPolicyAlgorithm._sample_action(self, learning_starts, action_noise, n_envs)
+        scaled = self._agent_actions().reshape(-1, *(self.action_space.shape or ()))
+        if action_noise is not None:
+            scaled = np.clip(scaled + action_noise(), -1, 1)
+        return self.policy.unscale_action(scaled), scaled
+
     def _store_transition(
         self,
         replay_buffer: Any,

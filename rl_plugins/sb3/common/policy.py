@@ -9,7 +9,12 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import preprocess_obs
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.torch_layers import (
+    BaseFeaturesExtractor,
+    CombinedExtractor,
+    FlattenExtractor,
+    NatureCNN,
+)
 from stable_baselines3.common.utils import get_device
 from tensordict import TensorDict
 from torch import Tensor, nn
@@ -19,12 +24,13 @@ from rl_plugins._util.files import atomic_write
 from rl_plugins._util.observations import count_observations
 from rl_plugins._util.tensors import observation_tensors
 from rl_plugins.learner.graph.internals import set_mode as set_mode
-from rl_plugins.modules import Agent
+from rl_plugins.modules import Agent, ObservationScale
 from rl_plugins.sb3.common.env.masks import action_space_for, as_mask, mask_in, valid_mask
-from rl_plugins.sb3.common.extractors import make_extractor
+from rl_plugins.sb3.common.extractors import SmallCNN, make_extractor
 
 Observation = np.ndarray | dict[str, np.ndarray]
 State = tuple[np.ndarray, ...]
+_STOCK_EXTRACTORS = (FlattenExtractor, CombinedExtractor, NatureCNN, SmallCNN)
 
 
 class SavablePolicy(BasePolicy):
@@ -192,10 +198,14 @@ class Features(nn.Module):
     """
 
     def __init__(
-        self, space: spaces.Space, extractor: BaseFeaturesExtractor | None, normalize_images: bool
+        self,
+        space: spaces.Space,
+        extractor: BaseFeaturesExtractor | None,
+        normalize_images: bool,
+        scale: ObservationScale | None = None,
     ) -> None:
         super().__init__()
-        self.space = space
+        self.space, self.scale = space, scale
         self.extractor = extractor
         self.normalize_images = normalize_images
         self.size = spaces.flatdim(space) if extractor is None else extractor.features_dim
@@ -203,6 +213,8 @@ class Features(nn.Module):
     def forward(self, observation: Any) -> Tensor:
         if self.extractor is None:
             return observation.reshape(observation.shape[0])
+        if self.scale is not None:
+            observation = self.scale(observation)
         space, sample = self.space, observation
         if isinstance(space, spaces.Dict):
             key, space = next(iter(space.items()))
@@ -210,6 +222,11 @@ class Features(nn.Module):
         batch = sample.shape[: sample.ndim - len(space.shape or ())]
         flat = observation_tensors(observation, self.space, (-1,), None)
         return self.extractor(preprocess_obs(flat, self.space, self.normalize_images)).reshape(*batch, -1)
+
+
+def scale_for(policy: Any, space: spaces.Space) -> ObservationScale | None:
+    """None for a user's own features extractor, which may count on the environment's units."""
+    return ObservationScale(space) if policy.features_extractor_class in _STOCK_EXTRACTORS else None
 
 
 def clip_actions(actions: np.ndarray, space: spaces.Space) -> np.ndarray:

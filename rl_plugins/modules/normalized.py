@@ -1,0 +1,172 @@
+"""XQC's networks: batch norm before every activation, and weights of unit norm (Palenicek et al. 2025)."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rl_plugins._util.memory import require_memory
+
+CRITIC_LAYERS, ACTOR_LAYERS, N_ATOMS = (128, 128, 128), (128, 128), 51
+_MOMENTUM = 0.01
+_EPSILON = 1e-5
+_INPUT_EPSILON = 1e-2  # so that an input which a batch happens to hold constant is not blown up
+_LOG_STD_RANGE = (-10, 2)
+
+
+class _FromBatch(NamedTuple):
+    """Whether a batch moves the running statistics, and which of its rows are real."""
+
+    tracks: bool
+    valid: Tensor | None
+
+
+class _BatchNorm(nn.Module):
+    """Of ``[members, features, batch]``, where each feature's readings lie side by side in memory."""
+
+    def __init__(self, n_members: int, n_features: int, epsilon: float) -> None:
+        super().__init__()
+        shape, self.epsilon = (n_members, n_features, 1), epsilon
+        self.weight, self.bias = nn.Parameter(torch.ones(shape)), nn.Parameter(torch.zeros(shape))
+        self.running_mean, self.running_var = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
+
+    def forward(self, x: Tensor, batch: _FromBatch | None) -> Tensor:
+        mean: Tensor = self.running_mean
+        variance: Tensor = self.running_var
+        if batch is not None and batch.valid is None:  # the same formula, in a third of the time
+            affine = (self.weight.flatten(), self.bias.flatten())
+            output, mean, inverse_std = torch.native_batch_norm(
+                x.reshape(1, -1, x.shape[-1]), *affine, None, None, True, 0.0, self.epsilon
+            )
+            if batch.tracks:
+                self._track(mean, (inverse_std.pow(-2) - self.epsilon).clamp_min(0))
+            return output.view_as(x)
+        if batch is not None and (valid := batch.valid) is not None:
+            x, count = x.where(valid, 0), valid.sum().clamp_min(1)
+            mean = x.sum(-1, keepdim=True) / count
+            variance = (x - mean).where(valid, 0).square().sum(-1, keepdim=True) / count
+            if batch.tracks:
+                self._track(mean, variance)
+        gain = self.weight * (variance + self.epsilon).rsqrt()
+        return torch.addcmul(self.bias - gain * mean, x, gain)
+
+    @torch.no_grad()
+    def _track(self, mean: Tensor, variance: Tensor) -> None:
+        self.running_mean.lerp_(mean.view_as(self.running_mean), _MOMENTUM)
+        self.running_var.lerp_(variance.view_as(self.running_var), _MOMENTUM)
+
+
+class NormalizedMLP(nn.Module):
+    """Independent networks in one pass, from ``[*, in]`` to ``[*, members, out]``.
+
+    The input passes through batch norm, and each hidden layer is a linear map, batch norm and an activation.
+    In training mode too it uses running statistics, except within ``batch_statistics``.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        n_members: int,
+        hidden: Sequence[int],
+        activation: type[nn.Module] = nn.ReLU,
+    ) -> None:
+        if n_members < 1:
+            raise ValueError(f"There must be at least one network, got {n_members}.")
+        super().__init__()
+        shapes = [
+            (n_members, after, before) for before, after in pairwise((in_features, *hidden, out_features))
+        ]
+        require_memory(5 * 4 * sum(torch.Size(x).numel() for x in shapes), f"Training layers of {hidden}")
+        self.weights = nn.ParameterList(map(torch.randn, shapes))
+        self.bias = nn.Parameter(torch.zeros(n_members, out_features, 1))
+        self.input_norm = _BatchNorm(n_members, in_features, _INPUT_EPSILON)
+        self.norms = nn.ModuleList(_BatchNorm(n_members, size, _EPSILON) for size in hidden)
+        self.activation = activation()
+        self.from_batch: _FromBatch | None = None
+        self.normalize_weights()
+
+    def forward(self, x: Tensor) -> Tensor:
+        *hidden, last = self.weights
+        columns = x.reshape(-1, x.shape[-1]).to(last.dtype).T.expand(len(last), -1, -1)
+        output = self.input_norm(columns, self.from_batch)
+        for weight, norm in zip(hidden, self.norms, strict=True):
+            output = self.activation(norm(torch.bmm(weight, output), self.from_batch))
+        output = torch.baddbmm(self.bias.mT, output.mT, last.mT)
+        return output.transpose(0, 1).reshape(*x.shape[:-1], *self.bias.shape[:2])
+
+    @torch.no_grad()
+    def normalize_weights(self) -> None:
+        """Give each unit's weights the norm 1, so that the learning rate keeps its effect."""
+        for weight in self.weights:
+            weight.div_(torch.linalg.vector_norm(weight, dim=-1, keepdim=True))
+
+
+def normalized_parts(module: nn.Module) -> list[NormalizedMLP]:
+    return [part for part in module.modules() if isinstance(part, NormalizedMLP)]
+
+
+@contextmanager
+def batch_statistics(module: nn.Module, tracks: bool, valid: Tensor | None = None) -> Iterator[None]:
+    """Within this, ``module``'s normalized networks use the statistics of their input's ``valid`` rows.
+
+    With ``tracks``, their running statistics follow those.
+    """
+    parts = normalized_parts(module)
+    for part in parts:
+        part.from_batch = _FromBatch(tracks, None if valid is None else valid.flatten())
+    try:
+        yield
+    finally:
+        for part in parts:
+            part.from_batch = None
+
+
+class NormalizedCritics(NormalizedMLP):
+    """XQC's critics: from its concatenated inputs to ``[*, n_critics, n_atoms]`` logits of the return.
+
+    ``XQCLoss`` trains it, and ``functional.categorical_mean`` gives Q.
+
+    Examples:
+        >>> critics = NormalizedCritics(in_features=3 + 1)
+        >>> critics(torch.randn(5, 3), torch.rand(5, 1)).shape
+        torch.Size([5, 2, 51])
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        n_atoms: int = N_ATOMS,
+        n_critics: int = 2,
+        *,
+        hidden: Sequence[int] = CRITIC_LAYERS,
+        activation: type[nn.Module] = nn.ReLU,
+    ) -> None:
+        if n_atoms < 2:
+            raise ValueError(f"n_atoms must be at least 2, got {n_atoms}.")
+        super().__init__(in_features, n_atoms, n_critics, hidden, activation)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return super().forward(torch.cat(inputs, -1))
+
+
+class NormalizedActor(NormalizedMLP):
+    """XQC's actor: from its concatenated inputs to a Gaussian's mean and σ, before the tanh."""
+
+    def __init__(
+        self,
+        in_features: int,
+        n_actions: int,
+        *,
+        hidden: Sequence[int] = ACTOR_LAYERS,
+        activation: type[nn.Module] = nn.ReLU,
+    ) -> None:
+        super().__init__(in_features, 2 * n_actions, 1, hidden, activation)
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        mean, spread = super().forward(torch.cat(inputs, -1)).squeeze(-2).chunk(2, -1)
+        low, high = _LOG_STD_RANGE
+        return mean, (low + (high - low) * (spread.tanh() + 1) / 2).exp()

@@ -1,0 +1,235 @@
+"""The scale of observations and of rewards, measured so that their units do not matter."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from rl_plugins._migrations.state_dicts import upgrade_column_scale, upgrade_reward_scale
+from rl_plugins._util.spaces import has_channels_last
+from rl_plugins.functional.returns import running_returns
+
+_EXTREMES = 8  # kept at either end of a column. All but the last may be wild.
+_ROWS_PER_TRIMMED = 32
+_LARGEST_SCALED = 4  # no reading of the range is more spreads than this from the centre
+_INPUT_CLIP = 4  # in a column's largest deviation
+_ROUNDING = 1e-5  # of a column's size: smaller movements are rounding errors
+_HUGE = 1e38  # finite, since TorchRL's soft updates blend buffers
+RETURN_BOUND = 5.0
+
+
+class _Moments(nn.Module):
+    """Each column's mean, variance and range so far. A few wild readings have no lasting effect on them.
+
+    The range leaves out up to seven readings at either end, and a reading counts as clipped to that range.
+
+    Attributes:
+        is_fixed: makes ``measure`` do nothing.
+    """
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
+        self.count, self.is_fixed = nn.Buffer(torch.zeros(())), nn.Buffer(torch.tensor(False))
+        self.centre, self.variance = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.zeros(shape))
+        self.lowest = nn.Buffer(torch.full((_EXTREMES, *shape), _HUGE))
+        self.highest = nn.Buffer(torch.full((_EXTREMES, *shape), -_HUGE))
+
+    def _is_empty(self, low: Tensor, high: Tensor) -> Tensor:
+        """Whether this range says nothing of the column's scale."""
+        return (low == 0) & (high == 0)
+
+    def _range(self) -> tuple[Tensor, Tensor]:
+        """A column that is rarely on has nothing but its extremes, and so keeps them."""
+        trimmed = min(int(self.count) // _ROWS_PER_TRIMMED, _EXTREMES - 1)
+        low, high = self.lowest[trimmed], self.highest[trimmed]
+        is_empty = self._is_empty(low, high)
+        return self.lowest[0].where(is_empty, low), self.highest[0].where(is_empty, high)
+
+    def _take_in(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns ``rows`` clipped to the range, and their weight in a mean."""
+        self.lowest.copy_(torch.cat([self.lowest, rows]).topk(_EXTREMES, 0, largest=False).values)
+        self.highest.copy_(torch.cat([self.highest, rows]).topk(_EXTREMES, 0).values)
+        weight = len(rows) / self.count.add_(len(rows))
+        low, high = self._range()
+        rows = rows.clamp(low, high)
+        # Clamping removes what is left of a wild reading that came before it could be told from the others.
+        variance, mean = torch.var_mean(rows, 0, correction=0)
+        before = (
+            self.variance.minimum((high - low).square())
+            + weight * (mean - self.centre.clamp_(low, high)) ** 2
+        )
+        self.variance.copy_(before.lerp(variance, weight))
+        self.centre.lerp_(mean, weight)
+        return rows, weight
+
+
+class ColumnScale(_Moments):
+    """Centres each column of ``[*, *shape]``, divides it by its spread, and clips it far beyond its range.
+
+    The spread is the standard deviation, or a quarter of the largest deviation if that is more, so a column
+    that is rarely on is not blown up. One that has never moved gives 0. Before ``measure``, nothing changes.
+
+    Args:
+        size: if given, the root mean square of the whole result. A column that moves for the first time then
+            shows at once, and a constant input is not left at 0. An ensemble's priors need both.
+    """
+
+    def __init__(self, shape: Sequence[int], size: float | None = None) -> None:
+        super().__init__(shape)
+        self.size = size
+        self.gain, self.limit = nn.Buffer(torch.ones(shape)), nn.Buffer(torch.full(tuple(shape), _HUGE))
+        self.offset = nn.Buffer(torch.zeros(()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        scaled = (x.to(self.centre.dtype) - self.centre) * self.gain
+        return scaled.clamp(-self.limit, self.limit) + self.offset
+
+    @torch.no_grad()
+    def measure(self, x: Tensor) -> None:
+        """Take in new readings, each once. A row that is not finite is left out."""
+        rows = x.to(self.centre).reshape(-1, self.centre.numel())
+        if self.is_fixed or not len(rows := rows[rows.isfinite().all(-1)].reshape(-1, *self.centre.shape)):
+            return
+        self._take_in(rows)
+        low, high = self._range()
+        moves, reach = ~self._is_empty(low, high), torch.maximum(high - self.centre, self.centre - low)
+        spread = self.variance.sqrt().maximum(reach / _LARGEST_SCALED)
+        gain = torch.where(moves, 1 / spread, 0)
+        limit = torch.where(moves, _INPUT_CLIP * reach * gain, _LARGEST_SCALED)
+        if self.size is not None:
+            self.offset.copy_(~moves.any() * self.size)
+            square = (self.variance.sqrt() * gain).square().mean()
+            factor = self.size * square.rsqrt() if square else self.size / _LARGEST_SCALED
+            first_move = (_ROUNDING**0.5 * self.centre.abs()).clamp_min(_HUGE**-0.5)
+            gain, limit = factor * gain.where(moves, 1 / first_move), factor * limit
+        self.gain.copy_(gain)
+        self.limit.copy_(limit)
+
+    def hide_until_measured(self) -> None:
+        """Give 0 for any input until ``measure``, so that not even the first actions depend on the units."""
+        if not (self.count or self.is_fixed):
+            self.gain.zero_()
+
+    def _is_empty(self, low: Tensor, high: Tensor) -> Tensor:
+        return high - low <= _ROUNDING * high.abs()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        upgrade_column_scale(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class _ChannelsFirstScale(ColumnScale):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.movedim(-3, -1)).movedim(-1, -3)
+
+    def measure(self, x: Tensor) -> None:
+        super().measure(x.movedim(-3, -1))
+
+
+class ObservationScale(nn.ModuleList):
+    """A ``ColumnScale`` for an observation, or for each part of a dict. Other parts pass through.
+
+    A recipe measures every one that it finds in its networks, so a network of your own may start with one.
+
+    Args:
+        space: each entry of a ``Box`` is a column. An image's channels are its columns, but one of integers
+            or in [0, 1] is left alone. Or the shape of each part to scale, under None for a lone tensor.
+        padding: a part whose rows share one scale, and are real only where another part is true.
+        size: as for ``ColumnScale``.
+
+    Examples:
+        >>> scale = ObservationScale(spaces.Box(0, 5000, (2,)))
+        >>> scale.measure(torch.tensor([[20.0, 1000.0], [22.0, 3000.0]]))
+        >>> scale(torch.tensor([23.0, 1000.0]))
+        tensor([ 2., -1.])
+    """
+
+    def __init__(
+        self,
+        space: spaces.Space | Mapping[Any, Sequence[int]],
+        padding: tuple[str | None, str | None] = (None, None),
+        size: float | None = None,
+    ) -> None:
+        if isinstance(space, spaces.Space):
+            scales = _scales_for(space, padding, size)
+        else:
+            scales = {key: ColumnScale(shape, size) for key, shape in space.items()}
+        super().__init__(scales.values())
+        self.keys, self.padding = tuple(scales), padding
+
+    def forward(self, observation: Any) -> Any:
+        parts = dict(observation) if isinstance(observation, Mapping) else {None: observation}
+        for key, scale in zip(self.keys, self, strict=True):
+            parts[key] = scale(parts[key])
+        return parts.get(None, parts)
+
+    def measure(self, observation: Any) -> None:
+        """Take in new observations, each once."""
+        scale: Any
+        for key, scale in zip(self.keys, self, strict=True):
+            part = observation if key is None else observation[key]
+            is_padded = key is not None and key == self.padding[0]
+            scale.measure(part[observation[self.padding[1]].bool()] if is_padded else part)
+
+
+def _scales_for(
+    space: spaces.Space, padding: tuple[str | None, str | None], size: float | None
+) -> dict[Any, ColumnScale]:
+    """Vectors, the padded part, and then images: the order in which files hold them."""
+    parts: dict[Any, Any] = dict(space.items()) if isinstance(space, spaces.Dict) else {None: space}
+    padded = {key: parts.pop(key) for key in padding if key is not None and key in parts}.get(padding[0])  # type: ignore[arg-type]
+    boxes = {key: part for key, part in parts.items() if isinstance(part, spaces.Box)}
+    scales = {key: ColumnScale(box.shape, size) for key, box in boxes.items() if len(box.shape) != 3}
+    if padded is not None:
+        scales[padding[0]] = ColumnScale(padded.shape[-1:], size)
+    for key, box in boxes.items():
+        if key not in scales and box.dtype.kind == "f" and ((box.low != 0) | (box.high != 1)).any():  # type: ignore[union-attr]
+            is_last = has_channels_last(box.shape)
+            scales[key] = (
+                ColumnScale(box.shape[2:], size) if is_last else _ChannelsFirstScale(box.shape[:1], size)
+            )
+    return scales
+
+
+class RewardScale(_Moments):
+    """What to divide rewards by. They are not shifted, which would change what ending an episode is worth.
+
+    Each is 1 until ``measure`` has seen a reward other than 0.
+
+    Attributes:
+        typical: E r² / E |r|, the size of the rewards that make up most of a return, however rare they are.
+        rms: the rewards' root mean square.
+        for_returns: the standard deviation of discounted returns, or more if that is needed to keep the
+            largest so far within ±5.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(())
+        self.typical, self.rms, self.for_returns = (nn.Buffer(torch.ones(())) for _ in range(3))
+        self.mean_size, self.last_return = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros(()))
+        self.returns = _Moments(())
+
+    @torch.no_grad()
+    def measure(self, rewards: Tensor, terminated: Tensor, gamma: float) -> None:
+        """Take in new steps, each once and in their order. A return runs on past a time limit, as Q does."""
+        if self.is_fixed or not rewards.numel():
+            return
+        rewards, weight = self._take_in(rewards.to(self.centre).flatten())
+        low, high = self._range()
+        largest = torch.maximum(-low, high)
+        self.mean_size.clamp_(max=largest).lerp_(rewards.abs().mean(), weight)
+        returns = running_returns(rewards, terminated.flatten(), gamma, self.last_return)
+        self.last_return.copy_(returns[-1].where(~terminated.flatten()[-1].bool(), 0))
+        self.returns._take_in(returns)
+        if largest:
+            square, (low, high) = self.variance + self.centre.square(), self.returns._range()
+            bound = torch.maximum(-low, high).minimum(largest / (1 - gamma)) / RETURN_BOUND
+            self.typical.copy_((square / self.mean_size).minimum(largest))
+            self.rms.copy_(square.sqrt())
+            self.for_returns.copy_(self.returns.variance.sqrt().clamp(bound, RETURN_BOUND * bound))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        upgrade_reward_scale(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
