@@ -9,8 +9,10 @@ from gymnasium.utils.env_checker import check_env
 
 from rl_plugins import envs
 
+REGISTERED = set(envs.__all__) - {"EnvFamily", "TaskCycle", "TankController", "WarehouseController"}
 
-@pytest.mark.parametrize("name", sorted(set(envs.__all__) - {"EnvFamily", "TaskCycle", "ML1"}))
+
+@pytest.mark.parametrize("name", sorted(REGISTERED - {"ML1"}))
 @pytest.mark.filterwarnings("ignore:.*(symmetric and normalized|infinity)")  # the papers' tasks are so
 @pytest.mark.filterwarnings("error")
 def test_passes_the_checker_and_refuses_bad_input(name):
@@ -22,7 +24,7 @@ def test_passes_the_checker_and_refuses_bad_input(name):
         env.reset(options={"nonsense": 1})
 
 
-@pytest.mark.parametrize("name", sorted(set(envs.__all__) - {"EnvFamily", "TaskCycle"}))
+@pytest.mark.parametrize("name", sorted(REGISTERED))
 def test_takes_a_render_mode_and_is_rebuilt_from_its_spec(name):
     env = gym.make(gym.make(f"rl_plugins/{name}-v0", render_mode=None).spec).unwrapped
     env.reset()
