@@ -17,7 +17,7 @@ from gymnasium import spaces
 from tensordict import NestedKey
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
-from torchrl.data import Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
+from torchrl.data import Bounded, Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
 from torchrl.envs import EnvBase
 from torchrl.modules import (
     MLP,
@@ -92,7 +92,7 @@ def build_option_critic(
         n_options,
         encoder=features,
         continuous=specs.is_continuous,
-        **{"n_given": _count_given(env), **network_kwargs},
+        **{"n_given": _count_given(env), "action_scale": _action_scale(specs), **network_kwargs},
     ).to(env.device)
     if specs.mask_key is not None:
         network = _scores(network.module, network.out_keys, specs)
@@ -132,6 +132,11 @@ def build_option_dqn(
         values, specs.action, heads, n_given=n_given, action_mask_key=specs.mask_key, **actor_kwargs
     )
     return specs.checked(actor), values, representation, heads
+
+
+def _action_scale(specs: Specs) -> modules.ActionScale | None:
+    is_bounded = specs.is_continuous and isinstance(specs.action, Bounded)
+    return modules.ActionScale(specs.action.low, specs.action.high) if is_bounded else None
 
 
 def _count_given(env: EnvBase) -> int:
@@ -294,7 +299,8 @@ def _context_features(specs: Specs) -> tuple[modules.ContextFeatures, int]:
     """Those for s, a, r and s' - s, and the width of s."""
     features = _Features(specs.observation)
     n_actions = specs.width if type(specs.action) is Categorical else None
-    return modules.ContextFeatures(True, n_actions=n_actions, observation_encoder=features), features.size
+    encoders: Any = {"observation_encoder": features, "action_encoder": _action_scale(specs)}
+    return modules.ContextFeatures(True, n_actions=n_actions, **encoders), features.size
 
 
 class _Features(nn.Module):
@@ -354,6 +360,14 @@ class _Chain(nn.Sequential):
         return output
 
 
+class _Critics(_Chain):
+    """Features, the critics, and the scale of the action, which is the last input."""
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        features, critics, action_scale = self
+        return critics(features(*inputs[:-1], action_scale(inputs[-1])))
+
+
 class _Masked(nn.Module):
     """Gives forbidden actions the lowest score in the last output, so that no loss needs the mask's key.
 
@@ -411,7 +425,9 @@ def _soft_networks(
     features = _features(specs, latent_dim)
     if specs.is_continuous:
         head = modules.StackedCritics(features.size + specs.width, hidden=hidden)
-        critics = TensorDictModule(_Chain(features, head), [*state, "action"], ["state_action_value"])
+        critics = TensorDictModule(
+            _Critics(features, head, _action_scale(specs)), [*state, "action"], ["state_action_value"]
+        )
     else:
         head = modules.StackedCritics(features.size, specs.width, hidden=hidden)
         critics = TensorDictModule(_Chain(features, head), state, ["action_value"])

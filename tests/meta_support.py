@@ -8,7 +8,7 @@ from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torchrl.modules import MLP, OneHotCategorical, ProbabilisticActor, TanhNormal
 
 from rl_plugins import sb3
-from rl_plugins.modules import StackedCritics
+from rl_plugins.modules import NormalizedActor, NormalizedCritics, StackedCritics
 from tests.support import transitions
 
 ALGORITHMS = sorted(name for name in sb3.__all__ if hasattr(getattr(sb3, name), "learn"))
@@ -31,6 +31,19 @@ def sac_networks(group=(), latent=0, stacked=True, **bounds):
     )
     critic = StackedCritics(5 + latent, hidden=[8]) if stacked else MLP(5 + latent, 1, num_cells=[8])
     return actor, TensorDictModule(critic, [*state, action], [(*group, "state_action_value")])
+
+
+def xqc_networks(group=(), latent=0):
+    state = [(*group, name) for name in ("observation", "task_latent")[: 1 + bool(latent)]]
+    parameters, action = [(*group, "loc"), (*group, "scale")], (*group, "action")
+    actor = ProbabilisticActor(
+        TensorDictModule(NormalizedActor(3 + latent, 2, hidden=[8]), state, parameters),
+        dict(zip(("loc", "scale"), parameters, strict=True)),
+        [action],
+        distribution_class=TanhNormal,
+    )
+    critics = NormalizedCritics(5 + latent, n_atoms=11, hidden=[8])
+    return actor, TensorDictModule(critics, [*state, action], [(*group, "state_action_logits")])
 
 
 def discrete_sac_networks(group=(), latent=0, stacked=True):

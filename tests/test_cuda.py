@@ -110,7 +110,7 @@ def test_a_torchrl_pipeline():
 
 
 @pytest.mark.filterwarnings("error:The compiled .* runs without a CUDA graph")
-@pytest.mark.parametrize("algorithm", [sb3.SAC, sb3.PPO, sb3.OptionCritic])
+@pytest.mark.parametrize("algorithm", [sb3.SAC, sb3.XQC, sb3.PPO, sb3.OptionCritic])
 def test_captured_acting_follows_the_weights_and_draws_new_numbers(algorithm):
     model = make(algorithm, device="cuda", compile=True, learning_rate=1e-2, gamma=0.5).learn(32)
     state, starts = model._last_state, np.ones(2, bool)

@@ -24,6 +24,8 @@ EXPECTED = {
     "multi_agent_torchrl": ({}, "[2.0, 5.0, 6.0]"),
     "sac_sb3": ({"steps": 105}, "Mean return"),
     "sac_torchrl": ({"steps": 150}, "Mean return"),
+    "xqc_sb3": ({"steps": 40}, "controller"),
+    "xqc_torchrl": ({"steps": 40}, "Mean return"),
     "pearl_sb3": ({"steps": 1050, "picture": "a.png"}, "by episode"),
     "pearl_torchrl": ({"steps": 1024, "n_test_tasks": 2}, "by episode"),
     "varibad_sb3": ({"steps": 1050}, "first episode at"),

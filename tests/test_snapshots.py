@@ -104,6 +104,7 @@ RUNS = {
     "GPBoundedDQN": partial(trained, sb3.GPBoundedDQN, CART, True, n_members=2, n_steps=2, **NUMBER, **GP),
     "GPBoundedDQN-safe": partial(trained, sb3.GPBoundedDQN, CART, act="safe", safety_threshold=0.0, **GP),
     "SAC": partial(trained, sb3.SAC, PENDULUM),
+    "XQC": partial(trained, sb3.XQC, PENDULUM),
     "SAC-gsde": partial(trained, sb3.SAC, PENDULUM, True, use_sde=True, ent_coef=0.1, mean_penalty=0.1),
     "PEARL": partial(trained, sb3.PEARL, POINT, True, reward_scale=1.0, **TASKS),
     "PEARL-auto": partial(trained, sb3.PEARL, POINT, **TASKS),

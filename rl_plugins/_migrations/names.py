@@ -14,6 +14,7 @@ MOVED = {
     "rl_plugins.modules.ensemble": "rl_plugins.modules.values.ensemble",
     "rl_plugins.modules.q_networks": "rl_plugins.modules.values.q_networks",
     "rl_plugins.modules.scales": "rl_plugins.modules.values.scales",
+    "rl_plugins.modules.values.scales:InputScale": "rl_plugins.modules.units:ColumnScale",
     "rl_plugins.modules.bound_rules": "rl_plugins.modules.gp.bound_rules",
     "rl_plugins.modules.calibration": "rl_plugins.modules.gp.calibration",
     "rl_plugins.modules.inducing_points": "rl_plugins.modules.gp.inducing_points",

@@ -41,9 +41,16 @@ def upgrade_scales(scales: Any, state: dict[str, Any], prefix: str) -> None:
         "prior_scale=5, in the environment's units. If it was another number, pass that.",
         stacklevel=3,
     )
-    shapes = {key: part.centre.shape for key, part in zip(scales.keys, scales.inputs, strict=True)}
-    state.update(type(scales)(shapes).state_dict(prefix=prefix))
+    state.update(type(scales)({}).state_dict(prefix=prefix))  # the scales of its inputs fix themselves
     state[f"{prefix}is_fixed"] = torch.tensor(True)
+
+
+def upgrade_pickled_scales(state: dict[str, Any], kind: Any) -> dict[str, Any]:
+    """Those in an older option name the parts themselves, beside a plain list of the parts' scales."""
+    if "keys" in state:
+        inputs = kind({}, state.pop("padding")).extend(state["_modules"]["inputs"])
+        inputs.keys, state["_modules"]["inputs"] = tuple(state.pop("keys")), inputs
+    return state
 
 
 def upgrade_image_features(_features: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -52,9 +59,9 @@ def upgrade_image_features(_features: Any, state: dict[str, Any], prefix: str, *
 
 
 def upgrade_pearl_policy(policy: Any, state: dict[str, Any], prefix: str) -> None:
-    """A policy without the rewards' moments never read them."""
+    """An encoder without the rewards' moments never read them."""
     for name, value in policy.state_dict(prefix=prefix).items():
-        if "reward_moments." in name:
+        if ".reward_moments." in name.removeprefix(prefix):
             state.setdefault(name, value)
 
 
@@ -86,3 +93,56 @@ def upgrade_column_scale(scale: Any, state: dict[str, Any], prefix: str) -> None
 def upgrade_reward_scale(scale: Any, state: dict[str, Any], prefix: str) -> None:
     if f"{prefix}centre" not in state:
         _fix_at_one(type(scale)(), state, prefix)
+
+
+def upgrade_action_scale(scale: Any, state: dict[str, Any], prefix: str) -> None:
+    """Weights without this scale read and give actions in the environment's units."""
+    state.setdefault(f"{prefix}centre", torch.zeros_like(scale.centre))
+    state.setdefault(f"{prefix}radius", torch.ones_like(scale.radius))
+
+
+def _from_moments(scale: Any, count: Any, mean: Any, variance: Any) -> dict[str, Any]:
+    """The state of a scale that has seen readings with these moments, and none beyond two deviations."""
+    state = scale.state_dict()
+    if count:
+        found = {"count": count, "centre": mean, "variance": variance}
+        found |= {"lowest": mean - 2 * variance.sqrt(), "highest": mean + 2 * variance.sqrt()}
+        state |= {name: value.to(state[name]).expand_as(state[name]) for name, value in found.items()}
+    return state
+
+
+def upgrade_task_policy(policy: Any, state: dict[str, Any], prefix: str) -> None:
+    """The critic's rewards had moments of their own, over about the last thousand batches."""
+    if f"{prefix}reward_moments.running_mean" not in state:
+        return
+    names = ("num_batches_tracked", "running_mean", "running_var")
+    n_batches, mean, variance = (state.pop(f"{prefix}reward_moments.{name}").squeeze() for name in names)
+    own = _from_moments(type(policy.reward_units)(), n_batches.clamp(max=1000) * 256, mean, variance)
+    if n_batches and (rms := (variance + mean.square()).sqrt()):
+        own.update(rms=rms, mean_size=rms)
+    state.update({f"{prefix}reward_units.{name}": value for name, value in own.items()})
+
+
+def upgrade_safety_critic(kind: Any, state: dict[str, Any], prefix: str) -> None:
+    """The head's inputs were standardized by moments of the critic's own, and clipped at 10."""
+    if f"{prefix}input_mean" not in state:
+        return
+    mean, variance = state.pop(f"{prefix}input_mean"), state.pop(f"{prefix}input_variance")
+    own, std = _from_moments(kind(mean.shape), state[f"{prefix}n_observed"], mean, variance), variance.sqrt()
+    own.update(gain=1 / torch.where(std > 1e-6 * mean.abs(), std, 1), limit=torch.full_like(mean, 10))
+    state.update({f"{prefix}scale.{name}": value for name, value in own.items()})
+    state[f"{prefix}input_sum"] = mean * state[f"{prefix}n_observed"]
+
+
+def upgrade_pickled_critic(kind: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """The same, for the shield in an older option."""
+    if "input_mean" in (buffers := state["_buffers"]):
+        scale = state["_modules"]["scale"] = kind(buffers["input_mean"].shape)
+        upgrade_safety_critic(kind, buffers, "")
+        scale.load_state_dict({name: buffers.pop(f"scale.{name}") for name in scale.state_dict()})
+    return state
+
+
+def without_part(state: dict[str, Any], name: str) -> dict[str, Any]:
+    """A pickled module's ``state``. One from before it had the submodule ``name`` has None there."""
+    return state if name in state["_modules"] else {name: None} | state

@@ -6,6 +6,8 @@ from typing import Any
 
 from gymnasium import spaces
 
+WIDEST_ACTIONS = 1e19  # wider bounds stand for none: an action's square would overflow float32
+
 
 def module_name(key: Any) -> str:
     """The key of a Dict's part as the networks know it. Each part's network is a submodule of this name."""

@@ -37,14 +37,14 @@ def is_negligible(std: Any, mean: Any) -> Any:
 
 
 def standardized_evidence(summary: Tensor) -> Evidence:
-    """Split a summary, after centring and scaling its rewards. Constant rewards keep a scale of 1."""
+    """Split a summary, after centring and scaling its rewards. A constant other than 0 is its own scale."""
     ones, rewards = summary[:, -2], summary[:, -1]
     count = ones.square().sum()
     mean = ones @ rewards / count
     centred = rewards - mean * ones
     std = centred.norm() / count.sqrt()
     is_constant = bool(is_negligible(std, mean))
-    std = torch.ones_like(std) if is_constant else std
+    std = mean.abs().where(mean != 0, 1) if is_constant else std
     centred = centred / std
     leftover = centred[-2:].square().sum()
     return Evidence(summary[:-2, :-2], centred[:-2], leftover, float(count), mean, std, is_constant)

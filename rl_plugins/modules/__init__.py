@@ -27,7 +27,7 @@ from rl_plugins.modules.options.option_dqn import OptionDQNActor
 from rl_plugins.modules.safety.cost_model import CostModel
 from rl_plugins.modules.safety.critic import SafetyCritic
 from rl_plugins.modules.safety.shield import Shield
-from rl_plugins.modules.scales import ObservationScale, RewardScale
+from rl_plugins.modules.units import ActionScale, ObservationScale, RewardScale
 from rl_plugins.modules.values.acting_rules import (
     ExponentialEGreedy,
     FreshNoise,
@@ -39,6 +39,7 @@ from rl_plugins.modules.values.ensemble import EnsembleLinear, EnsembleQNetwork
 from rl_plugins.modules.values.q_networks import CandidateScorer, noise_scale, q_network, resample_noise
 
 __all__ = [
+    "ActionScale",
     "Agent",
     "AgentModule",
     "BeliefEncoder",

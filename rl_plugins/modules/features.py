@@ -8,7 +8,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rl_plugins._util.spaces import action_sizes, has_channels_last
-from rl_plugins.modules.scales import ObservationScale
+from rl_plugins.modules.units import ObservationScale
 
 _NATURE_MINIMUM = 36
 _LONGEST_FLATTENED_SIDE = 12

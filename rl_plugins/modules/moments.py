@@ -48,6 +48,11 @@ class RunningMoments(nn.Module):
         self.running_mean.add_(weight * shift)
         self.num_batches_tracked.add_(kept.any())
 
+    def hide_until_tracked(self) -> None:
+        """Give 0 for any value until ``track``, so that what comes before does not depend on the units."""
+        if not self.num_batches_tracked:
+            self.running_var.fill_(1e38)
+
     def standardized(self, values: Tensor) -> Tensor:
         """``values`` less the mean, over the standard deviation."""
         least = _LEAST_SHARE * self._mean_square().mean()

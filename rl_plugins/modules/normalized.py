@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from rl_plugins._util.memory import require_memory
 
 CRITIC_LAYERS, ACTOR_LAYERS, N_ATOMS = (128, 128, 128), (128, 128), 51
-_MOMENTUM = 0.01
 _EPSILON = 1e-5
 _INPUT_EPSILON = 1e-2  # so that an input which a batch happens to hold constant is not blown up
 _LOG_STD_RANGE = (-10, 2)
@@ -27,10 +26,11 @@ class _FromBatch(NamedTuple):
 class _BatchNorm(nn.Module):
     """Of ``[members, features, batch]``, where each feature's readings lie side by side in memory."""
 
-    def __init__(self, n_members: int, n_features: int, epsilon: float) -> None:
+    def __init__(self, n_members: int, n_features: int, epsilon: float, shifts: bool = True) -> None:
         super().__init__()
-        shape, self.epsilon = (n_members, n_features, 1), epsilon
-        self.weight, self.bias = nn.Parameter(torch.ones(shape)), nn.Parameter(torch.zeros(shape))
+        shape, self.epsilon, self.momentum = (n_members, n_features, 1), epsilon, 0.01
+        self.weight = nn.Parameter(torch.ones(shape))
+        self.bias = (nn.Parameter if shifts else nn.Buffer)(torch.zeros(shape))
         self.running_mean, self.running_var = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
 
     def forward(self, x: Tensor, batch: _FromBatch | None) -> Tensor:
@@ -55,8 +55,8 @@ class _BatchNorm(nn.Module):
 
     @torch.no_grad()
     def _track(self, mean: Tensor, variance: Tensor) -> None:
-        self.running_mean.lerp_(mean.view_as(self.running_mean), _MOMENTUM)
-        self.running_var.lerp_(variance.view_as(self.running_var), _MOMENTUM)
+        self.running_mean.lerp_(mean.view_as(self.running_mean), self.momentum)
+        self.running_var.lerp_(variance.view_as(self.running_var), self.momentum)
 
 
 class NormalizedMLP(nn.Module):
@@ -83,7 +83,8 @@ class NormalizedMLP(nn.Module):
         require_memory(5 * 4 * sum(torch.Size(x).numel() for x in shapes), f"Training layers of {hidden}")
         self.weights = nn.ParameterList(map(torch.randn, shapes))
         self.bias = nn.Parameter(torch.zeros(n_members, out_features, 1))
-        self.input_norm = _BatchNorm(n_members, in_features, _INPUT_EPSILON)
+        # The next batch norm would undo a shift, whose gradient is then nothing but rounding error.
+        self.input_norm = _BatchNorm(n_members, in_features, _INPUT_EPSILON, shifts=False)
         self.norms = nn.ModuleList(_BatchNorm(n_members, size, _EPSILON) for size in hidden)
         self.activation = activation()
         self.from_batch: _FromBatch | None = None

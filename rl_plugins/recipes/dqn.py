@@ -286,7 +286,8 @@ class DQN(OffPolicyRecipe):
     def offline_updates(self, n_updates: int, pessimism: float) -> Iterator[int]:
         """Each move of the target carries values one step further, so it moves at least 100 times."""
         rewards = abs(self.replay.stored_rewards())
-        self._reward_size = float(rewards[rewards > 0].mean()) if (rewards > 0).any() else 1.0
+        size, unit = float(rewards[rewards > 0].mean()) if (rewards > 0).any() else 1.0, self.reward_unit()
+        self._reward_size = size if unit is None else size / float(unit)
         longest = max(n_updates // _OFFLINE_TARGET_MOVES, _SHORTEST_OFFLINE_INTERVAL)
         interval = min(self.updates_per_target(), longest)
         for done in super().offline_updates(n_updates, pessimism):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_plugins import functional
-from rl_plugins._util.batch import Batch
+from rl_plugins._util.batch import FlatBatch
 from rl_plugins._util.observations import count_observations
 from rl_plugins._util.tensors import as_tensor
 from rl_plugins.data.transitions import Column, Draw, Transitions
@@ -278,7 +278,7 @@ class GPBoundedDQN(EnsembleDQN):
         self.train_head(n_updates)
         return results
 
-    def batch_at(self, replay: Transitions, draw: Draw) -> Batch:
+    def batch_at(self, replay: Transitions, draw: Draw) -> FlatBatch:
         """Each head's reward is its bound under the present GP. A member's three heads share its mask."""
         settings, feeding, device = self.settings, self.feeding, self.problem.device
         feeding.teach_if_due(replay)  # the user may have added steps

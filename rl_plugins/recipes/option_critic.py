@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 from gymnasium import spaces
-from torch import nn
+from torch import Tensor, nn
 from torchrl.objectives import ValueEstimators
 
 from rl_plugins._util.batch import FlatBatch, as_tensordict
@@ -43,6 +43,7 @@ from rl_plugins.recipes.base.settings import (
 )
 from rl_plugins.recipes.parts.option_critic_networks import OptionCriticNetworks
 from rl_plugins.recipes.parts.options import Freeze, GivenOptionSettings, names_of, option_index, use_logs
+from rl_plugins.recipes.parts.units import with_rewards_over
 
 _FEWEST_STEPS = 5
 _DURATION = Range("finite and at least 1", lambda x: 1 <= x < math.inf)
@@ -143,13 +144,13 @@ class OptionRecipe(OnPolicyRecipe):
             network: your own module, from observations with any leading dimensions to what
                 ``OptionCriticHeads`` gives: Q, β, and the logits or the Gaussians' means and σ.
             net_arch: the critic's and the actor's hidden layers; by default, two of 64, or none after a CNN.
-            log_std_init: a Gaussian's first log σ.
+            log_std_init: a Gaussian's first log σ, where the action's bounds are ±1.
             state_dependent_std: whether that σ depends on the state.
             memory: the arguments of a ``Memory``, which makes the policy recurrent; ``{}`` for its defaults.
         """
         networks = _DefaultNetworks(self.settings, self.problem.action_space, log_std_init)
         if network is None:
-            features = ObservationFeatures(self.problem.observation_space, log_scale=True)
+            features = ObservationFeatures(self.problem.observation_space, log_scale=True, scaled=True)
             hidden = net_arch if net_arch is not None else [] if features.is_image else [64, 64]
             network = networks.make_network(features, memory, hidden, activation_fn, state_dependent_std)
         elif net_arch is not None or memory is not None or log_std_init or state_dependent_std:
@@ -173,12 +174,23 @@ class OptionRecipe(OnPolicyRecipe):
 
     # Training
 
+    def reward_unit(self) -> Tensor:
+        return self.networks.reward_units.typical
+
+    def measure_rollout(self) -> None:
+        """Let the networks' scales follow the new steps. It comes first in ``update``."""
+        steps = as_tensordict(self.replay.steps()._replace(names=None))
+        self.units.measure(steps.transpose(0, 1))
+
     def rollout_steps(self) -> FlatBatch:
-        """The rollout, with the masks and what given options would do, before and after each step.
+        """The rollout, with scaled rewards, masks, and what given options would do before and after a step.
 
         SB3 stores both as it collects, when it still has the observations that ``VecNormalize`` was given.
         """
-        steps, part = self.replay.steps(), self.settings.action_mask_key
+        steps, part = (
+            with_rewards_over(self.reward_unit(), self.replay.steps()),
+            self.settings.action_mask_key,
+        )
         leaves = steps.leaves
         if part is not None and "action_mask" not in leaves:
             leaves["action_mask"] = leaves["observation", module_name(part)].bool()
@@ -209,6 +221,8 @@ class OptionRecipe(OnPolicyRecipe):
         else:
             remaining = max(self.progress.remaining, 0.0)
             margin, cost = settings.termination_margin, value_at(settings.deliberation_cost, remaining)
+            if margin or cost:
+                margin, cost = (x / float(self.reward_unit()) for x in (margin, cost))
         return super().loss_coefficients() | {"termination_margin": margin, "deliberation_cost": cost}
 
     def duration_tuner(self) -> DurationTuner | None:
@@ -234,7 +248,7 @@ class OptionRecipe(OnPolicyRecipe):
     def logs(self) -> dict[str, Any]:
         figures = super().logs() | {"rollout/exploration_rate": float(self.networks.epsilon)}
         if (tuner := self.duration_tuner()) is not None:
-            figures["options/deliberation_cost"] = tuner.cost
+            figures["options/deliberation_cost"] = tuner.cost * float(self.reward_unit())
         if self.replay is None or not (steps := self.replay.steps().leaves)["option"].numel():
             return figures
         n_starts = int((steps["option_switched"] | steps["is_init"]).sum())
@@ -301,6 +315,7 @@ class OptionCritic(OptionRecipe):
         return self.settings.tau, self.settings.target_update_interval
 
     def update(self) -> dict[str, float]:
+        self.measure_rollout()
         steps = self.rollout_steps()
         is_init = steps.leaves["is_init"]
         if (memory := self.networks.memory) is not None:

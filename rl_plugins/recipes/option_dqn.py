@@ -1,7 +1,7 @@
 """Q-learning over the actions and over given or discovered options (Sutton, Precup and Singh 1999)."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -16,8 +16,9 @@ from rl_plugins.data.transitions import Column, Draw, Transitions
 from rl_plugins.functional.acting import mask_logits
 from rl_plugins.functional.laplacian import representation_size
 from rl_plugins.functional.options import ADVICE_KEYS
+from rl_plugins.learner import UpdateResult
 from rl_plugins.learner.gradients import prefer_fast_steps
-from rl_plugins.modules import Agent, Option, q_network
+from rl_plugins.modules import Agent, Option, RewardScale, q_network
 from rl_plugins.modules.agents.options import OptionValueAgent
 from rl_plugins.modules.features import ObservationFeatures
 from rl_plugins.modules.options import growth
@@ -124,7 +125,7 @@ class OptionValueNetworks(OptionNetworks):
 
     def add_discovery(self, make_network: Callable[[tuple[int, ...]], nn.Module]) -> None:
         """The end of building, once ``q_net`` and the optimizer exist."""
-        self.epsilon = nn.Buffer(torch.tensor(0.0))
+        self.epsilon, self.reward_units = nn.Buffer(torch.tensor(0.0)), RewardScale()
         self.representation = self.eigenoptions = self.eigenoptions_target = None
         if self.n_discovered:
             self.representation = make_network((representation_size(self.n_discovered),))
@@ -196,7 +197,7 @@ class OptionDQN(DQN):
         layout, networks = self.layout(), _DefaultNetworks(self.settings, self.problem.action_space)
 
         def make_network(shape: tuple[int, ...], dueling: bool = False) -> nn.Module:
-            features = ObservationFeatures(layout.context_space, log_scale=True)  # type: ignore[arg-type]
+            features = ObservationFeatures(layout.context_space, log_scale=True, scaled=True)  # type: ignore[arg-type]
             hidden = self.hidden_sizes(net_arch, features)
             return option_network(layout, features, shape, hidden, activation_fn, dueling=dueling)
 
@@ -247,6 +248,17 @@ class OptionDQN(DQN):
             buffer.declare(
                 action_masks=Column("action_mask", bool, (n,), lambda x: np.ones((len(x), n), bool))
             )
+
+    def reward_unit(self) -> Tensor:
+        return self.networks.reward_units.typical
+
+    def update(self, n_updates: int, batch_size: int) -> list[UpdateResult]:
+        self.units.follow(self.replay)
+        return super().update(n_updates, batch_size)
+
+    def offline_updates(self, n_updates: int, pessimism: float) -> Iterator[int]:
+        self.units.follow(self.replay)
+        yield from super().offline_updates(n_updates, pessimism)
 
     def batch_at(self, replay: Transitions, draw: Draw) -> FlatBatch:
         """Given options are asked about each batch, so a buffer serves whatever options there are."""

@@ -54,6 +54,16 @@ class ProximalOptionCritic(OptionRecipe, PPO):  # type: ignore[misc]
     def make_loss(self, network: Any, inputs: Any, outputs: Any, **options: Any) -> Any:  # type: ignore[override]
         return ProximalOptionCriticLoss(LiveNetwork(network, inputs, outputs), **options)
 
+    def loss_coefficients(self) -> dict[str, float]:
+        own = super().loss_coefficients()
+        if "clip_value" in own:  # it is given in the rewards' units
+            own["clip_value"] /= float(self.reward_unit())
+        return own
+
+    def update(self) -> dict[str, float]:
+        self.measure_rollout()
+        return super().update()
+
     def rollout_with_advantages(self) -> Rollout:
         """The returns are computed once for each rollout, so there is no target network."""
         steps = self.loss.add_advantages(as_tensordict(self.rollout_steps()))

@@ -3,7 +3,7 @@
 It goes as SAC does, but for these steps:
 
 1. Before the updates, the networks measure the new steps (``parts/units.py``). Observations are standardized,
-   and rewards are divided so that returns lie among the critics' atoms (``batch_at``, below).
+   and rewards are divided so that returns lie among the critics' atoms (``reward_unit``, below).
 2. ``XQCLoss`` (in ``objectives/actor_critic/xqc.py``) fits the critics by cross-entropy. The actor and α
    train at every ``policy_delay``-th update (``update``, below).
 3. After each step of the optimizer, the ``Learner`` gives each unit's weights the norm 1.
@@ -17,8 +17,6 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rl_plugins._util.batch import FlatBatch
-from rl_plugins.data.transitions import Draw, Transitions
 from rl_plugins.learner import UpdateResult
 from rl_plugins.learner.gradients import prefer_fast_steps
 from rl_plugins.modules import Agent, NormalizedActor, NormalizedCritics, RewardScale
@@ -30,7 +28,6 @@ from rl_plugins.objectives.actor_critic.xqc import ALPHA_INIT, ENTROPY_PER_ACTIO
 from rl_plugins.objectives.base.networks import LiveNetwork
 from rl_plugins.recipes.base.networks import Networks, target_of
 from rl_plugins.recipes.base.settings import COUNT, Linear, Schedule, one_of, setting
-from rl_plugins.recipes.parts.units import with_rewards_over
 from rl_plugins.recipes.sac import SoftRecipe, SoftSettings, parse_ent_coef, tanh_gaussian_actor
 
 NetArch = Sequence[int] | dict[str, Sequence[int]] | None
@@ -214,8 +211,8 @@ class XQC(SoftRecipe):
             {} if is_learned else {"log_alpha": float(torch.tensor(alpha).log())}
         )
 
-    def batch_at(self, replay: Transitions, draw: Draw) -> FlatBatch:
-        return with_rewards_over(self.networks.reward_units.for_returns, replay.batch_at(draw))
+    def reward_unit(self) -> Tensor:
+        return self.networks.reward_units.for_returns
 
     def update(self, n_updates: int, batch_size: int) -> list[UpdateResult]:
         self.units.follow(self.replay)

@@ -22,6 +22,7 @@ PACKAGED_ALGORITHMS: dict[str, type[BaseAlgorithm]] = {
     "varibad": sb3.VariBAD,
     "bootstrapped_dqn": sb3.BootstrappedDQN,
     "gp_bounded_dqn": sb3.GPBoundedDQN,
+    "xqc": sb3.XQC,
     "dqn": sb3.DQN,
     "sac": sb3.SAC,
     "ppo": sb3.PPO,
@@ -105,6 +106,7 @@ SEARCH_SPACES = {
         "tau": (0.002, 0.05),
     },
     "varibad": {**_COMMON, "latent_dim": [4, 8, 16], "trial_episodes": [1, 2, 3], "tau": (0.002, 0.05)},
+    "xqc": {**_COMMON, "n_steps": [1, 2, 3, 5], "tau": (0.003, 0.05), "policy_delay": [1, 2, 3]},
     "bootstrapped_dqn": {**_REPLAY, "n_steps": [1, 3], "mask_probability": [0.5, 0.8, 1.0]},
     # β and the acting rule say what the user wants of the bounds, so the return must not choose them.
     "gp_bounded_dqn": {**_REPLAY, "exploration_fraction": [0.1, 0.3, 0.5]},

@@ -29,8 +29,9 @@ from rl_plugins.objectives import (
     ProximalOptionCriticLoss,
     SACLoss,
     SafetyLoss,
+    XQCLoss,
 )
-from tests.meta_support import continuous_transitions, discrete_sac_networks, sac_networks
+from tests.meta_support import continuous_transitions, discrete_sac_networks, sac_networks, xqc_networks
 from tests.support import advised, ensemble_transitions, option_transitions, scored, snapshot, transitions
 
 pytestmark = pytest.mark.filterwarnings("ignore:No target network updater")
@@ -58,6 +59,14 @@ def option_networks(group):
         "eigenoption_value": torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Unflatten(-1, (2, 2))),
     }
     return tuple(TensorDictModule(x, [(*group, "observation")], [(*group, key)]) for key, x in layers.items())
+
+
+def _holding_statistics(make_networks, group):
+    """Batch norm's running statistics stay as they are, so that two calls on one batch can be compared."""
+    networks = make_networks(group)
+    for part in (part for network in networks for part in network.modules() if hasattr(part, "momentum")):
+        part.momentum = 0.0
+    return networks
 
 
 def margin_transitions(shape=(6,)):
@@ -151,6 +160,14 @@ CASES = [
         sac_networks,
         continuous_transitions,
         discrete=False,
+        inductor=False,
+    ),
+    Case(
+        partial(XQCLoss, target_entropy=-1.0, alpha_init=0.1),
+        partial(_holding_statistics, xqc_networks),
+        continuous_transitions,
+        discrete=False,
+        sums_rewards=False,
     ),
     Case(
         partial(DiscreteSACLoss, num_actions=2, num_qvalue_nets=None, alpha_init=0.5),

@@ -274,11 +274,11 @@ def test_offline_training_is_that_of_the_sb3_class(tmp_path):
     assert len(train(recipe, 104).buffer) == 112
 
 
-@pytest.mark.parametrize("name", ["SAC", "BootstrappedDQN", "GPBoundedDQN", "OptionDQN"])
+@pytest.mark.parametrize("name", ["SAC", "XQC", "BootstrappedDQN", "GPBoundedDQN", "OptionDQN"])
 def test_the_others_learn_offline(name):
     recipe, log = small(name), env_for(name).rollout(20, break_when_any_done=False)
     initial, stored = weights(recipe), recipe.learn_offline(log, 3).buffer[:]
-    actions = log["action"] / 2 - 1 if name == "SAC" else log["action"].long().argmax(-1)
+    actions = log["action"] / 2 - 1 if name in ("SAC", "XQC") else log["action"].long().argmax(-1)
     torch.testing.assert_close(stored["action"], actions)
     assert recipe.progress.updates == 3 and not weights(recipe).equal(initial)
 

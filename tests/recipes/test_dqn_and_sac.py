@@ -1,4 +1,4 @@
-"""DQN and SAC train to the same weights in both hosts."""
+"""DQN, SAC and XQC train to the same weights in both hosts."""
 
 from functools import partial
 
@@ -38,6 +38,13 @@ def test_dqn(env, settings):
     model, recipe = both("DQN", env, policy, target_update_interval=10, **SMALL, **settings)
     assert_same_training(
         model, recipe, lambda: zip(tensors(model.policy), tensors(recipe.networks), strict=True), 80
+    )
+
+
+def test_xqc():
+    model, recipe = both("XQC", "rl_plugins/HeatedTank-v0", "MultiInputPolicy", n_steps=2, **SMALL)
+    assert_same_training(
+        model, recipe, lambda: zip(tensors(model.policy), tensors(recipe.networks), strict=True), 40
     )
 
 

@@ -30,7 +30,7 @@ class Counter(gym.Env):
 
     def __init__(self, algorithm, length=5, spoil=None, action_space=None):
         self.observation_space = spaces.Box(-1e3, 1e3, (3,))
-        usual = spaces.Box(-1, 1, (1,)) if algorithm is sb3.SAC else spaces.Discrete(3)
+        usual = spaces.Box(-1, 1, (1,)) if algorithm in (sb3.SAC, sb3.XQC) else spaces.Discrete(3)
         self.action_space = usual if action_space is None else action_space
         self.length, self.spoil = length, spoil
         self.episode = self.t = self.steps = 0

@@ -47,6 +47,7 @@ SETTINGS = {
     sb3.OptionDQN: {**OFF_POLICY, "n_discovered": 2},
     sb3.GPBoundedDQN: {**OFF_POLICY, "gp_kwargs": {"capacity": 16, "update_interval": 5}},
     sb3.SAC: {**OFF_POLICY, "n_steps": 2, "target_update_interval": 2},
+    sb3.XQC: {**OFF_POLICY, "n_steps": 2, "target_update_interval": 2},
     sb3.PEARL: {
         "train_tasks": [0],
         "learning_starts": 8,
@@ -67,6 +68,7 @@ SETTINGS = {
 FOUR = (sb3.BootstrappedDQN, sb3.ProximalOptionCritic, sb3.SAC, sb3.VariBAD)
 on_four = pytest.mark.parametrize("algorithm", FOUR, ids=lambda kind: kind.__name__)
 META = (sb3.PEARL, sb3.VariBAD)
+CONTINUOUS_ONLY = (sb3.SAC, sb3.XQC)
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
 
 
@@ -84,7 +86,11 @@ class BoxToy(Toy):
 
 
 def toy(algorithm, space=None):
-    return partial(BoxToy, space, spaces.Box(-1, 1, (1,))) if algorithm is sb3.SAC else partial(Toy, space)
+    return (
+        partial(BoxToy, space, spaces.Box(-1, 1, (1,)))
+        if algorithm in CONTINUOUS_ONLY
+        else partial(Toy, space)
+    )
 
 
 def make(algorithm, env=None, policy="MlpPolicy", n_envs=2, **kwargs):

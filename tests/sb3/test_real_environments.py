@@ -147,7 +147,9 @@ def test_how_spaces_are_parametrized_changes_nothing(algorithm, tmp_path):
         expected = tidy.predict(tidy_parts(x), deterministic=True)[0]
         for each_model in (model, loaded):
             action = each_model.predict(odd_parts(x), deterministic=True)[0]
-            assert action.shape == () and action == (expected[0] if algorithm is sb3.SAC else expected - 1)
+            assert action.shape == () and action == (
+                expected[0] if algorithm in (sb3.SAC, sb3.XQC) else expected - 1
+            )
         if algorithm is sb3.GPBoundedDQN:
             bounds = (
                 loaded.action_probability_bounds(odd_parts(x)),
@@ -166,7 +168,16 @@ def test_a_lone_index_may_start_anywhere(algorithm):
     assert_same(weights(odd), weights(trained(algorithm, seen_as(spaces.Discrete(6), lambda x: int(x[1])))))
 
 
-CONTINUOUS = [sb3.OptionCritic, sb3.ProximalOptionCritic, sb3.PPO, sb3.A2C, sb3.SAC, sb3.PEARL, sb3.VariBAD]
+CONTINUOUS = [
+    sb3.OptionCritic,
+    sb3.ProximalOptionCritic,
+    sb3.PPO,
+    sb3.A2C,
+    sb3.SAC,
+    sb3.XQC,
+    sb3.PEARL,
+    sb3.VariBAD,
+]
 BOXES = [
     spaces.Box(-2, 2, (2, 1), np.int64),
     spaces.Box(np.array([-1.0, 0.5]), np.array([3.0, 0.5]), dtype=np.float64),

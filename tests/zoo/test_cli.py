@@ -39,6 +39,7 @@ SMALL = {
     "gp_bounded_dqn": ("rl_plugins/HazardGrid-v0", REPLAY),
     "dqn": ("CartPole-v1", REPLAY),
     "sac": ("Pendulum-v1", REPLAY),
+    "xqc": ("Pendulum-v1", REPLAY),
     "ppo": ("CartPole-v1", "n_envs:2 n_steps:10 batch_size:20 n_epochs:1"),
     "a2c": ("CartPole-v1", "n_envs:2 n_steps:10"),
 }

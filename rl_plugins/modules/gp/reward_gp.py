@@ -16,6 +16,7 @@ from rl_plugins._util.gradients import without_gradients
 from rl_plugins._util.memory import require_memory
 from rl_plugins.functional import sparse_gp
 from rl_plugins.functional.minimize import minimize
+from rl_plugins.functional.outliers import without_wild
 from rl_plugins.functional.tensors import require_shape
 from rl_plugins.modules.gp.calibration import Calibration
 from rl_plugins.modules.gp.inducing_points import select_inducing
@@ -221,6 +222,16 @@ class RewardGP(nn.Module):
         std = self.input_variance.sqrt()
         return torch.where(sparse_gp.is_negligible(std, self.input_mean), 1.0, std)
 
+    def _marking_first_moves(self, x: Tensor) -> Tensor:
+        """An input that has never moved has no scale, so any move of it counts as a move by 1."""
+        n_scaled = self.input_dim - self.n_unscaled
+        if not torch.compiler.is_compiling() and self.input_variance[:n_scaled].all():
+            return x
+        x, centre = x.to(self.input_mean), self.input_mean
+        is_still = (self.input_variance == 0) & (torch.arange(self.input_dim, device=x.device) < n_scaled)
+        has_moved = ~sparse_gp.is_negligible((x - centre).abs(), centre)
+        return torch.where(is_still & has_moved & (self.n_inducing > 0), centre + (x - centre).sign(), x)
+
     def _standardized(self, x: Tensor) -> Tensor:
         return (x - self.input_mean) / self._spread()
 
@@ -250,7 +261,7 @@ class RewardGP(nn.Module):
         """The standardized mean, the variance before widening, k(inducing, x), and Bk."""
         is_exporting = torch.compiler.is_exporting()  # a graph's sizes cannot depend on a tensor's value
         n = self.capacity if is_exporting else int(self.n_inducing)
-        prior_variance, cross = self._prior(x, n)
+        prior_variance, cross = self._prior(self._marking_first_moves(x), n)
         if is_exporting:
             cross = cross * (torch.arange(n, device=cross.device) < self.n_inducing).unsqueeze(-1)
         weights, factor = _like(cross, self.mean_weights, self.variance_factor)
@@ -335,7 +346,7 @@ class RewardGP(nn.Module):
 
     def _update_in_place(self, x: Tensor, errors: Tensor, cross: Tensor, explained: Tensor) -> bool:
         """Update the posterior alone, which is far cheaper than ``_absorb``, unless an input is novel."""
-        n, prior = len(cross), self._gram(x)
+        n, prior = len(cross), self._gram(self._marking_first_moves(x))
         weights, is_novel = self._interpolate(prior.diagonal(), cross, _NOVEL)
         if is_novel.any():
             return False
@@ -372,7 +383,7 @@ class RewardGP(nn.Module):
         )
         old = self.summary[: n + 2, : n + 2]
         if self.is_sparse and n == self.capacity:  # most rows have no chance, and choosing among all is slow
-            prior_variance, cross = _tensors(*self._prior(x, n))
+            prior_variance, cross = _tensors(*self._prior(self._marking_first_moves(x), n))
             weights, is_new = self._interpolate(prior_variance, cross, 0.0)
             old = with_rows(old, torch.cat([weights.T, targets], -1)[~is_new])
             x, targets = x[is_new], targets[is_new]
@@ -384,7 +395,7 @@ class RewardGP(nn.Module):
         points, position = torch.cat([self.inducing[:n], x]).unique(dim=0, return_inverse=True)
         # Over distinct inputs: weighted by visits, an agent that repeats itself would shrink the scale until
         # everything else looked far away, and so unsafe.
-        self.input_variance[scaled] = points.var(0, correction=0)[scaled]
+        self.input_variance[scaled] = without_wild(points).var(0, correction=0)[scaled]
         design = old.new_zeros(n + 2 + len(x), len(points))
         design[: n + 2, position[:n]] = old[:, :n]
         design[n + 2 :].scatter_(1, position[n:, None], 1.0)

@@ -10,6 +10,7 @@ from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.data import TensorSpec
 
+from rl_plugins._migrations.state_dicts import without_part
 from rl_plugins.functional.options import ADVICE_KEYS
 from rl_plugins.modules.agents.adapter import keys_named, set_next, sibling
 from rl_plugins.modules.agents.options import OptionAgent
@@ -24,6 +25,7 @@ from rl_plugins.modules.options.option import (
     learned_termination,
 )
 from rl_plugins.modules.orthogonal import orthogonal_mlp
+from rl_plugins.modules.units import ActionScale
 
 HEAD_KEYS = ("option_value", "termination", "action_logits")
 GAUSSIAN_HEAD_KEYS = ("option_value", "termination", "loc", "scale")
@@ -56,6 +58,7 @@ class OptionCriticHeads(nn.Module):
         log_std_init: float = 0.0,
         state_dependent_std: bool = False,
         n_given: int = 0,
+        action_scale: ActionScale | None = None,
     ) -> None:
         if not continuous and (log_std_init or state_dependent_std):
             raise ValueError("log_std_init and state_dependent_std need continuous actions.")
@@ -74,11 +77,14 @@ class OptionCriticHeads(nn.Module):
         self.log_gain = nn.Parameter(torch.zeros(()))
         per_option = 1 + n_actions * (2 if state_dependent_std else 1)
         self.actor = orthogonal_mlp(in_features, n_options * per_option, hidden, activation, 0.01)
-        self.state_dependent_std = state_dependent_std
+        self.state_dependent_std, self.action_scale = state_dependent_std, action_scale
         self.log_std = (
             nn.Parameter(torch.full((n_options, n_actions), float(log_std_init))) if continuous else None
         )
         self.out_keys = GAUSSIAN_HEAD_KEYS if continuous else HEAD_KEYS
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(without_part(state, "action_scale"))
 
     def forward(self, features: Tensor, critic_features: Tensor | None = None) -> tuple[Tensor, ...]:
         features = features.to(self.log_gain.dtype)
@@ -91,7 +97,12 @@ class OptionCriticHeads(nn.Module):
         log_std = (
             self.log_std + actor[..., 1 + self.n_actions :] if self.state_dependent_std else self.log_std
         )
-        return values, termination, policy, log_std.exp().expand_as(policy)
+        gaussian = policy, log_std.exp().expand_as(policy)
+        return (
+            values,
+            termination,
+            *(gaussian if self.action_scale is None else self.action_scale.stretched(*gaussian)),
+        )
 
 
 def checked_sizes(sizes: Any) -> tuple[int, ...]:
@@ -130,7 +141,7 @@ class OptionCriticNetwork(TensorDictModule):
 
     With ``continuous=True`` the action has ``n_actions`` dimensions, and ``loc`` and ``scale`` replace the
     logits. Each option's log σ starts at ``log_std_init``, and ignores the state unless
-    ``state_dependent_std`` is set.
+    ``state_dependent_std`` is set. With an ``action_scale``, both are in half the width of the bounds.
 
     ``n_given`` is the number of options in the environment's ``GivenOptions``, whose values come last.
 
@@ -157,6 +168,7 @@ class OptionCriticNetwork(TensorDictModule):
         log_std_init: float = 0.0,
         state_dependent_std: bool = False,
         n_given: int = 0,
+        action_scale: ActionScale | None = None,
     ) -> None:
         heads = OptionCriticHeads(
             in_features,
@@ -168,6 +180,7 @@ class OptionCriticNetwork(TensorDictModule):
             log_std_init,
             state_dependent_std,
             n_given,
+            action_scale,
         )
         module = heads if encoder is None else nn.Sequential(encoder, heads)
         super().__init__(module, [in_key], [sibling(in_key, name) for name in heads.out_keys])

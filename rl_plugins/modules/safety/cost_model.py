@@ -86,6 +86,6 @@ class CostModel(RewardModel):
         """The margins of μ + βσ and of μ: the lower bound, and what is expected."""
         mean, std = self.gp.predict(inputs)
         lower, expected = self.margin_of(torch.stack([reward_interval(mean, std, self.beta)[1], mean]))
-        # The σ of constant costs is in no unit. It still ranks the actions by how little is known of them.
-        unjudged = expected - std.clamp(max=1).to(expected) / 2
+        # The σ of constant costs has no real scale, but ranks the actions by how little is known of them.
+        unjudged = expected - (std / self.gp.reward_scale[1].to(std)).clamp(max=1).to(expected) / 2
         return torch.where(self.gp.is_varied.to(lower.device), lower, unjudged), expected

@@ -8,12 +8,14 @@ import torch
 from tensordict import NestedKey
 from torch import Tensor, nn
 
+from rl_plugins._migrations.state_dicts import upgrade_pickled_critic, upgrade_safety_critic
 from rl_plugins._util.gradients import without_gradients
 from rl_plugins._util.plain import plain_arguments
 from rl_plugins.functional import anneal
 from rl_plugins.functional.safety import safe_or_best, safe_set, safety_values
 from rl_plugins.modules.graph_checks import NOT_FINITE, checked
 from rl_plugins.modules.safety.cost_model import CostModel
+from rl_plugins.modules.units import ColumnScale
 from rl_plugins.modules.values.ensemble import EnsembleMLP
 
 _DISCOUNTS, _RISING_STEPS = (0.9, 0.99), 3000
@@ -100,9 +102,11 @@ class SafetyCritic(nn.Module):
         super().__init__()
         self.costs, self.fixed_reserve = costs, reserve
         self.head = SafetyHead(costs, n_members, hidden) if look_ahead else None
-        self.input_mean, self.input_variance = (
-            nn.Buffer(torch.zeros(costs.gp.input_dim, dtype=torch.float64)) for _ in range(2)
-        )
+        self.scale = ColumnScale([costs.gp.input_dim])
+        self.scale.hide_until_measured()
+        self.input_sum = nn.Buffer(
+            torch.zeros(costs.gp.input_dim, dtype=torch.float64)
+        )  # it counts the actions
         self.n_observed = nn.Buffer(torch.tensor(0))
         self.error = nn.Buffer(torch.tensor(0.0))
         self.trained_limit = nn.Buffer(torch.tensor(math.nan, dtype=torch.float64))
@@ -125,10 +129,9 @@ class SafetyCritic(nn.Module):
         self.costs.observe(inputs, costs)
         if not len(inputs):
             return
-        inputs, n = inputs.to(self.input_mean), self.n_observed.add_(len(inputs))
-        before = inputs - self.input_mean
-        self.input_mean.add_(before.sum(0) / n)
-        self.input_variance.add_((before * (inputs - self.input_mean) - self.input_variance).sum(0) / n)
+        self.scale.measure(inputs)
+        self.input_sum.add_(inputs.to(self.input_sum).sum(0))
+        self.n_observed.add_(len(inputs))
 
     @torch.no_grad()
     def note_errors(self, errors: Tensor) -> None:
@@ -174,7 +177,7 @@ class SafetyCritic(nn.Module):
                 members = checked(members, ~self.is_stale, _STALE)
             values, doubt = safety_values(members, expected), members.amax(-2) - members.amin(-2)
             if exploring and not self.head.per_action:  # or an action would stay unsafe for being untried
-                tries = (self.input_mean[self.head.size :] * self.n_observed).round().to(lower.device)
+                tries = self.input_sum[self.head.size :].round().to(lower.device)
                 values = torch.where(tries < _TRIES, expected, values)
             safe = safe_set(values, self.reserve, safe_set(lower, 0.0, mask))
         else:
@@ -202,6 +205,11 @@ class SafetyCritic(nn.Module):
         }
 
     def _head_inputs(self, inputs: Tensor) -> Tensor:
-        std = self.input_variance.sqrt()
-        std = torch.where(std > 1e-6 * self.input_mean.abs(), std, 1)
-        return ((inputs.to(std) - self.input_mean) / std).float().clamp(-10, 10)
+        return self.scale(inputs.to(self.input_sum.device))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        upgrade_safety_critic(ColumnScale, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(upgrade_pickled_critic(ColumnScale, state))

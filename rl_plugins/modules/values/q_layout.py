@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rl_plugins._migrations.state_dicts import without_part
 from rl_plugins.functional.acting import valid_actions
 from rl_plugins.modules.values.q_networks import CandidateScorer
 
@@ -64,19 +65,29 @@ class ObservationLayout:
 
 
 class QNetwork(nn.Module):
-    """Any ``features``, which have a ``size``, and a head that rates all actions or each candidate."""
+    """Any ``features``, which have a ``size``, and a head that rates all actions or each candidate.
+
+    Any ``scale`` comes first.
+    """
 
     def __init__(
-        self, layout: ObservationLayout, features: Any, make_head: Callable[[int], nn.Module]
+        self,
+        layout: ObservationLayout,
+        features: Any,
+        make_head: Callable[[int], nn.Module],
+        scale: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        self.layout = layout
+        self.layout, self.scale = layout, scale
         self.features = features
         head = make_head(layout.candidate_dim + (0 if features is None else features.size))
         self.head = head if layout.candidate_key is None else CandidateScorer(head)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(without_part(state, "scale"))
+
     def forward(self, observation: Any) -> Tensor:
-        layout = self.layout
+        layout, observation = self.layout, observation if self.scale is None else self.scale(observation)
         features = None if self.features is None else self.features(observation)
         if layout.candidate_key is None:
             return self.head(features)

@@ -12,15 +12,13 @@ from torchrl.data import TensorSpec
 from torchrl.modules import TanhNormal
 
 from rl_plugins._util.plain import plain_arguments
+from rl_plugins._util.spaces import WIDEST_ACTIONS
 from rl_plugins.functional.soft_actor_critic import tanh_gaussian
 from rl_plugins.functional.tensors import masked_reduce
 from rl_plugins.objectives.actor_critic.soft import PolicyValue, SoftActorCritic, checked_alpha
 from rl_plugins.objectives.base.contract import Distance, Reduction, checked_reduction
 from rl_plugins.objectives.base.networks import Role
 from rl_plugins.objectives.base.time import memory_keys
-
-# Beyond this, float32 cannot tell whole numbers apart.
-_WIDEST_BOUNDS = 2**24
 
 
 class SACLoss(SoftActorCritic, objectives.SACLoss):
@@ -197,10 +195,10 @@ def _centre_and_radius(actor: ProbabilisticTensorDictSequential) -> tuple[Tensor
         )
     low, high = (torch.as_tensor(settings.get(*bound), device="cpu") for bound in (("low", -1), ("high", 1)))
     radius = high / 2 - low / 2
-    if not ((radius > 0) & (2 * radius <= _WIDEST_BOUNDS)).all():
+    if not ((radius > 0) & (2 * radius <= WIDEST_ACTIONS)).all():
         raise ValueError(
             f"The action's bounds must be finite with low < high, got {low} and {high}. SAC spreads its "
-            f"actions over the whole range, so one wider than {_WIDEST_BOUNDS:.1e} is unbounded in practice. "
+            f"actions over the whole range, so one wider than {WIDEST_ACTIONS:.0e} is unbounded in practice. "
             "Give the bounds that the task really has."
         )
     return high / 2 + low / 2, radius

@@ -12,7 +12,7 @@ from torchrl.objectives.value import TD0Estimator
 
 from rl_plugins.functional.categorical import atoms_like, categorical_mean, categorical_projection
 from rl_plugins.modules.normalized import batch_statistics, normalized_parts
-from rl_plugins.modules.scales import RETURN_BOUND
+from rl_plugins.modules.units import RETURN_BOUND
 from rl_plugins.objectives.actor_critic.sac import SACLoss
 from rl_plugins.objectives.base.networks import Role, frozen, live_networks
 

@@ -16,6 +16,7 @@ from rl_plugins.data.padding import real_steps
 from rl_plugins.functional.tensors import require_shape
 from rl_plugins.modules.meta.belief_encoder import BeliefEncoder
 from rl_plugins.modules.moments import RunningMoments
+from rl_plugins.objectives.actor_critic.xqc import XQCLoss
 from rl_plugins.objectives.base.stock_n_step import suits_stock_loss
 from rl_plugins.objectives.base.time import memory_keys
 
@@ -134,6 +135,11 @@ class TaskLoss(LossModule):
             return {}
         latent = self._expected_latent(tensordict)
         return self.loss.statistics(self._with_latent(self._transitions(tensordict), latent, latent))
+
+    def normalize_weights(self) -> None:
+        """That of the wrapped loss, if it is an ``XQCLoss``."""
+        if isinstance(self.loss, XQCLoss):
+            self.loss.normalize_weights()
 
     def _expected_latent(self, data: TensorDictBase) -> Tensor:
         raise NotImplementedError

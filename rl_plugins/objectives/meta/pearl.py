@@ -23,8 +23,8 @@ class PEARLLoss(TaskLoss):
     entries ``[task, transition, ...]``, with those of the context under ``context``.
 
     Args:
-        loss: one whose networks read ``task_latent``: SAC, discrete SAC or DQN, or TorchRL's TD3, TD3+BC,
-            DDPG, CrossQ, REDQ, IQL or CQL. TorchRL's run twice, since their other terms would reach z.
+        loss: one whose networks read ``task_latent``: SAC, discrete SAC, XQC or DQN, or TorchRL's TD3,
+            TD3+BC, DDPG, CrossQ, REDQ, IQL or CQL. TorchRL's run twice, or their other terms would reach z.
         encoder: a ``BeliefEncoder``, or a plain module as ``WindowedEncoder`` describes it, with the
             attributes ``in_features`` and ``latent_dim``.
         kl_coeff: λ, a buffer. An encoder without a bottleneck has no KL term.

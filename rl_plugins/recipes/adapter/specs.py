@@ -27,7 +27,7 @@ from torchrl.envs import (
 )
 
 from rl_plugins._util.internals import gymnasium_env
-from rl_plugins._util.spaces import action_sizes
+from rl_plugins._util.spaces import WIDEST_ACTIONS, action_sizes
 from rl_plugins.data.info_readers import (
     ActionMaskReader,
     CostReader,
@@ -36,8 +36,6 @@ from rl_plugins.data.info_readers import (
 )
 from rl_plugins.data.layout import require_free_names
 
-# At this scale a float32 tanh moves the action in steps of up to 0.06. Wider bounds stand for none.
-_WIDEST_BOUND = 1e6
 # What TorchRL's transforms and this package's add to the observation spec for their own use.
 _BOOKKEEPING = {"is_init", "step_count", "episode_reward", "traj_count", "truncated", "reward_observed"}
 _KEEP_VALUES = (ActionMask, Compose, DTypeCastTransform, RenameTransform)
@@ -124,11 +122,11 @@ class Inspection(NamedTuple):
 
 def require_usable_bounds(spec: TensorSpec) -> None:
     """Raise unless a tanh can be scaled to the bounds of a continuous action."""
-    if not (isinstance(spec, Bounded) and torch.maximum(-spec.low, spec.high).max() <= _WIDEST_BOUND):
+    if not (isinstance(spec, Bounded) and (spec.high.double() - spec.low).max() <= WIDEST_ACTIONS):
         found = f"{spec.low.tolist()} to {spec.high.tolist()}" if isinstance(spec, Bounded) else "none"
         raise ValueError(
-            "SAC spreads its actions over their whole range, so it needs finite bounds within "
-            f"±{_WIDEST_BOUND:,.0f}; got {found}. Give the action space its real range."
+            f"The policy spreads its actions over their whole range, so it needs finite bounds; got {found}. "
+            "Give the action space its real range."
         )
 
 

@@ -120,7 +120,7 @@ class TrialHost(OffPolicyHost):
 
     def _store_episode(self, trial: OpenTrial) -> None:
         if trial.steps:
-            self.recipe.store(self._buffer, trial.key, torch.stack(trial.steps), trial.is_context)
+            self.recipe.keep(trial.key, torch.stack(trial.steps), trial.is_context)
             trial.steps = []
 
     def finish(self) -> None:

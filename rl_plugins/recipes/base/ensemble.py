@@ -15,7 +15,7 @@ from rl_plugins._util.tensors import observation_tensors
 from rl_plugins.data.transitions import Transitions
 from rl_plugins.functional.bounds import select_bound
 from rl_plugins.learner import UpdateResult
-from rl_plugins.modules import Agent
+from rl_plugins.modules import Agent, ObservationScale, RewardScale
 from rl_plugins.modules.agents.values import EnsembleAgent, NoisyAgent
 from rl_plugins.modules.features import ObservationFeatures
 from rl_plugins.objectives import EnsembleDQNLoss
@@ -33,8 +33,8 @@ class EnsembleSettings(DQNSettings):
 
     Attributes:
         n_members: the size of the ensemble.
-        prior_scale: ``"auto"`` follows the scale of observations and returns. A number is the weight of each
-            member's prior on the observation as it is; 0 for none.
+        prior_scale: ``"auto"`` follows the scale of observations and returns, and 0 means no priors. Another
+            number is the weight of each member's prior, in a network that works in the environment's units.
         mask_probability: the chance that a member trains on a given transition.
         loss_function: squared by default; with Huber's, Q diverged on CartPole.
     """
@@ -57,7 +57,7 @@ class EnsembleNetworks(QNetworks):
 
     def __init__(self, q_net: nn.Module, noisy: bool, bounded: bool) -> None:
         super().__init__(q_net, noisy)
-        self.bounded = bounded
+        self.bounded, self.reward_units = bounded, RewardScale()
 
     def chooser(self, rule: str, kappa: float = 0.0) -> EnsembleAgent:
         """How the heads choose under ``rule``."""
@@ -124,9 +124,7 @@ class EnsembleDQN(DQN):
                 return _Indices(int(space.n))
             return None if space is None else ObservationFeatures(space)
 
-        scales = None
-        if settings.prior_scale == "auto":  # images have a scale of their own
-            scales = ensemble.ensemble_scales(layout, lambda box: len(box.shape) != 3, index_dim)
+        whole, is_auto = self.problem.observation_space, settings.prior_scale == "auto"
         return ensemble.ensemble_network(
             layout,
             make_features,
@@ -135,7 +133,8 @@ class EnsembleDQN(DQN):
             n_members=settings.n_members,
             bounded=self.bounded,
             prior_scale=settings.prior_scale,
-            scales=scales,
+            scales=ensemble.ensemble_scales(whole, layout, index_dim) if is_auto else None,
+            input_scale=ObservationScale(whole, self.needs().padding) if settings.prior_scale == 0 else None,
             noisy=settings.noisy,
             dueling=settings.dueling,
             index_input=isinstance(space, spaces.Discrete),
@@ -168,10 +167,16 @@ class EnsembleDQN(DQN):
     def calibrate(self, only_if_due: bool = True) -> None:
         """Let the network's units follow the stored steps, unless a number has taken the place of "auto"."""
         calibration = self.calibration
-        if self.settings.prior_scale != "auto":
+        if self.settings.prior_scale == 0:
+            self.units.follow(self.replay)
+        elif self.settings.prior_scale != "auto":
             calibration.hold()
         elif not only_if_due or calibration.is_due(self.replay):
             calibration.measure(self.replay, self.loss)  # type: ignore[arg-type]
+
+    def reward_unit(self) -> Tensor | None:
+        """With priors, the network gives its values in the environment's units itself."""
+        return self.networks.reward_units.typical if self.settings.prior_scale == 0 else None
 
     def update(self, n_updates: int, batch_size: int) -> list[UpdateResult]:
         self.calibrate()
@@ -203,7 +208,8 @@ class EnsembleDQN(DQN):
         """Each head's values, ``[n_obs, heads, actions]``. Nothing is masked, and any noise is off."""
         self.networks.set_training_mode(False)
         with set_exploration_type(ExplorationType.DETERMINISTIC, thread_local=True):
-            return self.networks.q_net(self.as_batch(observations))
+            values = self.networks.q_net(self.as_batch(observations))
+        return values if (unit := self.reward_unit()) is None else unit * values
 
     def q_mean_std(self, observations: Any) -> tuple[Tensor, Tensor]:
         """The mean and standard deviation of Q over the members, each ``[n_obs, n_actions]``.

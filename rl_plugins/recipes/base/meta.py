@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from tensordict import TensorDictBase
-from torch import nn
+from torch import Tensor, nn
 from torch.distributions import Categorical
 from torchrl.envs import EnvBase
 from torchrl.modules import MLP, MaskedCategorical, ProbabilisticActor
@@ -19,11 +19,18 @@ from rl_plugins._util.memory import require_memory
 from rl_plugins.data.sizes import transition_bytes
 from rl_plugins.learner import UpdateResult
 from rl_plugins.learner.gradients import prefer_fast_steps
-from rl_plugins.modules import BeliefEncoder, ContextFeatures, StackedCritics
+from rl_plugins.modules import (
+    BeliefEncoder,
+    ContextFeatures,
+    NormalizedActor,
+    NormalizedCritics,
+    RewardScale,
+    StackedCritics,
+)
 from rl_plugins.modules.agents.belief import LatentPolicy, TaskAgent
 from rl_plugins.modules.features import GaussianHead, Head, ObservationFeatures
-from rl_plugins.modules.moments import RunningMoments
-from rl_plugins.objectives import DiscreteSACLoss, DQNLoss, SACLoss
+from rl_plugins.objectives import DiscreteSACLoss, DQNLoss, SACLoss, XQCLoss
+from rl_plugins.objectives.actor_critic.xqc import ALPHA_INIT, ENTROPY_PER_ACTION
 from rl_plugins.objectives.base.networks import LiveNetwork
 from rl_plugins.objectives.meta.base import TaskLoss
 from rl_plugins.recipes.adapter.trials import TrialHost
@@ -50,12 +57,14 @@ from rl_plugins.recipes.sac import PENALTIES, SoftSettings, parse_ent_coef, tanh
 NetArch = Sequence[int] | dict[str, Sequence[int]] | None
 # The name of one of ours, or a function from the sizes to a user's own.
 EncoderChoice = str | Callable[..., nn.Module] | None
+Normalize = Callable[[TensorDictBase], TensorDictBase] | None  # SB3's VecNormalize, on a batch
 
 HIDDEN = (128, 128)
 _FALLING_RATE = Linear(2e-3, 1e-4)
 _TRANSITIONS_PER_UPDATE = 4
 _DISCRETE_ENTROPY_SHARE = 0.3
 _EPSILON = 0.1
+_MEASURED_PER_TASK = 64
 _AUTO_OR_SCALE = Range("'auto', or finite and positive", lambda x: x == "auto" or SCALE.holds(x))
 
 
@@ -64,7 +73,8 @@ class MetaSettings(MaskSettings, SoftSettings):
     """The settings that PEARL and VariBAD share.
 
     Attributes:
-        base: ``"sac"``, which is discrete SAC for discrete actions, or ``"dqn"`` (double DQN).
+        base: ``"sac"``, which is discrete SAC for discrete actions; ``"xqc"``, for continuous ones; or
+            ``"dqn"`` (double DQN), for discrete ones.
         encoder: what infers the task. None is a baseline that cannot adapt.
         latent_dim: the size of z, which stands for the task.
         kl_coef: the weight of the encoder's KL term, if it has one.
@@ -73,8 +83,8 @@ class MetaSettings(MaskSettings, SoftSettings):
         gradient_steps: updates after each ``train_freq``; by default, one for every 4 transitions.
         critic_reward_key: an entry of ``info`` for the critic to train on. The encoder keeps the reward.
         reward_scale: multiplies the critic's rewards. With ``"auto"``, their units do not matter: the
-            critic's are divided by their root mean square, and PEARL's encoder's are standardized. VariBAD's
-            encoder's always are.
+            critic's are divided by their root mean square, or as XQC divides them, and PEARL's encoder's are
+            standardized. VariBAD's encoder's always are.
         target_entropy: for discrete actions, ``"auto"`` is 0.3 · log(actions).
         exploration_eps: the chance of a random action with ``base="dqn"``; by default, 0.1.
         encoder_learning_rate: a number or a schedule; by default, it follows ``learning_rate``.
@@ -135,6 +145,11 @@ class MetaRecipe(OffPolicyRecipe):
         """Keep an episode, or as much of it as was played."""
         raise NotImplementedError
 
+    def keep(self, key: int, steps: TensorDictBase, is_context: bool, normalize: Normalize = None) -> None:
+        """``store`` an episode, and let the networks' scales follow it."""
+        self.store(self.replay, key, steps, is_context)
+        self.units.measure(steps if normalize is None else normalize(steps), "critic_reward")
+
     def end_trials(self, keys: list[int] | None = None) -> None:
         """Runs when the trials under ``keys``, or all that are under way, are over."""
 
@@ -165,6 +180,7 @@ class MetaRecipe(OffPolicyRecipe):
                 Gaussian's mean and σ, or to logits.
             critic: your own module, from observations, latents and actions in [-1, 1] to ``[*, critics, 1]``.
                 It takes no discrete action, and gives ``[*, critics, actions]``, or ``[*, actions]`` for DQN.
+                For XQC it gives ``[*, critics, atoms]``.
             net_arch: one list of layer sizes, or a dict of those for ``pi``, ``qf`` and ``encoder``.
         """
         choices = {name: getattr(self.settings, name) for name in ("base", *self.encoder_settings)}
@@ -173,7 +189,7 @@ class MetaRecipe(OffPolicyRecipe):
         ):
             raise ValueError(f"{self.encoder_settings} shape the default encoder, and not your own.")
         parts = self.make_networks(
-            lambda: ObservationFeatures(self.problem.observation_space),
+            lambda: ObservationFeatures(self.problem.observation_space, scaled=True),
             self.problem.action_space,
             choices | {"net_arch": net_arch, "activation_fn": activation_fn, "n_critics": n_critics},
             encoder,
@@ -183,9 +199,13 @@ class MetaRecipe(OffPolicyRecipe):
         networks = Networks()
         for name, part in parts.items():
             setattr(networks, name, part)
-        networks.log_alpha.data = torch.tensor(parse_ent_coef(self.settings.ent_coef)[0]).log()
+        networks.log_alpha.data = self.first_log_alpha()
         networks.optimizer = prefer_fast_steps(torch.optim.Adam(parameter_groups(parts)))
         return networks
+
+    def first_log_alpha(self) -> Tensor:
+        default = ALPHA_INIT if self.settings.base == "xqc" else 1.0
+        return torch.tensor(parse_ent_coef(self.settings.ent_coef, default)[0]).log()
 
     @classmethod
     def make_networks(
@@ -226,6 +246,13 @@ class MetaRecipe(OffPolicyRecipe):
 
         if is_dqn:
             values = mlp("qf", n_actions)
+        elif choices["base"] == "xqc":
+            values = NormalizedCritics(
+                width + n_actions, n_critics=choices["n_critics"], hidden=hidden["qf"], activation=activation
+            )
+            if actor is None:
+                layers = NormalizedActor(width, n_actions, hidden=hidden["pi"], activation=activation)
+                actor = Head(make_features(), layers)
         else:
             shape = (width, n_actions) if is_discrete else (width + n_actions, 1)
             values = StackedCritics(*shape, choices["n_critics"], hidden=hidden["qf"], activation=activation)
@@ -239,7 +266,7 @@ class MetaRecipe(OffPolicyRecipe):
             "critic": critic,
             "critic_target": target_of(critic),
             "log_alpha": nn.Parameter(torch.zeros(())),
-            "reward_moments": RunningMoments(),
+            "reward_units": RewardScale(),
         }
 
     @staticmethod
@@ -255,14 +282,19 @@ class MetaRecipe(OffPolicyRecipe):
 
     def check_settings(self) -> None:
         settings = self.settings
-        if settings.base not in ("sac", "dqn") or (settings.base == "dqn" and not self.is_discrete):
+        if settings.base not in ("sac", "dqn" if self.is_discrete else "xqc"):
             raise ValueError(
-                f"base must be 'sac', or 'dqn' for a Discrete action space; got {settings.base!r}."
+                "base must be 'sac', 'xqc' for a Box action space, or 'dqn' for a Discrete one; got "
+                f"{settings.base!r}."
             )
         unused = [*PENALTIES * self.is_discrete, "ent_coef" if settings.base == "dqn" else "exploration_eps"]
         if settings.base == "dqn" or not parse_ent_coef(settings.ent_coef)[1]:
             unused += ["target_entropy", "ent_coef_learning_rate"]
         self._refuse_unused(unused)
+        if settings.base == "xqc" and settings.reward_scale != "auto":
+            raise ValueError(
+                "XQC scales rewards so that returns fit its critics: leave reward_scale at 'auto'."
+            )
 
     def check_batch_memory(self) -> None:
         """The buffer needs no such check, since it grows with its data."""
@@ -288,6 +320,13 @@ class MetaRecipe(OffPolicyRecipe):
         return super().needs()._replace(reads_terminal=True, info_keys=() if key is None else (key,))
 
     # Acting
+
+    def on_training_start(self) -> None:
+        super().on_training_start()
+        encoder, scales_rewards = self.networks.encoder, self.settings.reward_scale == "auto"
+        for part in (encoder, *[encoder.features] * scales_rewards):
+            if hasattr(part, "reward_moments"):
+                part.reward_moments.hide_until_tracked()
 
     def agent(self) -> TaskAgent:
         networks = self.networks
@@ -318,33 +357,44 @@ class MetaRecipe(OffPolicyRecipe):
         self,
         n_updates: int,
         batch_size: int,
-        normalize: Callable[[TensorDictBase], TensorDictBase] | None = None,
+        normalize: Normalize = None,
     ) -> list[UpdateResult]:
-        """Take ``n_updates``, once there is something to sample. ``normalize`` is SB3's ``VecNormalize``."""
+        """Take ``n_updates``, once there is something to sample."""
         if not self.can_sample():
             return []
         results, scale, device = [], self.settings.reward_scale, self.problem.device
+        if not (self.networks.reward_units.count or self.networks.reward_units.is_fixed):  # a loaded buffer
+            batch = self.sample(_MEASURED_PER_TASK)
+            self.units.measure(batch if normalize is None else normalize(batch), "critic_reward")
         with self.updating() as take_update:
             for _ in range(n_updates):
                 batch = self.sample(batch_size)
                 batch = batch if normalize is None else normalize(batch)
-                if scale != "auto":
-                    batch.set(("next", "critic_reward"), scale * batch["next", "critic_reward"])
-                results.append(take_update(batch if device.type == "cpu" else batch.to(device)))
+                batch = batch if device.type == "cpu" else batch.to(device)
+                paid = batch["next", "critic_reward"]
+                batch["next", "critic_reward"] = (
+                    paid / self.reward_unit() if scale == "auto" else scale * paid
+                )
+                results.append(take_update(batch))
         return results
+
+    def reward_unit(self) -> Tensor:
+        units = self.networks.reward_units
+        return units.for_returns if self.settings.base == "xqc" else units.rms
 
     def loss_parts(self) -> dict[str, Any]:
         settings, networks = self.settings, self.networks
         return {name: getattr(networks, name) for name in ("encoder", "actor", "critic", "critic_target")} | {
             "log_alpha": networks.log_alpha if parse_ent_coef(settings.ent_coef)[1] else None,
-            "moments": networks.reward_moments if settings.reward_scale == "auto" else None,
+            "base": settings.base,
+            "scales_rewards": settings.reward_scale == "auto",
             "has_auto_entropy": settings.target_entropy == "auto",
             "mask_part": settings.action_mask_key,
             "has_masks": self.problem.has_masks,
         }
 
     def make_loss(  # type: ignore[override]
-        self, encoder: Any, moments: Any, mask_part: str | None, has_masks: bool, **parts: Any
+        self, encoder: Any, scales_rewards: bool, mask_part: str | None, has_masks: bool, **parts: Any
     ) -> TaskLoss:
         """The encoder's loss, around the base's."""
         mask_key = mask_in_batch(mask_part) or ("action_mask" if has_masks else None)
@@ -352,14 +402,13 @@ class MetaRecipe(OffPolicyRecipe):
             self.make_base_loss(**parts, mask_key=mask_key), encoder, normalize_rewards=False
         )
         loss.set_keys(reward="critic_reward")
-        if moments is not None:  # they belong to the networks, and are saved with those
-            loss.reward_moments = moments
         if hasattr(encoder.features, "reward_moments"):
-            encoder.features.reward_moments.is_frozen = moments is None
+            encoder.features.reward_moments.is_frozen = not scales_rewards
         return loss
 
     def make_base_loss(
         self,
+        base: str,
         actor: nn.Module | None,
         critic: nn.Module,
         critic_target: nn.Module,
@@ -367,22 +416,25 @@ class MetaRecipe(OffPolicyRecipe):
         has_auto_entropy: bool,
         mask_key: Any,
     ) -> LossModule:
-        """Double DQN, discrete SAC or SAC, on networks that read ``task_latent``."""
+        """Double DQN, discrete SAC, SAC or XQC, on networks that read ``task_latent``."""
         state = ["observation", "task_latent"]
         values = LiveNetwork(critic, state, ["action_value"], critic_target)
         if actor is None:
             return DQNLoss(values, double_dqn=True, action_mask_key=mask_key)
-        options: Any = {"num_qvalue_nets": None, "fixed_alpha": log_alpha is None, "target_entropy": 0.0}
+        options: Any = {"fixed_alpha": log_alpha is None, "target_entropy": 0.0}
         if self.is_discrete:
             keys = {"logits": "logits"} | ({} if mask_key is None else {"mask": mask_key})
             kind = Categorical if mask_key is None else MaskedCategorical
             policy = ProbabilisticActor(LiveNetwork(actor, state, ["logits"]), keys, distribution_class=kind)
             if has_auto_entropy:  # under a mask, the target then follows the number of valid actions
                 options.update(target_entropy="auto", num_actions=2)
-            loss: LossModule = DiscreteSACLoss(policy, values, **options)
+            loss: LossModule = DiscreteSACLoss(policy, values, num_qvalue_nets=None, **options)
+        elif base == "xqc":
+            values = LiveNetwork(critic, [*state, "action"], ["state_action_logits"], critic_target)
+            loss = XQCLoss(tanh_gaussian_actor(actor, state), values, **options)
         else:
             values = LiveNetwork(critic, [*state, "action"], ["state_action_value"], critic_target)
-            loss = SACLoss(tanh_gaussian_actor(actor, state), values, **options)
+            loss = SACLoss(tanh_gaussian_actor(actor, state), values, num_qvalue_nets=None, **options)
         if log_alpha is not None:
             loss.log_alpha = log_alpha
         return loss
@@ -390,9 +442,11 @@ class MetaRecipe(OffPolicyRecipe):
     def loss_coefficients(self) -> dict[str, float]:
         settings = self.settings
         own = {"kl_coeff": settings.kl_coef}
-        if settings.base == "sac":
+        if settings.base != "dqn":
             n_actions, entropy = spaces.flatdim(self.problem.action_space), settings.target_entropy
-            if entropy == "auto":
+            if entropy == "auto" and settings.base == "xqc":
+                entropy = ENTROPY_PER_ACTION * n_actions
+            elif entropy == "auto":
                 entropy = _DISCRETE_ENTROPY_SHARE * math.log(n_actions) if self.is_discrete else -n_actions
             own["loss.target_entropy"] = float(entropy)
             own |= {f"loss.{name}": getattr(settings, name) for name in PENALTIES * (not self.is_discrete)}

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from rl_plugins._util.batch import Batch
+from rl_plugins._util.batch import FlatBatch
 from rl_plugins.data.transitions import Draw, Sampling, Transitions
 from rl_plugins.learner import UpdateResult
 from rl_plugins.recipes.adapter.host import Host
@@ -15,6 +15,7 @@ from rl_plugins.recipes.adapter.off_policy import OffPolicyHost
 from rl_plugins.recipes.base.recipe import Recipe
 from rl_plugins.recipes.base.run import Needs
 from rl_plugins.recipes.base.settings import COUNT, FREQUENCY, FROM_1, NUMBER, UNIT, WHOLE, Settings, setting
+from rl_plugins.recipes.parts.units import with_rewards_over
 
 _OFFLINE_LEARNING_RATE = 1e-3
 
@@ -92,15 +93,15 @@ class OffPolicyRecipe(Recipe):
 
     def update(self, n_updates: int, batch_size: int) -> list[UpdateResult]:
         """Take ``n_updates``, each on a new sample."""
-        replay, results = self.replay, []
+        replay, unit, results = self.replay, self.reward_unit(), []
         with self.updating(reads_results=replay.priorities is not None) as take_update:
             for _ in range(n_updates):
                 draw = replay.draw(batch_size, self.importance_exponent())
-                results.append(result := take_update(self.batch_at(replay, draw)))
+                results.append(result := take_update(with_rewards_over(unit, self.batch_at(replay, draw))))
                 replay.update_priorities(draw, result.priority)
         return results
 
-    def batch_at(self, replay: Transitions, draw: Draw) -> Batch:
+    def batch_at(self, replay: Transitions, draw: Draw) -> FlatBatch:
         """What the loss reads: the drawn transitions and their columns."""
         return replay.batch_at(draw)
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from tensordict import NestedKey, TensorDictBase
-from torch import nn
+from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
 from rl_plugins._util.batch import Batch, as_tensordict
@@ -166,6 +166,10 @@ class Recipe:
 
     def random_share(self) -> float | None:
         """After the warm-up, the chance that the host takes such an action; None if it never does."""
+        return None
+
+    def reward_unit(self) -> Tensor | None:
+        """What the loss's rewards are divided by, if anything. The networks' values are in this unit."""
         return None
 
     def loss_parts(self) -> dict[str, Any]:

@@ -1,16 +1,11 @@
 """Showing stored steps to an ensemble with ``prior_scale="auto"``, which follows their scale."""
 
-import torch
-from gymnasium import spaces
 from torch import nn
 
-from rl_plugins._util.batch import as_tensordict
-from rl_plugins.data.transitions import Transitions, single_steps
+from rl_plugins.data.transitions import Transitions
 from rl_plugins.modules.values.scales import Scales
 from rl_plugins.objectives import EnsembleDQNLoss
-
-_MOST_UNMEASURED_STEPS = 256
-_NUMBERS_AT_ONCE = 2**20
+from rl_plugins.recipes.parts.units import is_due, unmeasured
 
 
 class Calibration:
@@ -33,29 +28,18 @@ class Calibration:
                 replay.n_unmeasured = replay.size()
 
     def is_due(self, replay: Transitions) -> bool:
-        """Whether an eighth of the buffer is new, or 256 steps. New weights have measured nothing."""
-        if self.scales is None:
-            return False
-        if not self.scales.count:
-            return True
-        least = min(_MOST_UNMEASURED_STEPS, replay.size() * replay.n_envs / 8)
-        return replay.n_unmeasured * replay.n_envs >= least
+        """New weights have measured nothing."""
+        return self.scales is not None and (not self.scales.count or is_due(replay, self._has_rewards))
+
+    @property
+    def _has_rewards(self) -> bool:
+        return self.scales is not None and bool(self.scales.high - self.scales.low or self.scales.high)
 
     def measure(self, replay: Transitions, loss: EnsembleDQNLoss) -> None:
-        """Take in the new steps. The mean reward stands in for one that was not observed."""
-        if (scales := self.scales) is None:
-            return
-        rows, envs = replay.newest_steps(replay.n_unmeasured if scales.count else replay.size())
-        size = max(_NUMBERS_AT_ONCE // max(spaces.flatdim(replay.observation_space), 256), 1)
-        for start in range(0, len(rows), size):
-            draw = single_steps(rows[start : start + size], envs[start : start + size])
-            batch = as_tensordict(replay.batch_at(draw))
-            rewards = batch["next", "reward"]
-            observed = torch.from_numpy(replay.reward_observed[draw.first]).to(rewards.device)
-            mean = rewards[observed].mean() if observed.any() else scales.means[0]
-            batch["next", "reward"] = torch.where(observed[:, None], rewards, mean)
-            loss.calibrate(batch)
-        replay.n_unmeasured = 0
+        """Take in the new steps."""
+        if (scales := self.scales) is not None:
+            for steps in unmeasured(replay, not scales.count, scales.means[0]):
+                loss.calibrate(steps)
 
     def hold(self) -> None:
         """Keep the present units for good."""

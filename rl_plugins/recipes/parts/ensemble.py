@@ -9,6 +9,7 @@ from torch import nn
 from rl_plugins.functional.bounds import BOUNDS
 from rl_plugins.learner.graph.internals import set_mode
 from rl_plugins.modules.agents.values import EnsembleAgent
+from rl_plugins.modules.units import ObservationScale
 from rl_plugins.modules.values.ensemble import WithPrior, ensemble_head
 from rl_plugins.modules.values.q_layout import ObservationLayout, QNetwork
 from rl_plugins.modules.values.scales import Scales
@@ -51,6 +52,7 @@ def ensemble_network(
     bounded: bool,
     prior_scale: float | str,
     scales: Scales | None,
+    input_scale: ObservationScale | None,
     noisy: bool,
     optimism: float = 1.0,
     **head_options: Any,
@@ -59,6 +61,7 @@ def ensemble_network(
 
     Args:
         bounded: whether each member has a lower, a middle and an upper head.
+        input_scale: for an ensemble without priors, which has no ``scales``.
         **head_options: ``dueling``, ``index_input`` and ``index_dim``, for ``ensemble_head``.
     """
 
@@ -67,25 +70,20 @@ def ensemble_network(
             shape = (size, layout.n_outputs, n_members, hidden, activation)
             return ensemble_head(*shape, noisy=noisy, copies=len(BOUNDS) if bounded else 1, **head_options)
 
-        return QNetwork(layout, make_features(), make_head)
+        return QNetwork(layout, make_features(), make_head, input_scale)
 
     return WithPrior(build(noisy), build(False) if prior_scale else None, prior_scale, scales, optimism)
 
 
 def ensemble_scales(
-    layout: ObservationLayout, is_normalized: Callable[[spaces.Box], bool], index_dim: int | None
+    space: spaces.Space, layout: ObservationLayout, index_dim: int | None, scales_context: bool = True
 ) -> Scales:
-    """The units for ``prior_scale="auto"``, of the candidates and of each Box that ``is_normalized``."""
-    space = layout.context_space
-    parts = dict(space.items()) if isinstance(space, spaces.Dict) else {None: space}
-    shapes: dict[Any, Sequence[int]] = {
-        key: part.shape for key, part in parts.items() if isinstance(part, spaces.Box) and is_normalized(part)
-    }
-    if layout.candidate_key is not None:
-        shapes[layout.candidate_key] = (layout.candidate_dim,)
+    """The units for ``prior_scale="auto"``. Without ``scales_context``, only candidates are normalized."""
+    key = layout.candidate_key
+    candidates = {} if key is None else {key: (layout.candidate_dim,)}
     # A candidate's value must not depend on the others.
-    shrinks_gaps = layout.candidate_key is None and index_dim is None
-    return Scales(shapes, (layout.candidate_key, layout.mask_key), shrinks_gaps)
+    shrinks_gaps = key is None and index_dim is None
+    return Scales(space if scales_context else candidates, (key, layout.mask_key), shrinks_gaps)
 
 
 def set_ensemble_mode(q_net: nn.Module, mode: bool) -> None:

@@ -16,6 +16,7 @@ from rl_plugins.modules.agents.recurrent import RecurrentAgent
 from rl_plugins.modules.memory import Memory
 from rl_plugins.modules.options import growth
 from rl_plugins.modules.options.option_critic import GAUSSIAN_HEAD_KEYS, HEAD_KEYS, OptionCriticHeads
+from rl_plugins.modules.units import ActionScale, RewardScale
 from rl_plugins.recipes.base.networks import target_of
 from rl_plugins.recipes.parts.options import OptionNetworks
 
@@ -77,6 +78,7 @@ class OptionCriticNetworks(OptionNetworks):
             self.log_std_init,
             state_dependent_std,
             len(self.options),
+            ActionScale(space.low, space.high) if isinstance(space, spaces.Box) else None,
         )
         return nn.Sequential(features, heads) if lstm is None else RecurrentNetwork(features, lstm, heads)
 
@@ -84,7 +86,7 @@ class OptionCriticNetworks(OptionNetworks):
         space, self.network = self.action_space, network
         if has_target:
             self.network_target = target_of(network)
-        self.epsilon = nn.Buffer(torch.tensor(0.0))
+        self.epsilon, self.reward_units = nn.Buffer(torch.tensor(0.0)), RewardScale()
         self.action_sizes = action_sizes(space) if isinstance(space, spaces.MultiDiscrete) else None
         self.head_keys = GAUSSIAN_HEAD_KEYS if isinstance(space, spaces.Box) else HEAD_KEYS
 

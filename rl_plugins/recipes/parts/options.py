@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rl_plugins._util.observations import count_observations
 from rl_plugins._util.spaces import action_sizes
 from rl_plugins.functional.options import Advice
-from rl_plugins.modules import Agent, Option
+from rl_plugins.modules import Agent, Option, RewardScale
 from rl_plugins.modules.options.given import OptionSet
 from rl_plugins.recipes.base.settings import setting
 
@@ -35,6 +35,7 @@ class OptionNetworks(nn.Module):
 
     action_space: Any
     options: tuple[Option, ...] = ()
+    reward_units: RewardScale  # its typical reward is the unit of the values
     forced: Tensor | None = None  # the option that must run, whatever the values say
 
     @property

@@ -9,8 +9,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rl_plugins._util.batch import FlatBatch, as_tensordict
-from rl_plugins.data.transitions import Draw, Transitions, single_steps
-from rl_plugins.modules.scales import ColumnScale, ObservationScale, RewardScale
+from rl_plugins.data.transitions import Transitions, single_steps
+from rl_plugins.modules.units import ColumnScale, ObservationScale, RewardScale
 from rl_plugins.objectives.base.networks import plain
 
 _MOST_UNMEASURED_STEPS = 256
@@ -27,27 +27,23 @@ class Units:
         self.networks, self.gamma = networks, gamma
         self.rewards: RewardScale = networks.reward_units
 
-    def measure(self, steps: TensorDictBase) -> None:
+    def measure(self, steps: TensorDictBase, reward_key: str = "reward") -> None:
         """Take in new ``steps``, whose last dimension is time."""
         for scale in self.networks.modules():
             if isinstance(scale, ObservationScale):
                 scale.measure(plain(steps["observation"]))
-        self.rewards.measure(steps["next", "reward"], steps["next", "terminated"], self.gamma)
+        self.rewards.measure(steps["next", reward_key], steps["next", "terminated"], self.gamma)
 
     def follow(self, replay: Any) -> None:
-        """Measure a replay buffer's new steps, if that is due. A first reward makes it due at once."""
+        """Measure a replay buffer's new steps, if that is due."""
         if (rewards := self.rewards).is_fixed:
             return
         is_new = not rewards.count
         if not isinstance(replay, Transitions):  # a user's buffer gives nothing but samples
             if is_new or rewards.count + _MOST_UNMEASURED_STEPS <= replay.n_stored():
                 self.measure(as_tensordict(replay.batch_at(replay.draw(_MOST_UNMEASURED_STEPS, 1.0))))
-        elif (
-            is_new
-            or is_due(replay)
-            or (not rewards.mean_size and replay.rewards[replay.newest_steps(replay.n_unmeasured)].any())
-        ):
-            for _, steps in unmeasured(replay, is_new):
+        elif is_new or is_due(replay, bool(rewards.mean_size)):
+            for steps in unmeasured(replay, is_new, self.rewards.centre):
                 self.measure(steps)
 
 
@@ -58,24 +54,35 @@ def hide_until_measured(networks: Any) -> None:
             scale.hide_until_measured()
 
 
-def is_due(replay: Transitions) -> bool:
-    """Whether an eighth of the buffer is new, or 256 steps."""
-    least = min(_MOST_UNMEASURED_STEPS, replay.size() * replay.n_envs / 8)
-    return replay.n_unmeasured * replay.n_envs >= least
+def is_due(replay: Transitions, has_rewards: bool) -> bool:
+    """Whether an eighth of the buffer is new, or 256 steps, or the first reward other than 0."""
+    if replay.n_unmeasured * replay.n_envs >= min(_MOST_UNMEASURED_STEPS, replay.size() * replay.n_envs / 8):
+        return True
+    return not has_rewards and bool(replay.rewards[replay.newest_steps(replay.n_unmeasured)].any())
 
 
-def unmeasured(replay: Transitions, everything: bool) -> Iterator[tuple[Draw, TensorDictBase]]:
-    """The new steps, or all, in batches of bounded size, and one environment after another."""
+def unmeasured(replay: Transitions, everything: bool, mean_reward: Tensor) -> Iterator[TensorDictBase]:
+    """The new steps, or all, in batches of bounded size, and one environment after another.
+
+    For a reward that was not observed, the batch's mean stands in, or else ``mean_reward``.
+    """
     newest = replay.newest_steps(replay.size() if everything else replay.n_unmeasured)
     rows, envs = (index.reshape(-1, replay.n_envs).T.ravel() for index in newest)
     size = max(_NUMBERS_AT_ONCE // max(spaces.flatdim(replay.observation_space), 256), 1)
     for start in range(0, len(rows), size):
         draw = single_steps(rows[start : start + size], envs[start : start + size])
-        yield draw, as_tensordict(replay.batch_at(draw))
+        steps = as_tensordict(replay.batch_at(draw))
+        if not (observed := torch.from_numpy(replay.reward_observed[draw.first])).all():
+            rewards, observed = steps["next", "reward"], observed.to(replay.device)
+            mean = rewards[observed].mean() if observed.any() else mean_reward
+            steps["next", "reward"] = torch.where(observed[:, None], rewards, mean)
+        yield steps
     replay.n_unmeasured = 0
 
 
-def with_rewards_over(unit: Tensor, batch: FlatBatch) -> FlatBatch:
-    """``batch``, with its rewards divided by ``unit``."""
+def with_rewards_over(unit: Tensor | None, batch: FlatBatch) -> FlatBatch:
+    """``batch``, with its rewards divided by any ``unit``."""
+    if unit is None:
+        return batch
     rewards = batch.leaves["next", "reward"]
     return batch._replace(leaves=batch.leaves | {("next", "reward"): torch.div(rewards, unit)})

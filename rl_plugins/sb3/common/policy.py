@@ -20,6 +20,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from rl_plugins._migrations import names
+from rl_plugins._migrations.state_dicts import without_part
 from rl_plugins._util.files import atomic_write
 from rl_plugins._util.observations import count_observations
 from rl_plugins._util.tensors import observation_tensors
@@ -210,6 +211,9 @@ class Features(nn.Module):
         self.normalize_images = normalize_images
         self.size = spaces.flatdim(space) if extractor is None else extractor.features_dim
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(without_part(state, "scale"))
+
     def forward(self, observation: Any) -> Tensor:
         if self.extractor is None:
             return observation.reshape(observation.shape[0])
@@ -224,9 +228,15 @@ class Features(nn.Module):
         return self.extractor(preprocess_obs(flat, self.space, self.normalize_images)).reshape(*batch, -1)
 
 
-def scale_for(policy: Any, space: spaces.Space) -> ObservationScale | None:
-    """None for a user's own features extractor, which may count on the environment's units."""
-    return ObservationScale(space) if policy.features_extractor_class in _STOCK_EXTRACTORS else None
+def has_stock_extractor(policy: Any) -> bool:
+    """A user's own features extractor may count on the environment's units, and so gets those."""
+    return policy.features_extractor_class in _STOCK_EXTRACTORS
+
+
+def scale_for(
+    policy: Any, space: spaces.Space, padding: tuple[str | None, str | None] = (None, None)
+) -> ObservationScale | None:
+    return ObservationScale(space, padding) if has_stock_extractor(policy) else None
 
 
 def clip_actions(actions: np.ndarray, space: spaces.Space) -> np.ndarray:

@@ -5,15 +5,14 @@ from functools import partial
 from typing import Any
 
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import Schedule
 
-from rl_plugins.modules import Agent
+from rl_plugins.modules import Agent, RewardScale
 from rl_plugins.modules.agents.values import EnsembleAgent
 from rl_plugins.recipes.bootstrapped_dqn import BootstrappedDQNSettings as Settings
 from rl_plugins.recipes.parts import ensemble
-from rl_plugins.sb3.common.policy import AgentPolicy, State, require_indices
+from rl_plugins.sb3.common.policy import AgentPolicy, State, has_stock_extractor, require_indices, scale_for
 from rl_plugins.sb3.dqn import policies
 
 
@@ -49,6 +48,7 @@ class MlpPolicy(AgentPolicy, policies.MlpPolicy):
         self.set_rule(rule, kappa)
         hidden = list(ensemble.default_hidden(bounded, index_dim)) if net_arch is None else net_arch
         super().__init__(observation_space, action_space, lr_schedule, hidden, **kwargs)
+        self.reward_units = RewardScale()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "find_model"}
@@ -65,9 +65,11 @@ class MlpPolicy(AgentPolicy, policies.MlpPolicy):
     def make_q_net(self) -> Any:
         is_discrete = isinstance(self.observation_space, spaces.Discrete)
         as_index = is_discrete and self.features_extractor_class is FlattenExtractor
-        scales = None
+        space, layout, scales, input_scale = self.observation_space, self.layout, None, None
         if self.has_scales:
-            scales = ensemble.ensemble_scales(self.layout, self._is_normalized, self.index_dim)
+            scales = ensemble.ensemble_scales(space, layout, self.index_dim, has_stock_extractor(self))
+        elif not self.prior_scale:
+            input_scale = scale_for(self, space, (layout.candidate_key, layout.mask_key))
         names = ("n_members", "bounded", "prior_scale", "noisy", "dueling", "index_dim", "optimism")
         return ensemble.ensemble_network(
             self.layout,
@@ -75,14 +77,10 @@ class MlpPolicy(AgentPolicy, policies.MlpPolicy):
             self.net_arch,
             self.activation_fn,
             scales=scales,
+            input_scale=input_scale,
             index_input=as_index,
             **{name: getattr(self, name) for name in names},
         )
-
-    def _is_normalized(self, part: spaces.Box) -> bool:
-        """Images have a scale of their own, and a user's extractor may count on the environment's units."""
-        is_default = self.features_extractor_class in (FlattenExtractor, CombinedExtractor)
-        return is_default and not is_image_space(part)
 
     def chooser(self, rule: str, kappa: float = 0.0) -> EnsembleAgent:
         """How the heads choose under ``rule``."""

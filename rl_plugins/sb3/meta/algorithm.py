@@ -10,7 +10,6 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from rl_plugins.recipes.base.meta import MetaRecipe
-from rl_plugins.recipes.sac import parse_ent_coef
 from rl_plugins.sb3.common.policy import State
 from rl_plugins.sb3.common.views import NetworksView
 from rl_plugins.sb3.meta.collection import TrialCollection
@@ -57,7 +56,7 @@ class MetaAlgorithm(TrialCollection):
         self._setup_tasks()
         super()._setup_model()
         self.recipe.check_networks()
-        self.policy.log_alpha.data = torch.tensor(parse_ent_coef(self.ent_coef)[0], device=self.device).log()
+        self.policy.log_alpha.data = self.recipe.first_log_alpha().to(self.device)
         self._change_exploration_eps(self.exploration_eps)
 
     def _policy_arguments(self) -> dict[str, Any]:

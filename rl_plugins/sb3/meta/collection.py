@@ -3,6 +3,7 @@
 import warnings
 from collections import UserList
 from copy import deepcopy
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -26,7 +27,7 @@ from rl_plugins.sb3.meta.tasks import (
     listed_tasks,
     overlap,
 )
-from rl_plugins.sb3.meta.trial import ENDLESS, Trial
+from rl_plugins.sb3.meta.trial import ENDLESS, Trial, normalize_observations
 
 
 class TrialCollection(OffPolicy):
@@ -223,7 +224,8 @@ class TrialCollection(OffPolicy):
             self._trial.flush()
 
     def _store_steps(self, env_index: int, steps: TensorDictBase, is_context: bool) -> None:
-        self.recipe.store(self.replay_buffer, self._trial_keys[env_index], steps, is_context)
+        normalize = partial(normalize_observations, normalizer=self._vec_normalize_env)
+        self.recipe.keep(self._trial_keys[env_index], steps, is_context, normalize)
 
     def _sample_action(
         self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
@@ -264,7 +266,7 @@ class TrialCollection(OffPolicy):
     def _store_transition(
         self, replay_buffer: Any, buffer_action: Any, new_obs: Any, *_: Any, **__: Any
     ) -> None:
-        """Stores nothing: the trial has the step, and calls the recipe's ``store`` when the episode ends."""
+        """Stores nothing: the trial has the step, and calls the recipe's ``keep`` when the episode ends."""
         self._last_obs = new_obs
 
     def _random_actions(self) -> np.ndarray:

@@ -6,12 +6,13 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
 from torch import nn
 
+from rl_plugins._migrations.state_dicts import upgrade_task_policy
 from rl_plugins.modules import BeliefEncoder
 from rl_plugins.modules.agents.belief import LatentPolicy, TaskAgent
 from rl_plugins.recipes.base.meta import MetaRecipe, parameter_groups
 from rl_plugins.sb3.common.arguments import split_arguments
 from rl_plugins.sb3.common.env.masks import check_mask_key
-from rl_plugins.sb3.common.policy import AgentPolicy, Features, set_mode
+from rl_plugins.sb3.common.policy import AgentPolicy, Features, scale_for, set_mode
 
 
 class TaskPolicy(AgentPolicy):
@@ -42,7 +43,12 @@ class TaskPolicy(AgentPolicy):
         self.optimizer = self.optimizer_class(parameter_groups(parts), **options)
 
     def _make_features(self) -> Features:
-        return Features(self.observation_space, self.make_features_extractor(), self.normalize_images)
+        space = self.observation_space
+        return Features(space, self.make_features_extractor(), self.normalize_images, scale_for(self, space))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        upgrade_task_policy(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     @property
     def agent(self) -> TaskAgent:

@@ -101,6 +101,7 @@ class OptionAlgorithm(Algorithm):
             mask = given if mask is None else mask & given
         with self._options_acting_in(None):
             report = policy.report(tensors, policy._read_state(self._agent(), state, n), mask)
+        report = report._replace(value=report.value * self.recipe.reward_unit())
         return OptionReport(*(part.cpu().numpy() if is_batch else part[0].cpu().numpy() for part in report))
 
     def set_parameters(self, *args: Any, **kwargs: Any) -> None:

@@ -10,16 +10,16 @@ from torch import Tensor
 
 from rl_plugins._migrations.state_dicts import upgrade_image_features
 from rl_plugins.modules.features import is_small_grid
-from rl_plugins.sb3.common.policy import Features
+from rl_plugins.sb3.common.policy import Features, scale_for
 
 
 class LogScaleFeatures(Features):
     """Reads small images as log(1 + x) / 2. Divided by 255, MiniGrid's codes of 0 to 10 all look alike."""
 
     def __init__(
-        self, space: spaces.Space, extractor: BaseFeaturesExtractor, keys: list[Any], is_on: bool
+        self, space: spaces.Space, extractor: BaseFeaturesExtractor, keys: list[Any], is_on: bool, scale: Any
     ) -> None:
-        super().__init__(space, extractor, normalize_images=True)
+        super().__init__(space, extractor, True, scale)
         self.keys = tuple(keys)
         self.uses_log_scale = torch.nn.Buffer(torch.tensor(is_on))
 
@@ -41,8 +41,9 @@ def make_features(space: spaces.Space, extractor: Any, policy: Any) -> Features:
     """The log scale is for ``policy``'s default extractor. One that was chosen gets SB3's preprocessing."""
     parts: Any = space.spaces if isinstance(space, spaces.Dict) else {None: space}
     keys = [key for key, part in parts.items() if is_image_space(part) and is_small_grid(part)]
+    scale = scale_for(policy, space)
     if keys and policy.normalize_images:
         return LogScaleFeatures(
-            space, extractor, keys, policy.features_extractor_class is policy.default_extractor
+            space, extractor, keys, policy.features_extractor_class is policy.default_extractor, scale
         )
-    return Features(space, extractor, policy.normalize_images)
+    return Features(space, extractor, policy.normalize_images, scale)

@@ -12,12 +12,12 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from rl_plugins._util.spaces import WIDEST_ACTIONS
 from rl_plugins.recipes.base.run import Needs
 from rl_plugins.sb3.common.env.normalization import FINAL, ORIGINAL_FINAL
 from rl_plugins.sb3.common.env.stepping import VecTrueSteps
 
 Padding = tuple[str | None, str | None]
-_WIDEST = 2.0**24  # beyond this, float32 cannot tell actions that are 1 apart
 _FEW = 64  # up to about this many numbers, Python's sum is faster than a NumPy reduction
 
 
@@ -49,15 +49,11 @@ def check_before_learning(policy: BasePolicy, normalizer: VecNormalize | None, m
 
 def _check_action_width(space: spaces.Box) -> None:
     """For a policy that stretches [-1, 1] over the bounds."""
-    width = float(np.max(space.high.astype(float) / 2 - space.low.astype(float) / 2)) * 2
-    problem = (
-        f"The policy spreads its actions over the whole of {space}, which is unbounded in practice. Give it "
-        "the range that matters, as with gymnasium.wrappers.TransformAction."
-    )
-    if width > math.sqrt(np.finfo(np.float32).max):  # a squared action would overflow
-        raise ValueError(problem)
-    if width > _WIDEST:
-        warnings.warn(problem, stacklevel=2)
+    if np.max(space.high.astype(float) / 2 - space.low.astype(float) / 2) * 2 > WIDEST_ACTIONS:
+        raise ValueError(
+            f"The policy spreads its actions over the whole of {space}, which is unbounded in practice. Give "
+            "it the range that matters, as with gymnasium.wrappers.TransformAction."
+        )
 
 
 class VecCheckFinite(VecTrueSteps):

@@ -1,4 +1,4 @@
-"""The scale of observations and of rewards, measured so that their units do not matter."""
+"""The scales of observations, rewards and actions, which make their units irrelevant."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,14 +7,17 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rl_plugins._migrations.state_dicts import upgrade_column_scale, upgrade_reward_scale
-from rl_plugins._util.spaces import has_channels_last
+from rl_plugins._migrations.state_dicts import (
+    upgrade_action_scale,
+    upgrade_column_scale,
+    upgrade_reward_scale,
+)
+from rl_plugins._util.spaces import WIDEST_ACTIONS, has_channels_last
+from rl_plugins.functional.outliers import MOST_WILD, WILD_DEVIATION, n_wild
 from rl_plugins.functional.returns import running_returns
 
-_EXTREMES = 8  # kept at either end of a column. All but the last may be wild.
-_ROWS_PER_TRIMMED = 32
+_EXTREMES = MOST_WILD + 1  # kept at either end of a column
 _LARGEST_SCALED = 4  # no reading of the range is more spreads than this from the centre
-_INPUT_CLIP = 4  # in a column's largest deviation
 _ROUNDING = 1e-5  # of a column's size: smaller movements are rounding errors
 _HUGE = 1e38  # finite, since TorchRL's soft updates blend buffers
 RETURN_BOUND = 5.0
@@ -42,7 +45,7 @@ class _Moments(nn.Module):
 
     def _range(self) -> tuple[Tensor, Tensor]:
         """A column that is rarely on has nothing but its extremes, and so keeps them."""
-        trimmed = min(int(self.count) // _ROWS_PER_TRIMMED, _EXTREMES - 1)
+        trimmed = n_wild(int(self.count))
         low, high = self.lowest[trimmed], self.highest[trimmed]
         is_empty = self._is_empty(low, high)
         return self.lowest[0].where(is_empty, low), self.highest[0].where(is_empty, high)
@@ -97,7 +100,7 @@ class ColumnScale(_Moments):
         moves, reach = ~self._is_empty(low, high), torch.maximum(high - self.centre, self.centre - low)
         spread = self.variance.sqrt().maximum(reach / _LARGEST_SCALED)
         gain = torch.where(moves, 1 / spread, 0)
-        limit = torch.where(moves, _INPUT_CLIP * reach * gain, _LARGEST_SCALED)
+        limit = torch.where(moves, WILD_DEVIATION * reach * gain, _LARGEST_SCALED)
         if self.size is not None:
             self.offset.copy_(~moves.any() * self.size)
             square = (self.variance.sqrt() * gain).square().mean()
@@ -232,4 +235,27 @@ class RewardScale(_Moments):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         upgrade_reward_scale(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class ActionScale(nn.Module):
+    """Between a continuous action and [-1, 1]. A component without finite bounds keeps its own units."""
+
+    def __init__(self, low: Any, high: Any) -> None:
+        super().__init__()
+        low, high = (torch.as_tensor(bound, device="cpu").flatten().double() for bound in (low, high))
+        is_bounded, dtype = (low < high) & (high - low <= WIDEST_ACTIONS), torch.get_default_dtype()
+        self.centre = nn.Buffer(torch.where(is_bounded, (low + high) / 2, 0).to(dtype))
+        self.radius = nn.Buffer(torch.where(is_bounded, (high - low) / 2, 1).to(dtype))
+
+    def forward(self, action: Tensor) -> Tensor:
+        """``action`` in [-1, 1]."""
+        return (action - self.centre) / self.radius
+
+    def stretched(self, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
+        """A Gaussian over [-1, 1], as one over the action."""
+        return self.centre + self.radius * mean, self.radius * std
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        upgrade_action_scale(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)

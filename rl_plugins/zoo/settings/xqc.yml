@@ -1,0 +1,3 @@
+# What is not listed keeps the class's default.
+default:
+  n_timesteps: 100_000

@@ -1,0 +1,125 @@
+"""Every algorithm but the four drop-ins learns alike in any units, in both hosts."""
+
+from functools import cache, partial
+from typing import NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from stable_baselines3.common.env_util import make_vec_env
+from torchrl.envs import GymWrapper
+
+from rl_plugins import recipes, sb3
+from rl_plugins.envs import TaskCycle
+from tests.recipes.test_every_recipe import RECIPES
+
+
+class Units(NamedTuple):
+    """A reading is (x + offset) · scale. So is an action, and a reward or a cost is r · reward."""
+
+    scales: tuple = (1, 1, 1)
+    offsets: tuple = (0, 0, 0)
+    action_scale: float = 1
+    action_offset: float = 0
+    reward: float = 1
+
+
+class Cart(gym.Env):
+    """Its columns are a position, a reading that is rarely on, and a constant. It keeps its actions."""
+
+    def __init__(self, units, continuous):
+        self.units, self.goal, self.pushes = units, 0.5, []
+        box = partial(spaces.Box, -np.inf, np.inf)
+        self.observation_space = spaces.Dict(position=box((1,)), others=box((2,)), phase=spaces.Discrete(2))
+        low, high = ((end + units.action_offset) * units.action_scale for end in (-1, 1))
+        self.action_space = spaces.Box(low, high, (1,)) if continuous else spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.goal, self.position, self.time = (
+            (options or {}).get("task", self.goal),
+            self.np_random.normal(),
+            0,
+        )
+        return self.reading(), {"cost": 0.0}
+
+    def reading(self):
+        x = np.float32(
+            (np.array([self.position, self.time == 4, 1]) + self.units.offsets) * self.units.scales
+        )
+        return {"position": x[:1], "others": x[1:], "phase": self.time % 2}
+
+    def step(self, action):
+        units = self.units
+        push = action[0] / units.action_scale - units.action_offset if np.ndim(action) else int(action) - 1
+        self.pushes.append(push)
+        self.position, self.time = self.position + 0.3 * push, self.time + 1
+        reward, cost = -abs(self.position - self.goal) * units.reward, (self.position - 9) * units.reward
+        return self.reading(), float(reward), False, self.time == 6, {"cost": float(cost)}
+
+
+REPLAY = {"learning_starts": 16, "batch_size": 8, "train_freq": 4, "buffer_size": 100}
+META = REPLAY | {"tasks_per_update": 2}
+GP = REPLAY | {"gp_kwargs": {"capacity": 16, "update_interval": 4, "fit_interval": None}}
+# name: (algorithm, whether actions are continuous, settings)
+CASES = {
+    "XQC": ("XQC", True, REPLAY | {"n_steps": 2}),
+    "BootstrappedDQN": ("BootstrappedDQN", False, REPLAY | {"n_members": 2}),
+    "GPBoundedDQN": ("GPBoundedDQN", False, GP | {"act": "optimistic"}),
+    "GPBoundedDQN-shield": ("GPBoundedDQN", False, GP | {"cost_key": "cost"}),
+    "OptionDQN": ("OptionDQN", False, REPLAY | {"n_discovered": 2}),
+    "OptionCritic": ("OptionCritic", True, {"n_steps": 8, "deliberation_cost": 0.1}),
+    "ProximalOptionCritic": (
+        "ProximalOptionCritic",
+        True,
+        {"n_steps": 16, "n_epochs": 2, "option_duration": 3},
+    ),
+    "PEARL": ("PEARL", True, META | {"context_size": 4, "base": "xqc"}),
+    "VariBAD": ("VariBAD", True, META | {"trial_episodes": 1, "predicts": "both"}),
+}
+
+
+@cache
+def trained(case, host, units):
+    """The weights after a short run, and its actions in [-1, 1]."""
+    name, continuous, own = CASES[case]
+    own = own | {"seed": 0, "learning_rate": 3e-3, "policy_kwargs": {"net_arch": [8]}}
+    if "deliberation_cost" in own:
+        own["deliberation_cost"] *= units.reward
+    cart, tasks = Cart(units, continuous), [-1.0, 1.0] if "tasks_per_update" in own else None
+    if host == "sb3":
+        own |= {} if tasks is None else {"train_tasks": tasks}
+        model = getattr(sb3, name)("MultiInputPolicy", make_vec_env(lambda: cart), device="cpu", **own)
+        networks = model.learn(48).policy
+    else:
+        env = GymWrapper(cart if tasks is None else TaskCycle(cart, tasks), categorical_action_encoding=True)
+        recipe = getattr(recipes, name)(env, observation_keys=list(cart.observation_space), **own)
+        recipe.trainer(total_frames=48, progress_bar=False).train()
+        networks = recipe.networks
+    return torch.nn.utils.parameters_to_vector(networks.parameters()).detach(), np.array(cart.pushes[-48:])
+
+
+def test_every_algorithm_but_the_drop_ins_has_a_case():
+    assert {name for name, *_ in CASES.values()} == set(RECIPES) - {"DQN", "SAC", "PPO", "A2C"}
+
+
+sizes = st.sampled_from([1e-6, 3e-2, 700.0, 1e8])
+offsets = st.sampled_from([-3.0, 20.0, 0.0])
+
+
+@pytest.mark.parametrize("host", ["sb3", "torchrl"])
+@pytest.mark.parametrize("case", CASES)
+@settings(max_examples=2, phases=[Phase.generate])
+@given(units=st.builds(Units, st.tuples(*[sizes] * 3), st.tuples(*[offsets] * 3), sizes, offsets, sizes))
+def test_units_do_not_change_the_run(case, host, units):
+    (weights, actions), (expected, expected_actions) = (
+        trained(case, host, units),
+        trained(case, host, Units()),
+    )
+    np.testing.assert_allclose(actions, expected_actions, atol=0.01)
+    # Adam turns a gradient that is only rounding error into a full step, so a few weights may differ.
+    assert (weights - expected).abs().quantile(0.9) < 2e-4
