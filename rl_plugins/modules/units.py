@@ -60,7 +60,7 @@ class _Moments(nn.Module):
         # Clamping removes what is left of a wild reading that came before it could be told from the others.
         variance, mean = torch.var_mean(rows, 0, correction=0)
         before = (
-            self.variance.minimum((high - low).square())
+            self.variance.minimum((high - low).square() / 4)
             + weight * (mean - self.centre.clamp_(low, high)) ** 2
         )
         self.variance.copy_(before.lerp(variance, weight))

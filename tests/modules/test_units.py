@@ -111,7 +111,7 @@ def test_one_wild_reward_does_not_set_the_scale():
     rewards[1000] = 1e9
     scale = rewards_measured(rewards, 0.9)
     for name in ("typical", "rms", "for_returns"):
-        assert getattr(scale, name) == pytest.approx(getattr(clean, name), rel=0.02)
+        assert float(getattr(scale, name)) == pytest.approx(float(getattr(clean, name)), rel=0.02)
 
 
 def test_actions_without_bounds_keep_their_units():

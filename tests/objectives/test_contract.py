@@ -168,6 +168,7 @@ CASES = [
         continuous_transitions,
         discrete=False,
         sums_rewards=False,
+        inductor=False,
     ),
     Case(
         partial(DiscreteSACLoss, num_actions=2, num_qvalue_nets=None, alpha_init=0.5),

@@ -308,6 +308,7 @@ TASKS = "action_mask_key base encoder latent_dim buffer_size"
 # What the networks and buffers are built around. Another value would be ignored in silence.
 FIXED = {
     sb3.SAC: "",
+    sb3.XQC: "size",
     sb3.PPO: "action_mask_key",
     sb3.A2C: "action_mask_key rms_prop_eps use_rms_prop",
     sb3.DQN: Q_NETWORK,
