@@ -9,6 +9,8 @@ from gymnasium import spaces
 from tensordict import TensorDict
 from torch import nn
 
+from rl_plugins.modules.units import ColumnScale, RewardScale
+
 
 def transitions(shape=(6,), n_actions=2, ended=0.2):
     terminated = torch.rand(*shape, 1) < ended
@@ -117,6 +119,15 @@ def logged(model):
     with patch.object(model.logger, "dump"), patch.object(model, "_custom_logger", True):
         model.dump_logs()
     return dict(model.logger.name_to_value)
+
+
+def unscaled(agent):
+    """Keeps a model's or a recipe's networks to the environment's units, for tests of worked numbers."""
+    networks = agent.networks if hasattr(agent, "networks") else agent.policy
+    for part in networks.modules():
+        if isinstance(part, ColumnScale | RewardScale):
+            part.load_state_dict({})  # as for weights that were saved without it
+    return agent
 
 
 class Toy(gym.Env):

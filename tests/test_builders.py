@@ -10,6 +10,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
+from tensordict import TensorDict
 from torchrl.envs import (
     Compose,
     GymEnv,
@@ -20,9 +21,11 @@ from torchrl.envs import (
 )
 
 from rl_plugins import builders, data, recipes
+from rl_plugins.envs import TaskCycle
 from rl_plugins.learner import Learner, TargetUpdate
 from rl_plugins.modules import RewardModel
 from tests import test_torchrl_pipelines as pipelines
+from tests.meta_support import Echo
 from tests.support import Toy, transitions
 from tests.test_torchrl_pipelines import collector_for, weights
 
@@ -116,12 +119,30 @@ def test_an_environment_may_reuse_its_arrays_and_dicts(is_dict):
         assert batch["next", "t"].equal(batch["next", "observation"])
 
 
-@pytest.mark.parametrize("bound", [1e7, 1e30, np.finfo(np.float32).max, np.inf])
+@pytest.mark.parametrize("build", [builders.build_sac, builders.build_pearl, builders.build_option_critic])
+def test_the_networks_do_not_depend_on_the_actions_units(build):
+    def outputs(low, high):
+        torch.manual_seed(0)
+        env = GymWrapper(TaskCycle(Echo(spaces.Box(low, high, (1,))), [0]))
+        networks, seen, action = build(env), torch.ones(1, 3), torch.full((1, 1), 0.25 * low + 0.75 * high)
+        step = TensorDict(observation=seen, action=action, task_latent=torch.ones(1, 5), batch_size=[1])
+        if build is builders.build_option_critic:
+            return (networks[1](step)["loc"] - low) / (high - low)
+        if build is builders.build_sac:
+            return networks[1](step)["state_action_value"]
+        return networks[3].features(
+            step.set("next", step.select("observation").set("reward", torch.ones(1, 1)))
+        )
+
+    torch.testing.assert_close(outputs(0, 5e7), outputs(-1, 1))
+
+
+@pytest.mark.parametrize("bound", [1e30, np.finfo(np.float32).max, np.inf])
 def test_bounds_that_mean_none_are_refused_by_sac_alone(bound):
     env = GymWrapper(
         Toy(spaces.Box(-1e30, 1e30, (1,)), spaces.Box(np.float32([-1, -bound]), np.float32([1, 1])))
     )
-    with pytest.raises(ValueError, match="finite bounds within ±1,000,000"):
+    with pytest.raises(ValueError, match="needs finite bounds"):
         builders.build_sac(env)
     actor, _ = builders.build_actor_critic(env)
     assert actor(env.observation_spec.zero())["action"].abs().max() < 10

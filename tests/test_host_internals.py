@@ -97,7 +97,8 @@ def test_no_other_private_name_of_a_host_is_used():
     assert {node.attr for node in nodes(ast.Attribute) if is_private(node.attr)} <= own | listed | {
         "_exit",
         "_replace",
-    }  # os's
+        "_asdict",
+    }  # os's, and a named tuple's
     for node in nodes(ast.ImportFrom):
         if not node.module.startswith("rl_plugins"):
             assert not any(map(is_private, [*node.module.split("."), *(alias.name for alias in node.names)]))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -177,10 +178,11 @@ class OptionRecipe(OnPolicyRecipe):
     def reward_unit(self) -> Tensor:
         return self.networks.reward_units.typical
 
-    def measure_rollout(self) -> None:
-        """Let the networks' scales follow the new steps. It comes first in ``update``."""
-        steps = as_tensordict(self.replay.steps()._replace(names=None))
-        self.units.measure(steps.transpose(0, 1))
+    def measuring_rollout(self) -> AbstractContextManager[None]:
+        """Around ``update``: the networks' scales follow the new steps."""
+        return self.units.around_update(
+            as_tensordict(self.replay.steps()._replace(names=None)).transpose(0, 1)
+        )
 
     def rollout_steps(self) -> FlatBatch:
         """The rollout, with scaled rewards, masks, and what given options would do before and after a step.
@@ -315,12 +317,11 @@ class OptionCritic(OptionRecipe):
         return self.settings.tau, self.settings.target_update_interval
 
     def update(self) -> dict[str, float]:
-        self.measure_rollout()
-        steps = self.rollout_steps()
-        is_init = steps.leaves["is_init"]
-        if (memory := self.networks.memory) is not None:
-            time = torch.arange(len(is_init), device=is_init.device).unsqueeze(-1)
-            steps.leaves["continues"] = (time % memory.sequence_length > 0) & ~is_init
-        with self.updating() as take_update:
+        with self.measuring_rollout(), self.updating() as take_update:
+            steps = self.rollout_steps()
+            is_init = steps.leaves["is_init"]
+            if (memory := self.networks.memory) is not None:
+                time = torch.arange(len(is_init), device=is_init.device).unsqueeze(-1)
+                steps.leaves["continues"] = (time % memory.sequence_length > 0) & ~is_init
             self.after_update(take_update(steps), Rollout(steps))
         return {}

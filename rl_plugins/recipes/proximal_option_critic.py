@@ -61,8 +61,8 @@ class ProximalOptionCritic(OptionRecipe, PPO):  # type: ignore[misc]
         return own
 
     def update(self) -> dict[str, float]:
-        self.measure_rollout()
-        return super().update()
+        with self.measuring_rollout():
+            return super().update()
 
     def rollout_with_advantages(self) -> Rollout:
         """The returns are computed once for each rollout, so there is no target network."""

@@ -139,7 +139,8 @@ def test_repeated_inputs_and_constant_rewards_stay_finite(reward):
     for _ in range(30):
         gp.observe(torch.full((10, 2), 0.3), torch.full((10,), reward, dtype=torch.float64))
     mean, std = gp.predict(torch.tensor([[0.3, 0.3], [9.0, 9.0]]))
-    assert mean.tolist() == pytest.approx([reward] * 2, abs=1e-6) and std[0] < 0.05 < 0.9 < std[1] < 10
+    assert mean.tolist() == pytest.approx([reward] * 2, abs=1e-6)
+    assert std[0] / (reward or 1) < 0.05 < 0.5 < std[1] / (reward or 1) < 1
 
 
 def test_bad_data_is_refused_and_nothing_is_lost():

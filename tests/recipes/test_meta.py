@@ -20,6 +20,7 @@ from rl_plugins.envs import TaskCycle
 from rl_plugins.modules import RegressionEncoder
 from tests.meta_support import Echo, Sign
 from tests.recipes.parity import Steps, assert_same_training, tensors
+from tests.support import unscaled
 
 SMALL = {"learning_starts": 12, "batch_size": 4, "tasks_per_update": 3, "policy_kwargs": {"net_arch": [4]}}
 GOALS = [[0, 1], [1, 0], [-1, 0]]
@@ -103,7 +104,7 @@ def test_both_hosts_train_to_the_same_weights(name, make, tasks, settings):
 def test_pearl_follows_its_plan_of_episodes():
     settings = {"prior_episodes": 2, "posterior_episodes": 1, "rl_episodes": 2, "encoder": "deterministic"}
     env = cycle(Echo, [3, 5])
-    recipe = recipes.PEARL(env, total_frames=24, **SMALL | {"learning_starts": 99}, **settings)
+    recipe = unscaled(recipes.PEARL(env, total_frames=24, **SMALL | {"learning_starts": 99}, **settings))
     recipe.learn_from(batch := collect(env, recipe, 24))
     assert batch["task"][::4].flatten().tolist() == [0] * 5 + [1]
     assert recipe.buffer.transitions.sizes.tolist() == [20, 4]

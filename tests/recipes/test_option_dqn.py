@@ -8,7 +8,7 @@ from torchrl.envs import GymEnv
 
 from rl_plugins import recipes, sb3
 from rl_plugins.modules import Option
-from tests.recipes.parity import assert_same_training, tensors
+from tests.recipes.parity import assert_same_training
 from tests.recipes.test_dqn_and_sac import SMALL, both
 from tests.sb3.test_masks import masked
 
@@ -46,12 +46,12 @@ def test_options_are_taken_out_and_added_and_the_warm_up_explores_by_them():
     np.testing.assert_allclose(
         recipe.networks.q_net(seen)[:, [0, 3, 4, 5, 6]].detach(), before.detach(), atol=1e-6
     )
-    weights = [x.clone() for x in tensors(recipe.networks.q_net)]
+    bias = recipe.networks.q_net.head[-1].bias.clone()
     collector = Collector(
         GymEnv("CartPole-v1"), recipe.policy, frames_per_batch=8, auto_register_policy_transforms=True
     )
     recipe.learn_from(next(iter(collector)))
-    assert not torch.equal(weights[-1], tensors(recipe.networks.q_net)[-1])
+    assert not torch.equal(bias, recipe.networks.q_net.head[-1].bias)
 
 
 def test_discovered_options_obey_a_mask_in_the_observation_and_refuse_any_other():

@@ -104,6 +104,7 @@ CASES = {
     "dqn_masks": ("DQN", MaskedLine, {**REPLAY, "prioritized": True, "n_steps": 3, "dueling": True}),
     "dqn_normalized": ("DQN", Line, REPLAY),
     "sac": ("SAC", SmoothLine, REPLAY),
+    "xqc": ("XQC", SmoothLine, {**REPLAY, "policy_kwargs": {"net_arch": [4], "n_atoms": 11}}),
     "ensemble_scales": ("BootstrappedDQN", Line, {**REPLAY, "n_members": 3}),
     "ensemble_shared": (
         "BootstrappedDQN",

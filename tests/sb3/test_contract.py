@@ -21,7 +21,7 @@ from torch.testing import assert_close
 
 from rl_plugins import sb3
 from tests.meta_support import ALGORITHMS
-from tests.support import Toy, snapshot
+from tests.support import Toy, snapshot, unscaled
 
 OFF_POLICY = {
     "buffer_size": 500,
@@ -118,7 +118,8 @@ def test_every_class_has_settings():
 
 
 def test_it_learns_which_action_pays(algorithm):
-    model = make(algorithm, learning_rate=1e-2, gamma=0.5).learn(400)
+    rate = 3e-3 if algorithm is sb3.OptionDQN else 1e-2  # its options differ by less than the larger jitter
+    model = make(algorithm, learning_rate=rate, gamma=0.5).learn(400)
     assert evaluate_policy(model, make_vec_env(toy(algorithm), 3), 6)[0] >= 6.5
 
 
@@ -224,7 +225,7 @@ def test_the_policys_target_network_is_the_one_that_the_loss_uses(algorithm):
 def test_vec_normalize_reaches_the_loss(algorithm, monkeypatch):
     env = VecNormalize(make_vec_env(toy(algorithm, spaces.Box(990, 1010, (3,))), 2), clip_reward=0.5)
     model, batches = make(algorithm, env, **{"reward_scale": 1.0} if algorithm in META else {}), []
-    update = model.learner.update
+    update = unscaled(model).learner.update
     monkeypatch.setattr(model.learner, "update", lambda batch: update(batches.append(batch) or batch))
     model.learn(64)
     seen = torch.cat(batches)
@@ -282,7 +283,8 @@ def test_clipping_by_value(algorithm):
     before = snapshot(model.policy)
     model.learn(16)
     largest = max((x - before[name]).abs().max() for name, x in model.policy.named_parameters())
-    assert 0.9e-4 < largest < 1.01e-4 * model.learner.n_updates
+    slack = 3 if algorithm is sb3.XQC else 1.01  # it rescales its weights after the step
+    assert 0.9e-4 < largest < slack * 1e-4 * model.learner.n_updates
 
 
 def test_bad_input_is_named(algorithm):
@@ -314,7 +316,9 @@ def test_a_copy_trains_like_the_original(algorithm, duplicate):
 def test_a_replaced_optimizer_is_used(algorithm):
     model = make(algorithm)
     owner = model.critic if algorithm is sb3.SAC else model.policy
-    owner.optimizer = torch.optim.RMSprop(owner.optimizer.param_groups[0]["params"])
+    owner.optimizer = torch.optim.RMSprop(
+        [x for group in owner.optimizer.param_groups for x in group["params"]]
+    )
     model.learn(24)
     assert owner.optimizer.state
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from rl_plugins.envs import HazardGrid
 from rl_plugins.sb3 import BootstrappedDQN, GPBoundedDQN
-from tests.support import Toy
+from tests.support import Toy, unscaled
 
 SMALL = {"buffer_size": 400, "learning_starts": 0, "batch_size": 8, "seed": 0, "device": "cpu"}
 OBSERVATIONS = np.random.default_rng(0).uniform(-1, 1, (60, 3)).astype(np.float32)
@@ -33,7 +33,7 @@ def test_training_follows_one_member_per_episode_and_environment(monkeypatch):
         return actions, state
 
     monkeypatch.setattr(model, "predict", recording)
-    buffer = model.learn(96).replay_buffer
+    buffer = unscaled(model).learn(96).replay_buffer
     members = np.array(members)
     changed = members[1:] != members[:-1]
     assert changed.any(0).all() and not (changed & (buffer.dones[:47] == 0)).any()
@@ -96,7 +96,9 @@ def test_each_head_trains_on_its_own_bound(n_members, additions, monkeypatch):
     for rewards, start in zip(batches[0]["next", "reward"], draw.first[0], strict=True):
         end = min(start + model.n_steps, (start // 40 + 1) * 40, 90)
         expected = sum(0.5 ** (row - start) * each[row] for row in range(start, end))
-        assert_close(rewards, torch.from_numpy(expected.repeat(n_members)).float())
+        assert_close(
+            rewards, torch.from_numpy(expected.repeat(n_members)).float() / (model.recipe.reward_unit() or 1)
+        )
     masks = batches[0]["bootstrap_mask"].view(32, 3, n_members)
     assert torch.equal(masks[:, 0], masks[:, 2]) and masks.all() == (n_members == 1)
 

@@ -186,6 +186,8 @@ def build(algorithm, library=sb3, plain=False, **kwargs):
     layers = {"net_arch": [4], "features_extractor_class": Extractor}
     if algorithm is sb3.OptionDQN:  # its four ReLUs would all die
         layers["activation_fn"] = nn.Tanh
+    if algorithm is sb3.XQC:  # batch norm undoes the extractor's bias, whose gradient is rounding error
+        layers["optimizer_kwargs"] = {"eps": 1e-3}
     if not plain:
         soft = (
             {"tau": 0.9} if issubclass(algorithm, sb3.DQN) else {}
@@ -214,7 +216,11 @@ def eager_run(algorithm, edit):
 
 
 def sizes(state):
-    return sum(np.abs(value).sum() for value in state.values())
+    return sum(
+        np.abs(value).sum()
+        for path, value in state.items()
+        if not path.endswith(("lowest", "highest", "limit"))
+    )
 
 
 @pytest.mark.parametrize(("algorithm", "edit"), TABLE)

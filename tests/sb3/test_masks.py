@@ -23,7 +23,7 @@ from tests.sb3.test_contract import META, SETTINGS
 
 ON_POLICY = [sb3.PPO, sb3.A2C, sb3.OptionCritic, sb3.ProximalOptionCritic]
 VARIANTS = [
-    *((kind, {}) for kind in SETTINGS if kind is not sb3.SAC),
+    *((kind, {}) for kind in SETTINGS if kind not in (sb3.SAC, sb3.XQC)),
     (sb3.DQN, {"noisy": False, "dueling": False, "exploration_initial_eps": 0.5, "exploration_fraction": 1}),
     (sb3.GPBoundedDQN, {"act": "safe", "safety_threshold": 0.0}),
     (sb3.PEARL, {"base": "dqn", "exploration_eps": 0.5}),
@@ -254,7 +254,7 @@ def test_sb3s_callback_evaluates_under_masks_and_a_forgotten_mask_is_refused(kin
         model.predict(np.ones(4))
 
 
-@each(kind for kind in SETTINGS if kind is not sb3.SAC)
+@each(kind for kind in SETTINGS if kind not in (sb3.SAC, sb3.XQC))
 def test_masking_can_be_turned_off_and_predict_still_takes_masks(algorithm):
     model = masked(algorithm, use_masking=False)
     with pytest.raises(AssertionError, match="illegal"):

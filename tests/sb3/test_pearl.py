@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from rl_plugins._util.batch import as_tensordict
 from rl_plugins.sb3 import PEARL, AdaptationCallback, evaluate_adaptation
 from tests.meta_support import Echo, Sign
-from tests.support import snapshot
+from tests.support import snapshot, unscaled
 
 SMALL = {"learning_starts": 20, "tasks_per_update": 4, "batch_size": 16, "context_size": 5, "latent_dim": 2}
 UNEVEN = partial(Echo, length=lambda task: 2 + task)
@@ -92,8 +92,11 @@ def test_stopping_resuming_and_adapting_on_the_training_env_store_nothing_false(
 
 def test_a_trial_has_prior_posterior_and_rl_only_episodes():
     settings = {"prior_episodes": 2, "posterior_episodes": 1, "rl_episodes": 2, "critic_reward_key": "dense"}
-    model, latents = make(Echo(), [3], encoder="deterministic", learning_starts=999, **settings), []
-    model.learn(24, lambda *_: not latents.append(model._trial.state[1][0].clone()))
+    model, latents = (
+        make(Echo(), [3], encoder="deterministic", learning_starts=999, reward_scale=1.0, **settings),
+        [],
+    )
+    unscaled(model).learn(24, lambda *_: not latents.append(model._trial.state[1][0].clone()))
     steps, context = (
         stored(store, 0) for store in (model.replay_buffer.transitions, model.replay_buffer.context)
     )
@@ -293,7 +296,7 @@ def test_separate_learning_rates(moving):
     model = make(
         **{f"{part}_learning_rate".removeprefix("actor_"): 0.01 * (part == moving) for part in parts}
     )
-    before = snapshot(model.policy)
+    before = snapshot(unscaled(model).policy)
     after = snapshot(model.learn(32).policy)
     moved = {
         name.split(".")[0] for name, x in after.items() if "moments" not in name and not x.equal(before[name])

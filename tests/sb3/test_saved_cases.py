@@ -1,5 +1,6 @@
 """What ``scripts/save_fixtures.py`` saved with each release opens whole, acts the same and trains on."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,14 @@ from tests.meta_support import ALGORITHMS
 from tests.sb3 import saved_cases as cases
 
 SAVED = Path(__file__).parent / "saved"
+# Older statistics that today's scales have taken over, and where two of them went.
+MIGRATED = re.compile(
+    r"inputs\.\d+\.(low|high|mean_square)$|policy/reward_moments\.|\.?input_(mean|variance)$(?<!gp.input_mean)(?<!gp.input_variance)"
+)
+MOVED = {
+    "reward_moments.running_mean": "reward_units.centre",
+    "reward_moments.running_var": "reward_units.variance",
+}
 pytestmark = pytest.mark.filterwarnings("error:Could not deserialize")
 
 
@@ -51,7 +60,14 @@ def test_a_model_and_its_buffer_open_whole_act_the_same_and_train_on(path):
     model = opened(path)
     assert model.format_version == FORMAT_VERSION
     _, parameters, variables = load_from_zip_file(path, load_data=False, device="cpu")
-    assert_holds(cases.arrays(model.get_parameters()), cases.arrays(parameters))
+    found, saved = cases.arrays(model.get_parameters()), cases.arrays(parameters)
+    assert_holds(found, {name: x for name, x in saved.items() if not MIGRATED.search(name)})
+    for name in filter(MIGRATED.search, saved):
+        for old, new in MOVED.items():
+            if name.endswith(old):
+                np.testing.assert_allclose(
+                    found[name.removesuffix(old) + new], saved[name].squeeze(), rtol=1e-6, atol=1e-6
+                )
     for name, value in (variables or {}).items():
         assert torch.equal(getattr(model, name), value)
     if hasattr(model, "load_replay_buffer"):

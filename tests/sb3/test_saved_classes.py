@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gymnasium import spaces
+from stable_baselines3.common.save_util import load_from_zip_file
 
 from rl_plugins import sb3
 from tests.sb3.runs import OFF_POLICY, weights
@@ -26,8 +27,15 @@ def environment(algorithm, policy):
     return Toy(SPACES[policy], spaces.Box(-1, 1, (1,)) if algorithm is sb3.SAC else None)
 
 
+def saved_moments(path):
+    state = load_from_zip_file(path, load_data=False, device="cpu")[1]["policy"]
+    return sum(float(x.abs().sum()) for name, x in state.items() if name.startswith("reward_moments."))
+
+
 def outputs(model):
-    def is_saved(path):  # PEARL's files have no scale of the rewards
+    def is_saved(path):  # these files have no scales, and PEARL's no moments of the rewards
+        if any(name in path for name in ("scale.", "reward_units.")):
+            return False
         return "reward_moments" not in path or not isinstance(model, sb3.PEARL)
 
     model.observation_space.seed(0)
@@ -53,5 +61,7 @@ def test_it_opens_whole_and_trains_on(algorithm, policy):
     assert model.policy_class is algorithm.policy_aliases[policy]
     with np.load(path.with_suffix(".npz")) as expected:
         for name, value in outputs(model).items():
-            np.testing.assert_allclose(value, expected[name], atol=1e-5)
+            # The sum had VariBAD's three moments of the critic's rewards, which have become its reward_units.
+            known = saved_moments(path) if name == "sum" else 0
+            np.testing.assert_allclose(value + known, expected[name], atol=1e-5)
     assert model.learn(16, reset_num_timesteps=False).learner.n_updates > 0

@@ -60,7 +60,7 @@ def test_it_opens_gives_the_same_outputs_and_trains_on(path):
     env = gym.make("rl_plugins/HazardGrid-v0")
     model, expected = getattr(sb3, path.stem).load(path, env, "cpu"), np.load(path.with_suffix(".npz"))
     observations = torch.from_numpy(env.unwrapped.observations)
-    networks = dict(model.policy.named_children())
+    networks = {name: x for name, x in model.policy.named_children() if name != "reward_units"}
     if isinstance(model.policy, ActorCriticPolicy):  # its children are layers, not whole networks
         networks = {
             "values": model.policy.predict_values,

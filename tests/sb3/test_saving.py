@@ -114,7 +114,7 @@ def test_a_truncated_or_damaged_file_says_so(model, tmp_path):
 
 @on_four
 def test_another_algorithms_file_is_named(algorithm):
-    for other in set(SETTINGS) - {algorithm}:
+    for other in set(SETTINGS) - {algorithm, sb3.XQC}:
         with pytest.raises(ValueError, match=f"model of {other.__name__}, not of {algorithm.__name__}"):
             algorithm.load(FILES / other.__name__)
 
@@ -142,7 +142,11 @@ def test_a_file_of_another_kind_is_named(algorithm, tmp_path):
     model, other = tiny(algorithm), "DQN" if algorithm in META else "PEARL"
     (tmp_path / "notes.txt").write_text("notes")
     for read, path, message in [
-        (algorithm.load, FILES / f"{algorithm.__name__}.pkl", "is a replay buffer .*, not a model"),
+        (
+            algorithm.load,
+            FILES / f"{algorithm.__name__.replace('XQC', 'SAC')}.pkl",
+            "is a replay buffer .*, not a model",
+        ),
         (algorithm.load, tmp_path / "notes.txt", "unknown kind of file"),
         (model.load_replay_buffer, FILES / "DQN.zip", "is a model, not a replay buffer"),
         (model.load_replay_buffer, FILES / f"{other}.pkl", f"is a replay buffer of {other}"),

@@ -171,13 +171,12 @@ def test_bounds_that_are_unbounded_in_practice(algorithm):
     def make(bound):
         return tiny(algorithm, counters(algorithm, action_space=spaces.Box(-bound, bound, (1,))))
 
-    if algorithm in (sb3.PPO, sb3.OptionCritic):  # they only clip
-        assert_same(weights(make(3e38).learn(16)), weights(make(100).learn(16)))
+    if algorithm in (sb3.PPO, sb3.OptionCritic):  # their Gaussians then keep the environment's units
+        assert np.abs(make(3e38).learn(16).rollout_buffer.actions).max() < 10
         return
     with pytest.raises(ValueError, match="unbounded in practice"):
         make(np.finfo(np.float32).max).learn(16)
-    with pytest.warns(UserWarning, match="unbounded in practice"):
-        make(1e9).learn(2)
+    assert np.abs(make(1e9).learn(2).predict(np.ones(3))[0]) > 1e3  # a gigawatt is a real bound
 
 
 def as_numpy(value):

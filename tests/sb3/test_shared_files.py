@@ -54,10 +54,18 @@ def content(path):
 
 def exports():
     """A name, a module and its inputs."""
-    repeated = {"a2c", "ppo_masks", "dqn_normalized", "gp"}
+    repeated = {
+        "a2c",
+        "ppo_masks",
+        "dqn_normalized",
+        "gp",
+        "gp_safe",
+        "ensemble_shared",
+        "option_critic_images",
+    }
     with_functions = {"option_critic", "option_dqn_normalized"}
     models = {
-        case: opened(SAVED / "format_1_c5dacc7" / case / "model.zip")
+        case: opened(SAVED / "format_2" / case / "model.zip")
         for case in sorted(cases.CASES.keys() - repeated - with_functions)
     }
     options = [cases.given_options()[1], sb3.option_from(models["ensemble_scales"])]

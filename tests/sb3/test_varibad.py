@@ -82,7 +82,7 @@ def test_training_is_the_same_in_any_units_of_reward(algorithm):
         model = tiny(algorithm, env, train_tasks=[-1, 1], learning_starts=100).learn(40)
         model.train(5, 4)
         assert model.learner.n_updates == 5
-        return {path: value for path, value in weights(model).items() if "reward_moments" not in path}
+        return {path: value for path, value in weights(model).items() if "reward_" not in path}
 
     expected = trained(1)
     for scale in (2**-12, 2**12):

@@ -81,7 +81,9 @@ class Host:
         raise NotImplementedError
 
     def learn_offline(self, data: Any, plan: OfflinePlan, logger: Any) -> None:
-        raise TypeError(f"{type(self.recipe).__name__} cannot learn offline. The DQN family and SAC can.")
+        raise TypeError(
+            f"{type(self.recipe).__name__} cannot learn offline. The DQN family, SAC and XQC can."
+        )
 
     def finish(self) -> None:
         """Runs when a trainer stops."""

@@ -322,7 +322,7 @@ class Recipe:
     ) -> Self:
         """Add a dataset to the replay buffer, take ``gradient_steps`` updates, and return the recipe.
 
-        It is for the DQN family and SAC. Schedules run from start to end over these updates.
+        It is for the DQN family, SAC and XQC. Schedules run from start to end over these updates.
 
         Args:
             data: a TensorDict with the environment's entries, the folder of a recording or a Minari dataset;

@@ -1,6 +1,7 @@
 """Learning alike in any units: the scales in an algorithm's networks follow the steps that it collects."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -29,10 +30,28 @@ class Units:
 
     def measure(self, steps: TensorDictBase, reward_key: str = "reward") -> None:
         """Take in new ``steps``, whose last dimension is time."""
-        for scale in self.networks.modules():
-            if isinstance(scale, ObservationScale):
+        self._measure_rewards(steps, reward_key)
+        self._measure_observations(steps)
+
+    @contextmanager
+    def around_update(self, rollout: TensorDictBase) -> Iterator[None]:
+        """Observations are measured after an on-policy update, which must see them as the agent did."""
+        self._measure_rewards(rollout, "reward")
+        yield
+        self._measure_observations(rollout)
+
+    def _measure_rewards(self, steps: TensorDictBase, key: str) -> None:
+        self.rewards.measure(steps["next", key], steps["next", "terminated"], self.gamma)
+
+    def _measure_observations(self, steps: TensorDictBase) -> None:
+        """All networks read the same observation, so one measures it for all."""
+        first_of: dict[Any, ObservationScale] = {}
+        for scale in (part for part in self.networks.modules() if isinstance(part, ObservationScale)):
+            if (first := first_of.setdefault(scale.keys, scale)) is scale:
                 scale.measure(plain(steps["observation"]))
-        self.rewards.measure(steps["next", reward_key], steps["next", "terminated"], self.gamma)
+            else:
+                for own, measured in zip(scale.buffers(), first.buffers(), strict=True):
+                    own.copy_(measured)
 
     def follow(self, replay: Any) -> None:
         """Measure a replay buffer's new steps, if that is due."""

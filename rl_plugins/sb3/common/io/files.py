@@ -22,7 +22,7 @@ from rl_plugins._util.formats import require_known_format
 
 MODEL, BUFFER, TASK_BUFFER = (
     "a model",
-    "a replay buffer of DQN's family or SAC",
+    "a replay buffer of DQN's family, SAC or XQC",
     "a replay buffer of PEARL or VariBAD",
 )
 _ZIP_START, _PICKLE_START = b"PK", b"\x80"
