@@ -1,7 +1,6 @@
 """Every algorithm on its defaults against hand-written controllers, on the heated tank and the warehouse."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -82,11 +81,6 @@ def baseline(problem: str, name: str, seed: int) -> float:
     return play(env, TankController if name == "family-told" else lambda _: policies[name], tasks)
 
 
-def with_dict_policy(algorithm: Any, _policy: str, *arguments: Any, **settings: Any) -> Any:
-    """``meta.score`` asks for an ``MlpPolicy``, which takes no Dict observations."""
-    return algorithm("MultiInputPolicy", *arguments, **settings)
-
-
 def run(
     variant: str, seed: int, host: str = "sb3", steps: int | None = None, **settings: Any
 ) -> dict[str, float]:
@@ -95,10 +89,7 @@ def run(
         return {"return": baseline(problem, name, seed)}
     settings, steps = {"compile": False, **settings}, steps or STEPS[variant]
     if name in ("PEARL", "VariBAD"):
-        algorithm = getattr(sb3, name)
-        if host == "sb3":
-            algorithm = partial(with_dict_policy, algorithm)
-        returns = score(algorithm, FAMILY, seed, host=host, steps=steps, **settings)
+        returns = score(getattr(sb3, name), FAMILY, seed, host=host, steps=steps, **settings)
         return {"return": returns[f"episode_{FAMILY.n_episodes}"]}
     agent = train(build(host, name, ENVS[problem], seed, **settings), steps)
     return {"return": float(evaluate(agent, ENVS[problem], N_EPISODES).mean())}

@@ -84,7 +84,8 @@ def score(
     if family.normalize:
         env, test_env = VecNormalize(env, norm_reward=False), VecNormalize(test_env, norm_reward=False)
         test_env.obs_rms = env.obs_rms
-    model = algorithm("MlpPolicy", env, tasks[:n_train], seed=seed, **settings).learn(steps)
+    policy = "MultiInputPolicy" if isinstance(env.observation_space, gym.spaces.Dict) else "MlpPolicy"
+    model = algorithm(policy, env, tasks[:n_train], seed=seed, **settings).learn(steps)
     if save is not None:
         model.save(save)
     returns = sb3.evaluate_adaptation(model, test_env, trials, family.n_episodes, seed=EVALUATION_SEED)

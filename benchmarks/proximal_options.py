@@ -19,12 +19,12 @@ CHEETAH = {**SHARED, "gamma": 0.98, "gae_lambda": 0.92, "policy_kwargs": {"log_s
 # name: (algorithm, environment, steps, whether to use VecNormalize, arguments)
 VARIANTS = {
     "cartpole": (ProximalOptionCritic, "CartPole-v1", 100_000, False, {}),
-    "pendulum": (ProximalOptionCritic, "Pendulum-v1", 300_000, True, {"gamma": 0.9}),
+    "pendulum": (ProximalOptionCritic, "Pendulum-v1", 300_000, False, {"gamma": 0.9}),
     "pendulum-plain": (
         OptionCritic,
         "Pendulum-v1",
         300_000,
-        True,
+        False,
         {"gamma": 0.9, "ent_coef": 0.001, "max_grad_norm": None},
     ),
     "cheetah": (

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 from torchrl.envs import GymWrapper
 
 from rl_plugins import recipes, sb3
@@ -123,3 +124,26 @@ def test_units_do_not_change_the_run(case, host, units):
     np.testing.assert_allclose(actions, expected_actions, atol=0.01)
     # Adam turns a gradient that is only rounding error into a full step, so a few weights may differ.
     assert (weights - expected).abs().quantile(0.9) < 2e-4
+
+
+def test_what_vec_normalize_scales_is_left_as_it_gives_it():
+    env = make_vec_env(lambda: Cart(Units((500, 500, 500), reward=500), continuous=False))
+    model = sb3.OptionDQN("MultiInputPolicy", VecNormalize(env, norm_obs_keys=["position"]), **REPLAY).learn(
+        40
+    )
+    seen = model.policy.q_net.features.scale(
+        {"position": torch.tensor([9.0]), "others": torch.tensor([500.0, 500])}
+    )
+    assert seen["position"] == 9 and 1 < seen["others"][0] <= 4 and model.recipe.reward_unit() == 1
+
+
+@pytest.mark.parametrize("name", ["OptionDQN", "OptionCritic", "GPBoundedDQN"])
+def test_values_are_reported_in_the_environments_units(name):
+    def values(units):
+        cart, own = Cart(units, name == "OptionCritic"), CASES[name][2] | {"seed": 0}
+        own.pop("deliberation_cost", None)
+        model = getattr(sb3, name)("MultiInputPolicy", cart, device="cpu", **own).learn(24)
+        ask = model.q_bounds if name == "GPBoundedDQN" else model.inspect_options
+        return ask(cart.reading())[0]
+
+    np.testing.assert_allclose(values(Units(reward=1024)), 1024 * values(Units()), rtol=1e-3)

@@ -115,6 +115,12 @@ class ColumnScale(_Moments):
         if not (self.count or self.is_fixed):
             self.gain.zero_()
 
+    def leave_alone(self) -> None:
+        """Change nothing from now on, unless this has been measured or is to give a ``size``."""
+        if not self.count and self.size is None:
+            self.gain.fill_(1)
+            self.is_fixed.fill_(True)
+
     def _is_empty(self, low: Tensor, high: Tensor) -> Tensor:
         return high - low <= _ROUNDING * high.abs()
 
@@ -206,13 +212,14 @@ class RewardScale(_Moments):
         rms: the rewards' root mean square.
         for_returns: the standard deviation of discounted returns, or more if that is needed to keep the
             largest so far within ±5.
+        is_normalized: says that the rewards come scaled already, which keeps ``typical`` at 1.
     """
 
     def __init__(self) -> None:
         super().__init__(())
         self.typical, self.rms, self.for_returns = (nn.Buffer(torch.ones(())) for _ in range(3))
         self.mean_size, self.last_return = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros(()))
-        self.returns = _Moments(())
+        self.returns, self.is_normalized = _Moments(()), nn.Buffer(torch.tensor(False))
 
     @torch.no_grad()
     def measure(self, rewards: Tensor, terminated: Tensor, gamma: float) -> None:
@@ -229,7 +236,7 @@ class RewardScale(_Moments):
         if largest:
             square, (low, high) = self.variance + self.centre.square(), self.returns._range()
             bound = torch.maximum(-low, high).minimum(largest / (1 - gamma)) / RETURN_BOUND
-            self.typical.copy_((square / self.mean_size).minimum(largest))
+            self.typical.copy_((square / self.mean_size).minimum(largest).where(~self.is_normalized, 1))
             self.rms.copy_(square.sqrt())
             self.for_returns.copy_(self.returns.variance.sqrt().clamp(bound, RETURN_BOUND * bound))
 

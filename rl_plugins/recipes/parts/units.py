@@ -1,6 +1,6 @@
 """Learning alike in any units: the scales in an algorithm's networks follow the steps that it collects."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -71,6 +71,18 @@ def hide_until_measured(networks: Any) -> None:
     for scale in networks.modules():
         if isinstance(scale, ColumnScale):
             scale.hide_until_measured()
+
+
+def leave_normalized(networks: Any, observations: Sequence[str] | bool, rewards: bool) -> None:
+    """Keep a scale that the user has chosen: of the whole observation or these parts, and of the rewards."""
+    for part in networks.modules():
+        if isinstance(part, RewardScale) and not part.count:
+            part.is_normalized.fill_(rewards)
+        elif isinstance(part, ObservationScale):
+            scale: Any
+            for key, scale in zip(part.keys, part, strict=True):
+                if observations if isinstance(observations, bool) else key in observations:
+                    scale.leave_alone()
 
 
 def is_due(replay: Transitions, has_rewards: bool) -> bool:

@@ -30,6 +30,7 @@ from rl_plugins.learner.graph.cache import Mode, checked_mode
 from rl_plugins.modules import Agent
 from rl_plugins.recipes.base.recipe import Recipe, in_group
 from rl_plugins.recipes.base.settings import WHOLE_FROM_0
+from rl_plugins.recipes.parts.units import leave_normalized
 from rl_plugins.recording import flush_recordings
 from rl_plugins.sb3.common.acting import Actor, Choice, predicting_agent
 from rl_plugins.sb3.common.env import masks
@@ -282,6 +283,8 @@ class Algorithm(BaseAlgorithm):
             )
         self._normalization.attach(self.env)
         self._normalizes_observations = bool(wrappers)
+        for layer in normalizers(self.env):
+            leave_normalized(self.policy, layer.norm_obs and (layer.norm_obs_keys or True), layer.norm_reward)
 
     def _normalize_like(self, env: Any) -> bool:
         """Give an environment for evaluation the model's statistics. Returns whether they differed."""

@@ -10,7 +10,6 @@ CartPole-v1:
 Pendulum-v1:
   n_timesteps: 300_000
   n_envs: 16
-  normalize: true
   gamma: 0.9
 
 HalfCheetah-v5:
