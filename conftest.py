@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 
@@ -17,6 +18,7 @@ def pytest_collection_finish() -> None:
     """Importing RL Zoo replaces Gymnasium's TimeLimit. The tests need the one that other users get."""
     for module in (gymnasium.wrappers, gymnasium.wrappers.common, gymnasium.envs.registration):
         module.TimeLimit = _TIME_LIMIT
+    gc.freeze()  # or every full collection would search all that the imports have made
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -49,7 +49,7 @@ class Size(NamedTuple):
 
 
 SIZES = {
-    "small": Size(ACTOR_LAYERS, CRITIC_LAYERS, N_ATOMS, Linear(6e-4, 6e-5), 128, 1, 2, 0.01, 2000),
+    "small": Size(ACTOR_LAYERS, CRITIC_LAYERS, N_ATOMS, Linear(1e-3, 1e-4), 128, 1, 2, 0.01, 2000),
     "paper": Size((256,) * 4, (512,) * 4, 101, Linear(3e-4, 3e-5), 256, 2, 3, 0.005, 5000),
 }
 
