@@ -15,21 +15,21 @@ from rl_plugins.envs import HeatedTank, TankController, WarehouseController
 ENVS = {"tank": "rl_plugins/HeatedTank-v0", "warehouse": "rl_plugins/Warehouse-v0"}
 STEPS = {
     "tank-XQC": 10_000,
-    "tank-SAC": 20_000,
-    "tank-PPO": 30_000,
-    "tank-A2C": 30_000,
-    "tank-OptionCritic": 30_000,
-    "tank-ProximalOptionCritic": 30_000,
+    "tank-SAC": 10_000,
+    "tank-PPO": 300_000,
+    "tank-A2C": 300_000,
+    "tank-OptionCritic": 300_000,
+    "tank-ProximalOptionCritic": 300_000,
     "tank-PEARL": 30_000,
     "tank-VariBAD": 30_000,
     "warehouse-DQN": 30_000,
     "warehouse-BootstrappedDQN": 30_000,
     "warehouse-GPBoundedDQN": 30_000,
     "warehouse-OptionDQN": 30_000,
-    "warehouse-PPO": 30_000,
-    "warehouse-A2C": 30_000,
-    "warehouse-OptionCritic": 30_000,
-    "warehouse-ProximalOptionCritic": 30_000,
+    "warehouse-PPO": 300_000,
+    "warehouse-A2C": 300_000,
+    "warehouse-OptionCritic": 300_000,
+    "warehouse-ProximalOptionCritic": 300_000,
 }
 BASELINES = [
     "tank-controller",
@@ -43,7 +43,7 @@ BASELINES = [
     "warehouse-constant",
     "warehouse-random",
 ]
-N_EPISODES = 50
+N_EPISODES, N_ENVS = 50, 16  # the second is for the algorithms that learn from rollouts
 FAMILY = Family("HeatedTank", 0, {}, trials_per_task=3)
 # Both were found by a grid search. The task is the best one to assume while keeping the limit on every task.
 BEST_CONSTANT = {"tank": np.array([3500.0], np.float32), "warehouse": 1}
@@ -87,11 +87,12 @@ def run(
     problem, name = variant.split("-", 1)
     if variant in BASELINES:
         return {"return": baseline(problem, name, seed)}
-    settings, steps = {"compile": False, **settings}, steps or STEPS[variant]
+    settings, steps = {"compile": "trace", **settings}, steps or STEPS[variant]
     if name in ("PEARL", "VariBAD"):
         returns = score(getattr(sb3, name), FAMILY, seed, host=host, steps=steps, **settings)
         return {"return": returns[f"episode_{FAMILY.n_episodes}"]}
-    agent = train(build(host, name, ENVS[problem], seed, **settings), steps)
+    n_envs = N_ENVS if name.endswith(("PPO", "A2C", "OptionCritic")) else 1
+    agent = train(build(host, name, ENVS[problem], seed * n_envs, n_envs, **settings), steps)
     return {"return": float(evaluate(agent, ENVS[problem], N_EPISODES).mean())}
 
 
