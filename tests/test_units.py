@@ -134,7 +134,7 @@ def test_what_vec_normalize_scales_is_left_as_it_gives_it():
     seen = model.policy.q_net.features.scale(
         {"position": torch.tensor([9.0]), "others": torch.tensor([500.0, 500])}
     )
-    assert seen["position"] == 9 and 1 < seen["others"][0] <= 4 and model.recipe.reward_unit() == 1
+    assert seen["position"] == 9 and 0.5 < seen["others"][0] <= 2 and model.recipe.reward_unit() == 1
 
 
 @pytest.mark.parametrize("name", ["OptionDQN", "OptionCritic", "GPBoundedDQN"])

@@ -69,19 +69,20 @@ class _Moments(nn.Module):
 
 
 class ColumnScale(_Moments):
-    """Centres each column of ``[*, *shape]``, divides it by its spread, and clips it far beyond its range.
+    """Centres each column of ``[*, *shape]``, gives it the spread ``std``, and clips it far beyond its range.
 
     The spread is the standard deviation, or a quarter of the largest deviation if that is more, so a column
     that is rarely on is not blown up. One that has never moved gives 0. Before ``measure``, nothing changes.
 
     Args:
-        size: if given, the root mean square of the whole result. A column that moves for the first time then
-            shows at once, and a constant input is not left at 0. An ensemble's priors need both.
+        std: the default is about that of a reading between -1 and 1. With 1, VariBAD adapted worse.
+        size: in its place, the root mean square of the whole result. A column that moves for the first time
+            then shows at once, and a constant input is not left at 0. An ensemble's priors need both.
     """
 
-    def __init__(self, shape: Sequence[int], size: float | None = None) -> None:
+    def __init__(self, shape: Sequence[int], size: float | None = None, std: float = 0.5) -> None:
         super().__init__(shape)
-        self.size = size
+        self.size, self.std = size, std
         self.gain, self.limit = nn.Buffer(torch.ones(shape)), nn.Buffer(torch.full(tuple(shape), _HUGE))
         self.offset = nn.Buffer(torch.zeros(()))
 
@@ -101,14 +102,15 @@ class ColumnScale(_Moments):
         spread = self.variance.sqrt().maximum(reach / _LARGEST_SCALED)
         gain = torch.where(moves, 1 / spread, 0)
         limit = torch.where(moves, WILD_DEVIATION * reach * gain, _LARGEST_SCALED)
+        factor: Any = self.std
         if self.size is not None:
             self.offset.copy_(~moves.any() * self.size)
             square = (self.variance.sqrt() * gain).square().mean()
             factor = self.size * square.rsqrt() if square else self.size / _LARGEST_SCALED
             first_move = (_ROUNDING**0.5 * self.centre.abs()).clamp_min(_HUGE**-0.5)
-            gain, limit = factor * gain.where(moves, 1 / first_move), factor * limit
-        self.gain.copy_(gain)
-        self.limit.copy_(limit)
+            gain = gain.where(moves, 1 / first_move)
+        self.gain.copy_(factor * gain)
+        self.limit.copy_(factor * limit)
 
     def hide_until_measured(self) -> None:
         """Give 0 for any input until ``measure``, so that not even the first actions depend on the units."""
@@ -152,7 +154,7 @@ class ObservationScale(nn.ModuleList):
         >>> scale = ObservationScale(spaces.Box(0, 5000, (2,)))
         >>> scale.measure(torch.tensor([[20.0, 1000.0], [22.0, 3000.0]]))
         >>> scale(torch.tensor([23.0, 1000.0]))
-        tensor([ 2., -1.])
+        tensor([ 1.0000, -0.5000])
     """
 
     def __init__(

@@ -15,7 +15,7 @@ from rl_plugins.modules.units import ColumnScale
 
 
 def measured(rows, block=50):
-    scale = ColumnScale(rows.shape[1:])
+    scale = ColumnScale(rows.shape[1:], std=1.0)
     for part in rows.split(block):
         scale.measure(part)
     return scale
@@ -82,7 +82,7 @@ def test_an_image_of_floats_is_scaled_by_channel_and_other_parts_are_left(shape,
     )
     scale.measure(batch)
     found = scale(batch)
-    assert_close(found["field"].movedim(channels, -1), (noise - 0.5) * 12**0.5, atol=0.4, rtol=0)
+    assert_close(found["field"].movedim(channels, -1), (noise - 0.5) * 3**0.5, atol=0.2, rtol=0)
     assert all(found[key] is batch[key] for key in others)
 
 

@@ -364,7 +364,7 @@ def test_options_last_as_long_as_asked_and_the_cost_is_saved(algorithm, tmp_path
     durations = [
         logged(model.learn(128, reset_num_timesteps=False))["options/mean_duration"] for _ in range(20)
     ]
-    assert np.mean(durations) == pytest.approx(5, rel=0.48)  # 2 at the start, and near 1 with no cost
+    assert np.mean(durations) == pytest.approx(5, rel=0.35)  # 2 at the start, and near 1 with no cost
     model.save(tmp_path / "model")
     assert (
         algorithm.load(tmp_path / "model").learner.loss.termination_margin

@@ -102,7 +102,7 @@ class SafetyCritic(nn.Module):
         super().__init__()
         self.costs, self.fixed_reserve = costs, reserve
         self.head = SafetyHead(costs, n_members, hidden) if look_ahead else None
-        self.scale = ColumnScale([costs.gp.input_dim])
+        self.scale = ColumnScale([costs.gp.input_dim], std=1.0)
         self.scale.hide_until_measured()
         self.input_sum = nn.Buffer(
             torch.zeros(costs.gp.input_dim, dtype=torch.float64)
