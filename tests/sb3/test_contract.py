@@ -118,7 +118,8 @@ def test_every_class_has_settings():
 
 
 def test_it_learns_which_action_pays(algorithm):
-    model = make(algorithm, learning_rate=1e-2, gamma=0.5).learn(400)
+    rate = 3e-3 if algorithm is sb3.OptionDQN else 1e-2  # its options differ by less than the larger jitter
+    model = make(algorithm, learning_rate=rate, gamma=0.5).learn(400)
     assert evaluate_policy(model, make_vec_env(toy(algorithm), 3), 6)[0] >= 6.5
 
 
