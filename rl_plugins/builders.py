@@ -426,7 +426,9 @@ def _soft_networks(
     if specs.is_continuous:
         head = modules.StackedCritics(features.size + specs.width, hidden=hidden)
         critics = TensorDictModule(
-            _Critics(features, head, _action_scale(specs)), [*state, "action"], ["state_action_value"]
+            _Critics(features, head, modules.ActionScale(**specs.bounds())),
+            [*state, "action"],
+            ["state_action_value"],
         )
     else:
         head = modules.StackedCritics(features.size, specs.width, hidden=hidden)
