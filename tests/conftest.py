@@ -1,3 +1,5 @@
+import multiprocessing
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -14,6 +16,15 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 torch.set_num_threads(1)
+
+
+@pytest.fixture
+def forkserver():
+    """Pickles what workers get, as TorchRL's default does, but imports torch only once."""
+    previous = multiprocessing.get_start_method()
+    multiprocessing.set_start_method("forkserver", force=True)
+    yield
+    multiprocessing.set_start_method(previous, force=True)
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """The builders' networks and every loss, under TorchRL's own trainer and collectors."""
 
 import itertools
-import multiprocessing
 from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
@@ -219,15 +218,6 @@ def test_the_stepper_is_part_of_the_trainers_state_and_refuses_a_dead_argument(t
     assert weights(second.loss_module).equal(weights(first.loss_module))
     with pytest.raises(ValueError, match="max_grad_norm"):
         build(clip_norm=1.0)
-
-
-@pytest.fixture
-def forkserver():
-    """Pickles what workers get, as TorchRL's default does, but imports torch only once."""
-    previous = multiprocessing.get_start_method()
-    multiprocessing.set_start_method("forkserver", force=True)
-    yield
-    multiprocessing.set_start_method(previous, force=True)
 
 
 def check_options(batch, policy):

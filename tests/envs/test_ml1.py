@@ -3,6 +3,7 @@ import importlib
 import gymnasium as gym
 import numpy as np
 import pytest
+from stable_baselines3.common.env_util import make_vec_env
 
 from rl_plugins.envs import ML1
 from rl_plugins.zoo import main
@@ -22,7 +23,9 @@ def test_a_task_is_a_hidden_goal_that_is_kept():
         env.reset(options={"goal": 1})
 
 
-def test_the_example_runs_on_meta_worlds_own_environments(capsys):
+def test_the_example_runs_on_meta_worlds_own_environments(capsys, monkeypatch):
+    monkeypatch.setattr("metaworld._N_GOALS", 2)  # drawing 100 takes seconds
+    monkeypatch.setattr("examples.metaworld_ml1.make_vec_env", lambda make, n_envs=1: make_vec_env(make))
     importlib.import_module("examples.metaworld_ml1").main(steps=32, compile=False, n_test_tasks=1)
     assert "Success rate by episode: [0. 0.]" in capsys.readouterr().out
 

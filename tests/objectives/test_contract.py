@@ -130,6 +130,7 @@ CASES = [
         partial(EnsembleDQNLoss, target_sharing=0.5, pessimism=1.0, reward_size=2.0),
         lambda group: q_module(EnsembleQNetwork(3, 2, 3, hidden=[8], index_dim=2), group),
         ensemble_transitions,
+        inductor=False,
     ),
     Case(
         partial(A2CLoss, loss_critic_type="l1"),

@@ -88,7 +88,7 @@ def test_violations_earn_ever_fewer_updates():
     assert [violation_updates(1, n) for n in (1, 20, 40, 600)] == [300, 300, 150, 10]
 
 
-def test_a_shield_in_workers_follows_the_weights_and_a_new_limit():
+def test_a_shield_in_workers_follows_the_weights_and_a_new_limit(forkserver):
     make = partial(wrapped, Slope, cost_reader=True)
     recipe = recipes.GPBoundedDQN(make(), cost_limit=2.0, cost_key="cost", total_frames=10**6, seed=0, **GP)
     collector = MultiSyncCollector(

@@ -255,7 +255,7 @@ def test_a_restored_collector_starts_its_trials_again():
     assert start["task"].flatten().tolist() == [1, 2] and start["env_id"].equal(last["env_id"])
 
 
-def test_worker_processes_follow_the_plan_and_get_the_weights():
+def test_worker_processes_follow_the_plan_and_get_the_weights(forkserver):
     env = cycles(point, GOALS, kind=partial(ParallelEnv, mp_start_method="fork"))
     assert train(recipes.VariBAD(env, **SMALL), 32).buffer.lengths.tolist() == [6] * 4
     recipe = recipes.VariBAD(cycle(point, GOALS), **SMALL)

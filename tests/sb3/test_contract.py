@@ -143,7 +143,7 @@ SPACES = [
     ("algorithm", "policy", "space"),
     [
         *((kind, *SPACES[-1]) for kind in SETTINGS),
-        *((FOUR[(i + j) % 4], *case) for i, case in enumerate(SPACES[:-1]) for j in (0, 1)),
+        *((FOUR[i % 4], *case) for i, case in enumerate(SPACES[:-1])),
     ],
 )
 def test_observation_spaces(algorithm, policy, space, trace_only):

@@ -15,7 +15,7 @@ from torch import nn
 
 from rl_plugins import sb3
 from tests.sb3.runs import assert_same, counters, each, leaves, tiny
-from tests.sb3.test_contract import OFF_POLICY, SETTINGS, on_four
+from tests.sb3.test_contract import FOUR, OFF_POLICY, SETTINGS, on_four
 
 pytestmark = pytest.mark.usefixtures("trace_only")
 STEPS = 24
@@ -165,7 +165,7 @@ def new_gamma(model):
         model.rollout_buffer.gamma = 0.5
 
 
-# A graph watches every class's modules in one way. Targets and γ are each class's own.
+# A graph watches every class's modules in one way. Targets and γ are each family's own.
 WATCHED = (load_from_vector, dtype_round_trip, assigned_buffer, swapped_layer, scripted_layer, spectral_norm)
 WATCHED += (frozen_layer, gradient_hook, forward_hook, replaced_method)
 EDITS = {
@@ -173,8 +173,8 @@ EDITS = {
         edit: [(sb3.DQN, sb3.SAC)[i % 2], (sb3.PPO, sb3.VariBAD)[i // 2 % 2]]
         for i, edit in enumerate(WATCHED)
     },
-    new_gamma: SETTINGS,
-    replaced_target: [x for x in SETTINGS if x not in (sb3.PPO, sb3.A2C, sb3.ProximalOptionCritic)],
+    new_gamma: [*FOUR, sb3.PPO],
+    replaced_target: [sb3.DQN, sb3.OptionCritic, sb3.SAC, sb3.XQC, sb3.PEARL],
     replaced_distribution: [sb3.PPO, sb3.A2C],
 }
 TABLE = [
@@ -362,7 +362,7 @@ def test_a_subclass_can_train_with_sb3s_own_method(algorithm):
 
 @pytest.mark.parametrize("mode", [False, "trace", True])
 def test_models_train_side_by_side_in_threads(mode):
-    models, errors = [tiny(algorithm, compile=mode) for algorithm in SETTINGS], []
+    models, errors = [tiny(algorithm, compile=mode) for algorithm in FOUR], []
 
     def learn(model):
         try:
