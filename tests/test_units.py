@@ -11,12 +11,15 @@ from gymnasium import spaces
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecNormalize
-from torchrl.envs import GymWrapper
+from tensordict import TensorDict
+from torchrl.envs import GymEnv, GymWrapper
 
-from rl_plugins import recipes, sb3
+from rl_plugins import builders, modules, objectives, recipes, sb3
 from rl_plugins.envs import TaskCycle
 from tests.recipes.test_every_recipe import RECIPES
+from tests.support import Toy, snapshot
 
 
 class Units(NamedTuple):
@@ -147,3 +150,69 @@ def test_values_are_reported_in_the_environments_units(name):
         return ask(cart.reading())[0]
 
     np.testing.assert_allclose(values(Units(reward=1024)), 1024 * values(Units()), rtol=1e-3)
+
+
+class Scaling(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 3)
+        self.scale = modules.ObservationScale(space)
+
+    def forward(self, observation):
+        return self.scale(observation)
+
+
+@pytest.mark.parametrize("prior_scale", ["auto", 3.0, 0])
+def test_a_scale_in_your_own_extractor_is_measured(prior_scale):
+    own = REPLAY | {"n_members": 2, "policy_kwargs": {"features_extractor_class": Scaling}}
+    model = sb3.BootstrappedDQN("MlpPolicy", Toy(spaces.Box(990, 1010, (3,))), prior_scale=prior_scale, **own)
+    for part in model.learn(40).policy.modules():
+        if isinstance(part, Scaling):
+            assert 0.3 < part(torch.full((3,), 1010.0)).mean() < 2
+
+
+@pytest.mark.parametrize("name", ["OptionDQN", "OptionCritic", "XQC"])
+def test_a_subclass_with_its_own_train_is_not_left_blind(name):
+    kind = type("Own", (getattr(sb3, name),), {"train": lambda *_, **__: None})
+    model = kind("MultiInputPolicy", Cart(Units(), CASES[name][1]), **CASES[name][2]).learn(24)
+    scale = next(part for part in model.policy.modules() if isinstance(part, modules.ObservationScale))
+    assert scale({"position": torch.tensor([9.0]), "others": torch.zeros(2)})["position"] > 0.5
+
+
+@pytest.mark.parametrize(
+    ("name", "own"), [("OptionDQN", {"dueling": True}), ("GPBoundedDQN", {}), ("OptionCritic", {})]
+)
+def test_values_stay_when_a_rare_prize_changes_the_unit(name, own):
+    cart = Cart(Units(), CASES[name][1])
+    model = getattr(sb3, name)("MultiInputPolicy", cart, **CASES[name][2] | own).learn(24)
+    ask, unit = (
+        model.q_bounds if name == "GPBoundedDQN" else model.inspect_options,
+        float(model.recipe.reward_unit()),
+    )
+    before, prizes = ask(cart.reading())[0], {"reward": torch.full((8,), 1e4), "terminated": torch.ones(8)}
+    model.recipe.units._measure_rewards(TensorDict(next=prizes), "reward", in_order=True)
+    assert model.recipe.reward_unit() > 1000 * unit
+    np.testing.assert_allclose(ask(cart.reading())[0], before, rtol=1e-3, atol=1e-6)
+
+
+def test_loading_one_network_leaves_the_scales_of_the_others():
+    model = sb3.XQC("MultiInputPolicy", Cart(Units(), True), **REPLAY).learn(24)
+    before = snapshot(model.policy)
+    critic = {name: value for name, value in before.items() if name.startswith("critic.")}
+    model.set_parameters({"policy": critic}, exact_match=False)
+    torch.testing.assert_close(snapshot(model.policy), before)
+
+
+@pytest.mark.parametrize("low", [0, -1])
+def test_an_ensemble_scales_each_number_of_a_grid_that_it_flattens(low):
+    """As older files have it."""
+    model = sb3.BootstrappedDQN("MlpPolicy", Toy(spaces.Box(low, 1, (5, 5, 2))), n_members=2, buffer_size=9)
+    assert model.policy.state_dict()["q_net.scales.inputs.0.centre"].shape == (5, 5, 2)
+
+
+def test_a_loss_that_was_saved_without_the_actions_scale_keeps_their_units():
+    env = GymEnv("Pendulum-v1")
+    loss = objectives.SACLoss(*builders.build_sac(env), num_qvalue_nets=None, target_entropy=-1.0)
+    state = {name: x for name, x in loss.state_dict().items() if not name.endswith((".centre", ".radius"))}
+    assert [float(x) for name, x in loss.state_dict().items() if name.endswith(".radius")] == [2, 2]
+    loss.load_state_dict(state)
+    assert [float(x) for name, x in loss.state_dict().items() if name.endswith(".radius")] == [1, 1]

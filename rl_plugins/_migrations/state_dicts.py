@@ -84,7 +84,8 @@ def upgrade_column_scale(scale: Any, state: dict[str, Any], prefix: str) -> None
         added = type(scale)(scale.centre.shape).state_dict()
         if state[f"{prefix}count"]:
             reach = torch.maximum(high - state[f"{prefix}centre"], state[f"{prefix}centre"] - low)
-            added.update(lowest=low, highest=high, variance=mean_square * reach.square())
+            share = (reach > 0).float().mean().clamp_min(1 / reach.numel())  # of the columns that have moved
+            added.update(lowest=low, highest=high, variance=mean_square * reach.square() / share)
         added["limit"] = state[f"{prefix}limit"]
         for name in ("lowest", "highest", "variance", "limit", "is_fixed"):
             state[prefix + name] = added[name].expand_as(getattr(scale, name))
@@ -99,6 +100,13 @@ def upgrade_action_scale(scale: Any, state: dict[str, Any], prefix: str) -> None
     """Weights without this scale read and give actions in the environment's units."""
     state.setdefault(f"{prefix}centre", torch.zeros_like(scale.centre))
     state.setdefault(f"{prefix}radius", torch.ones_like(scale.radius))
+
+
+def upgrade_loss(loss: Any, state: dict[str, Any], prefix: str) -> None:
+    """The same for a loss, which keeps its networks' buffers apart from their modules."""
+    for name, radius in loss.named_buffers(prefix.removesuffix("."), remove_duplicate=False):
+        if name.endswith(".radius") and name not in state:
+            state[name], state[f"{name.removesuffix('radius')}centre"] = torch.ones_like(radius), 0 * radius
 
 
 def _from_moments(scale: Any, count: Any, mean: Any, variance: Any) -> dict[str, Any]:

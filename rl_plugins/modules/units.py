@@ -1,6 +1,6 @@
 """The scales of observations, rewards and actions, which make their units irrelevant."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,9 +18,12 @@ from rl_plugins.functional.returns import running_returns
 
 _EXTREMES = MOST_WILD + 1  # kept at either end of a column
 _LARGEST_SCALED = 4  # no reading of the range is more spreads than this from the centre
-_ROUNDING = 1e-5  # of a column's size: smaller movements are rounding errors
+_ROUNDING = 1e-6  # of a column's size: smaller movements are rounding errors
+_LARGEST = 1e18  # its square is still finite
+_LONGEST_HORIZON = 10_000
 _HUGE = 1e38  # finite, since TorchRL's soft updates blend buffers
 RETURN_BOUND = 5.0
+IsImage = Callable[[spaces.Box], bool]
 
 
 class _Moments(nn.Module):
@@ -52,6 +55,7 @@ class _Moments(nn.Module):
 
     def _take_in(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Returns ``rows`` clipped to the range, and their weight in a mean."""
+        rows = rows.clamp(-_LARGEST, _LARGEST)
         self.lowest.copy_(torch.cat([self.lowest, rows]).topk(_EXTREMES, 0, largest=False).values)
         self.highest.copy_(torch.cat([self.highest, rows]).topk(_EXTREMES, 0).values)
         weight = len(rows) / self.count.add_(len(rows))
@@ -112,10 +116,10 @@ class ColumnScale(_Moments):
         self.gain.copy_(factor * gain)
         self.limit.copy_(factor * limit)
 
-    def hide_until_measured(self) -> None:
+    def hide_until_measured(self, hidden: bool = True) -> None:
         """Give 0 for any input until ``measure``, so that not even the first actions depend on the units."""
         if not (self.count or self.is_fixed):
-            self.gain.zero_()
+            self.gain.fill_(not hidden)
 
     def leave_alone(self) -> None:
         """Change nothing from now on, unless this has been measured or is to give a ``size``."""
@@ -139,16 +143,21 @@ class _ChannelsFirstScale(ColumnScale):
         super().measure(x.movedim(-3, -1))
 
 
+def has_three_dimensions(box: spaces.Box) -> bool:
+    return len(box.shape) == 3
+
+
 class ObservationScale(nn.ModuleList):
     """A ``ColumnScale`` for an observation, or for each part of a dict. Other parts pass through.
 
-    A recipe measures every one that it finds in its networks, so a network of your own may start with one.
+    Recipes but the four drop-ins measure each one in their networks, so your own may start with one.
 
     Args:
         space: each entry of a ``Box`` is a column. An image's channels are its columns, but one of integers
             or in [0, 1] is left alone. Or the shape of each part to scale, under None for a lone tensor.
         padding: a part whose rows share one scale, and are real only where another part is true.
         size: as for ``ColumnScale``.
+        is_image: which Boxes are read as images. By default, those of three dimensions.
 
     Examples:
         >>> scale = ObservationScale(spaces.Box(0, 5000, (2,)))
@@ -162,13 +171,14 @@ class ObservationScale(nn.ModuleList):
         space: spaces.Space | Mapping[Any, Sequence[int]],
         padding: tuple[str | None, str | None] = (None, None),
         size: float | None = None,
+        is_image: IsImage = has_three_dimensions,
     ) -> None:
         if isinstance(space, spaces.Space):
-            scales = _scales_for(space, padding, size)
+            scales = _scales_for(space, padding, size, is_image)
         else:
             scales = {key: ColumnScale(shape, size) for key, shape in space.items()}
         super().__init__(scales.values())
-        self.keys, self.padding = tuple(scales), padding
+        self.keys, self.padding, self.size = tuple(scales), padding, size
 
     def forward(self, observation: Any) -> Any:
         parts = dict(observation) if isinstance(observation, Mapping) else {None: observation}
@@ -186,13 +196,13 @@ class ObservationScale(nn.ModuleList):
 
 
 def _scales_for(
-    space: spaces.Space, padding: tuple[str | None, str | None], size: float | None
+    space: spaces.Space, padding: tuple[str | None, str | None], size: float | None, is_image: IsImage
 ) -> dict[Any, ColumnScale]:
     """Vectors, the padded part, and then images: the order in which files hold them."""
     parts: dict[Any, Any] = dict(space.items()) if isinstance(space, spaces.Dict) else {None: space}
     padded = {key: parts.pop(key) for key in padding if key is not None and key in parts}.get(padding[0])  # type: ignore[arg-type]
     boxes = {key: part for key, part in parts.items() if isinstance(part, spaces.Box)}
-    scales = {key: ColumnScale(box.shape, size) for key, box in boxes.items() if len(box.shape) != 3}
+    scales = {key: ColumnScale(box.shape, size) for key, box in boxes.items() if not is_image(box)}
     if padded is not None:
         scales[padding[0]] = ColumnScale(padded.shape[-1:], size)
     for key, box in boxes.items():
@@ -224,20 +234,28 @@ class RewardScale(_Moments):
         self.returns, self.is_normalized = _Moments(()), nn.Buffer(torch.tensor(False))
 
     @torch.no_grad()
-    def measure(self, rewards: Tensor, terminated: Tensor, gamma: float) -> None:
-        """Take in new steps, each once and in their order. A return runs on past a time limit, as Q does."""
-        if self.is_fixed or not rewards.numel():
+    def measure(self, rewards: Tensor, terminated: Tensor, gamma: float, in_order: bool = True) -> None:
+        """Take in new steps, each once. A return runs on past a time limit, as Q does.
+
+        Steps that are not ``in_order`` count as lasting for ever. A reward that is not finite is left out.
+        """
+        rewards, terminated = rewards.to(self.centre).flatten(), terminated.flatten().bool()
+        rewards, terminated = rewards[finite := rewards.isfinite()], terminated[finite]
+        if self.is_fixed or not len(rewards):
             return
-        rewards, weight = self._take_in(rewards.to(self.centre).flatten())
+        rewards, weight = self._take_in(rewards)
         low, high = self._range()
-        largest = torch.maximum(-low, high)
+        largest, horizon = torch.maximum(-low, high), 1 / max(1 - gamma, 1 / _LONGEST_HORIZON)
         self.mean_size.clamp_(max=largest).lerp_(rewards.abs().mean(), weight)
-        returns = running_returns(rewards, terminated.flatten(), gamma, self.last_return)
-        self.last_return.copy_(returns[-1].where(~terminated.flatten()[-1].bool(), 0))
+        if in_order:
+            returns = running_returns(rewards, terminated, gamma, self.last_return)
+            self.last_return.copy_(returns[-1].where(~terminated[-1], 0))
+        else:
+            returns = rewards.where(terminated, horizon * rewards)
         self.returns._take_in(returns)
-        if largest:
-            square, (low, high) = self.variance + self.centre.square(), self.returns._range()
-            bound = torch.maximum(-low, high).minimum(largest / (1 - gamma)) / RETURN_BOUND
+        if square := self.variance + self.centre.square():
+            extreme = torch.maximum(-self.returns.lowest[0], self.returns.highest[0])
+            bound = extreme.minimum(horizon * largest) / RETURN_BOUND
             self.typical.copy_((square / self.mean_size).minimum(largest).where(~self.is_normalized, 1))
             self.rms.copy_(square.sqrt())
             self.for_returns.copy_(self.returns.variance.sqrt().clamp(bound, RETURN_BOUND * bound))
@@ -268,3 +286,11 @@ class ActionScale(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         upgrade_action_scale(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def keep_scales_in_partial_load(networks: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    """A scale takes the lack of its keys for an older file. If weights lack too, it stays as it is."""
+    if any(name not in state for name, _ in networks.named_parameters(prefix.removesuffix("."))):
+        for path, part in networks.named_modules(prefix=prefix.removesuffix(".")):
+            if isinstance(part, _Moments | ActionScale) and f"{path}.centre" not in state:
+                state.update(part.state_dict(prefix=f"{path}."))

@@ -205,6 +205,7 @@ class DQN(OffPolicyRecipe):
 
     def on_step(self) -> None:
         """As in SB3, the target's interval counts steps of the environment."""
+        super().on_step()
         interval = max(self.settings.target_update_interval // self.problem.n_envs, 1)
         if self.progress.vector_steps % interval == 0:
             self.learner.update_targets(self.settings.tau)
@@ -285,6 +286,7 @@ class DQN(OffPolicyRecipe):
 
     def offline_updates(self, n_updates: int, pessimism: float) -> Iterator[int]:
         """Each move of the target carries values one step further, so it moves at least 100 times."""
+        self.follow_units()
         rewards = abs(self.replay.stored_rewards())
         size, unit = float(rewards[rewards > 0].mean()) if (rewards > 0).any() else 1.0, self.reward_unit()
         self._reward_size = size if unit is None else size / float(unit)

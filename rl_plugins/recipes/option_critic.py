@@ -171,12 +171,16 @@ class OptionRecipe(OnPolicyRecipe):
         return Linear(*ends, settings.exploration_fraction)
 
     def on_rollout_start(self) -> None:
+        self.units.hide_until_measured(not self.progress.steps)
         self.networks.epsilon.fill_(self.exploration_schedule()(self.progress.remaining))
 
     # Training
 
     def reward_unit(self) -> Tensor:
         return self.networks.reward_units.typical
+
+    def value_layers(self) -> list[nn.Module]:
+        return [heads.critic[-1] for heads in self.networks.heads()]
 
     def measuring_rollout(self) -> AbstractContextManager[None]:
         """Around ``update``: the networks' scales follow the new steps."""

@@ -1,7 +1,7 @@
 """Q-learning over the actions and over given or discovered options (Sutton, Precup and Singh 1999)."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -16,7 +16,6 @@ from rl_plugins.data.transitions import Column, Draw, Transitions
 from rl_plugins.functional.acting import mask_logits
 from rl_plugins.functional.laplacian import representation_size
 from rl_plugins.functional.options import ADVICE_KEYS
-from rl_plugins.learner import UpdateResult
 from rl_plugins.learner.gradients import prefer_fast_steps
 from rl_plugins.modules import Agent, Option, RewardScale, q_network
 from rl_plugins.modules.agents.options import OptionValueAgent
@@ -48,6 +47,7 @@ from rl_plugins.recipes.parts.options import (
     option_index,
     use_logs,
 )
+from rl_plugins.recipes.parts.units import output_layers
 
 _LOGGED_STEPS = 1000
 
@@ -180,7 +180,7 @@ class OptionDQN(DQN):
 
     Settings = OptionDQNSettings
     settings: OptionDQNSettings
-    loss_class = OptionDQNLoss
+    loss_class, scales_units = OptionDQNLoss, True
 
     def check_settings(self) -> None:
         if self.has_own_target:
@@ -211,6 +211,11 @@ class OptionDQN(DQN):
         return networks
 
     # Acting: the agent does its own exploring, since it alone knows where a choice is due
+
+    def on_training_start(self) -> None:
+        """Discovered options act from the first step."""
+        if self.settings.n_discovered:
+            self.units.hide_until_measured()
 
     def agent(self) -> Agent:
         is_warming_up = self.progress.steps < self.settings.learning_starts
@@ -252,13 +257,8 @@ class OptionDQN(DQN):
     def reward_unit(self) -> Tensor:
         return self.networks.reward_units.typical
 
-    def update(self, n_updates: int, batch_size: int) -> list[UpdateResult]:
-        self.units.follow(self.replay)
-        return super().update(n_updates, batch_size)
-
-    def offline_updates(self, n_updates: int, pessimism: float) -> Iterator[int]:
-        self.units.follow(self.replay)
-        yield from super().offline_updates(n_updates, pessimism)
+    def value_layers(self) -> list[nn.Module]:
+        return output_layers(self.networks.q_net) + output_layers(self.networks.q_net_target)
 
     def batch_at(self, replay: Transitions, draw: Draw) -> FlatBatch:
         """Given options are asked about each batch, so a buffer serves whatever options there are."""

@@ -2,10 +2,10 @@
 
 It goes as SAC does, but for these steps:
 
-1. Before the updates, the networks measure the new steps (``parts/units.py``). Observations are standardized,
-   and rewards are divided so that returns lie among the critics' atoms (``reward_unit``, below).
+1. The networks measure the steps that are collected (``parts/units.py``). Observations are standardized, and
+   rewards are divided so that returns lie among the critics' atoms (``reward_unit``, below).
 2. ``XQCLoss`` (in ``objectives/actor_critic/xqc.py``) fits the critics by cross-entropy. The actor and α
-   train at every ``policy_delay``-th update (``update``, below).
+   train at every ``policy_delay``-th update (``loss_weights``, below).
 3. After each step of the optimizer, the ``Learner`` gives each unit's weights the norm 1.
 """
 
@@ -17,7 +17,6 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rl_plugins.learner import UpdateResult
 from rl_plugins.learner.gradients import prefer_fast_steps
 from rl_plugins.modules import Agent, NormalizedActor, NormalizedCritics, RewardScale
 from rl_plugins.modules.agents.gaussian import TanhGaussianAgent
@@ -149,7 +148,7 @@ class XQC(SoftRecipe):
 
     Settings = XQCSettings
     settings: XQCSettings
-    entropy_per_action = ENTROPY_PER_ACTION
+    entropy_per_action, scales_units = ENTROPY_PER_ACTION, True
 
     def build_networks(  # type: ignore[override]
         self,
@@ -213,10 +212,6 @@ class XQC(SoftRecipe):
 
     def reward_unit(self) -> Tensor:
         return self.networks.reward_units.for_returns
-
-    def update(self, n_updates: int, batch_size: int) -> list[UpdateResult]:
-        self.units.follow(self.replay)
-        return super().update(n_updates, batch_size)
 
     def loss_weights(self) -> dict[str, float]:
         return _CRITIC_ALONE if self.progress.updates % self.settings.policy_delay else {}

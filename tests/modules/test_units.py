@@ -50,11 +50,27 @@ def test_one_wild_reading_leaves_the_scale_as_it_would_have_been(when, block):
 
 def test_a_column_that_barely_varies_is_not_blown_up():
     rows = torch.zeros(1000, 4)
-    rows[:, 0], rows[:, 1], rows[500, 2], rows[::100, 3] = 7, 300 + 1e-4 * torch.randn(1000), 1e-3, 1
+    rows[:, 0], rows[:, 1], rows[500, 2], rows[::100, 3] = 7, 300 + 3e-5 * torch.randn(1000), 1e-3, 1
     scale = measured(rows)
     assert not scale(rows)[:, :2].any() and not scale(rows + 1)[:, :2].any()
     assert_close(scale(rows).amax(0)[2:], torch.tensor([4.0, 4.0]))  # a standard score would be 32 and 10
     assert scale(rows + 1e6).max() <= 16
+
+
+@pytest.mark.parametrize("wild", [1e20, 3e38])
+def test_a_huge_reading_or_reward_overflows_nothing(wild):
+    rows = torch.cat([torch.tensor([[wild]]), 20 + torch.randn(1999, 1)])
+    assert 0.7 < measured(rows, 1 + 9 * (wild > 1e30))(rows[1:]).std() < 1.1
+    assert 19 < rewards_measured(torch.cat([rows[:, 0], torch.tensor([torch.nan])])).typical < 22
+
+
+def test_a_prize_fits_the_atoms_from_its_eighth_time_and_samples_count_as_lasting():
+    episode, ends = [-0.01] * 49 + [100], [False] * 49 + [True]
+    assert 5 * rewards_measured(episode * 8, 0.99, ends * 8).for_returns > 99
+    (scale := RewardScale()).measure(
+        torch.tensor([0.0, 2, 50]), torch.tensor([0, 0, 1]), 0.99, in_order=False
+    )
+    assert 5 * scale.for_returns >= 200
 
 
 def test_a_reading_that_is_not_finite_is_left_out():

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rl_plugins._migrations.state_dicts import upgrade_pickled_scales, upgrade_scales
 from rl_plugins.functional.returns import return_size
-from rl_plugins.modules.units import ObservationScale
+from rl_plugins.modules.units import IsImage, ObservationScale, has_three_dimensions
 
 # Larger inputs drown the biases. A network then builds a constant value from |x|, and it diverges.
 _INPUT_SIZE = 0.2
@@ -24,7 +24,7 @@ class Scales(nn.Module):
     Nothing changes until ``EnsembleDQNLoss.calibrate`` has shown it data, or once ``is_fixed`` is set.
 
     Args:
-        space: as for ``ObservationScale``, and so is ``padding``.
+        space: as for ``ObservationScale``, and so are ``padding`` and ``is_image``.
         shrinks_gaps: whether to multiply the differences between a state's actions by H^-¼. Over a long
             horizon the true ones are small beside the values, and an optimizer's jitter would hide them.
     """
@@ -36,9 +36,10 @@ class Scales(nn.Module):
         space: spaces.Space | Mapping[Any, Sequence[int]],
         padding: tuple[str | None, str | None] = (None, None),
         shrinks_gaps: bool = True,
+        is_image: IsImage = has_three_dimensions,
     ) -> None:
         super().__init__()
-        self.inputs, self.shrinks_gaps = ObservationScale(space, padding, _INPUT_SIZE), shrinks_gaps
+        self.inputs, self.shrinks_gaps = ObservationScale(space, padding, _INPUT_SIZE, is_image), shrinks_gaps
         # The true extremes of the rewards: a prize that was found once is no wild reading.
         self.count, self.low, self.high = (nn.Buffer(torch.zeros(())) for _ in range(3))
         self.unit, self.is_fixed = nn.Buffer(torch.ones(())), nn.Buffer(torch.tensor(False))

@@ -11,6 +11,7 @@ from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.common import AUTO_LOSS_MASK_KEYS
 from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator
 
+from rl_plugins._migrations.state_dicts import upgrade_loss
 from rl_plugins.data.layout import FILLED_KEY, OBSERVED_KEY
 from rl_plugins.data.padding import bare_padding_mask
 from rl_plugins.functional.acting import require_all, valid_actions
@@ -92,6 +93,10 @@ class TemporalDifferenceLoss(LossModule):
     def __setattr__(self, name: str, value: Any) -> None:
         """TorchRL refuses most NumPy scalars as a coefficient's new value."""
         super().__setattr__(name, value.item() if isinstance(value, np.generic) else value)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        upgrade_loss(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def convert_to_functional(self, module: Any, module_name: str, *args: Any, **kwargs: Any) -> None:
         """As in TorchRL, unless the module is to run as it is."""

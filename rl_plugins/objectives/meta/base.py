@@ -12,6 +12,7 @@ from torchrl import objectives
 from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.value import TD0Estimator
 
+from rl_plugins._migrations.state_dicts import upgrade_loss
 from rl_plugins.data.padding import real_steps
 from rl_plugins.functional.tensors import require_shape
 from rl_plugins.modules.meta.belief_encoder import BeliefEncoder
@@ -87,6 +88,10 @@ class TaskLoss(LossModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value.item() if isinstance(value, np.generic) else value)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        upgrade_loss(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     @property
     def in_keys(self) -> list[NestedKey]:

@@ -23,6 +23,7 @@ from rl_plugins.recipes.base.settings import COUNT, SHARE, WEIGHT, Range, Rule, 
 from rl_plugins.recipes.dqn import DQN, DQNSettings, QNetworks
 from rl_plugins.recipes.parts import ensemble
 from rl_plugins.recipes.parts.calibration import Calibration
+from rl_plugins.recipes.parts.units import output_layers
 
 _AUTO_OR_WEIGHT = Range(f"'auto', or {WEIGHT.description}", lambda x: x == "auto" or WEIGHT.holds(x))
 
@@ -167,16 +168,30 @@ class EnsembleDQN(DQN):
     def calibrate(self, only_if_due: bool = True) -> None:
         """Let the network's units follow the stored steps, unless a number has taken the place of "auto"."""
         calibration = self.calibration
-        if self.settings.prior_scale == 0:
-            self.units.follow(self.replay)
-        elif self.settings.prior_scale != "auto":
+        if self.settings.prior_scale != "auto":
             calibration.hold()
         elif not only_if_due or calibration.is_due(self.replay):
-            calibration.measure(self.replay, self.loss)  # type: ignore[arg-type]
+            calibration.measure(self.replay, self.loss, self.units)  # type: ignore[arg-type]
+
+    @property
+    def scales_units(self) -> bool:  # type: ignore[override]
+        """With "auto", the calibration does that."""
+        return self.settings.prior_scale != "auto" or self.calibration.scales is None
+
+    def value_layers(self) -> list[nn.Module]:
+        if self.settings.prior_scale != 0:
+            return []
+        return output_layers(self.networks.q_net) + output_layers(self.networks.q_net_target)
 
     def reward_unit(self) -> Tensor | None:
         """With priors, the network gives its values in the environment's units itself."""
         return self.networks.reward_units.typical if self.settings.prior_scale == 0 else None
+
+    def on_step(self) -> None:
+        """The members act once the warm-up is over, which may be before the first update."""
+        if not self.progress.updates and self.progress.steps >= self.settings.learning_starts:
+            self.calibrate()
+        super().on_step()
 
     def update(self, n_updates: int, batch_size: int) -> list[UpdateResult]:
         self.calibrate()

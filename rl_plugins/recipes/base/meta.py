@@ -322,7 +322,7 @@ class MetaRecipe(OffPolicyRecipe):
     # Acting
 
     def on_training_start(self) -> None:
-        super().on_training_start()
+        self.units.hide_until_measured()
         encoder, scales_rewards = self.networks.encoder, self.settings.reward_scale == "auto"
         for part in (encoder, *[encoder.features] * scales_rewards):
             if hasattr(part, "reward_moments"):
@@ -365,7 +365,9 @@ class MetaRecipe(OffPolicyRecipe):
         results, scale, device = [], self.settings.reward_scale, self.problem.device
         if not (self.networks.reward_units.count or self.networks.reward_units.is_fixed):  # a loaded buffer
             batch = self.sample(_MEASURED_PER_TASK)
-            self.units.measure(batch if normalize is None else normalize(batch), "critic_reward")
+            self.units.measure(
+                batch if normalize is None else normalize(batch), "critic_reward", in_order=False
+            )
         with self.updating() as take_update:
             for _ in range(n_updates):
                 batch = self.sample(batch_size)

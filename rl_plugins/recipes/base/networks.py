@@ -7,6 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from rl_plugins.learner.graph.internals import set_mode
+from rl_plugins.modules.units import keep_scales_in_partial_load
 
 
 class Networks(nn.Module):
@@ -17,6 +18,10 @@ class Networks(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as a collector's worker gets, only acts."""
         return {name: value for name, value in super().__getstate__().items() if name != "optimizer"}
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        keep_scales_in_partial_load(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def set_training_mode(self, mode: bool) -> None:
         if self.training != mode:

@@ -48,6 +48,7 @@ class OffPolicyRecipe(Recipe):
 
     Settings = OffPolicySettings
     host_class: ClassVar[type[Host]] = OffPolicyHost
+    scales_units: ClassVar[bool] = False  # whether the networks have scales, which follow the buffer
     is_offline, pessimism = False, 0.0
 
     # The buffer
@@ -76,6 +77,13 @@ class OffPolicyRecipe(Recipe):
 
     def on_step(self) -> None:
         """Runs once a step of every environment is in the buffer."""
+        if self.scales_units:
+            self.units.follow(self.replay)
+
+    def follow_units(self) -> None:
+        """Before updates, since the buffer may have been loaded, or be one that can only be sampled."""
+        if self.scales_units:
+            self.units.follow(self.replay, self.progress.vector_steps * self.problem.n_envs)
 
     def on_reset(self) -> None:
         """Runs when episodes that were under way are abandoned."""
@@ -93,6 +101,7 @@ class OffPolicyRecipe(Recipe):
 
     def update(self, n_updates: int, batch_size: int) -> list[UpdateResult]:
         """Take ``n_updates``, each on a new sample."""
+        self.follow_units()
         replay, unit, results = self.replay, self.reward_unit(), []
         with self.updating(reads_results=replay.priorities is not None) as take_update:
             for _ in range(n_updates):

@@ -25,7 +25,7 @@ from rl_plugins.recipes.base import settings as base
 from rl_plugins.recipes.base.run import Needs, Problem, Progress
 from rl_plugins.recipes.export import ExportedPolicy
 from rl_plugins.recipes.offline.updates import LOG_INTERVAL, PESSIMISM, OfflinePlan
-from rl_plugins.recipes.parts.units import Units, hide_until_measured
+from rl_plugins.recipes.parts.units import Units
 
 if TYPE_CHECKING:
     from torchrl.envs import EnvBase
@@ -150,7 +150,6 @@ class Recipe:
 
     def on_training_start(self) -> None:
         """Runs before the host collects anything."""
-        hide_until_measured(self.networks)
 
     def agent(self) -> Agent:
         """How to act now."""
@@ -171,6 +170,10 @@ class Recipe:
     def reward_unit(self) -> Tensor | None:
         """What the loss's rewards are divided by, if anything. The networks' values are in this unit."""
         return None
+
+    def value_layers(self) -> Sequence[nn.Module]:
+        """The last layers of networks whose values are in units of the typical reward, targets included."""
+        return ()
 
     def loss_parts(self) -> dict[str, Any]:
         """The modules and choices that ``make_loss`` takes. If one is replaced, the loss is made anew."""
@@ -221,7 +224,7 @@ class Recipe:
     @property
     def units(self) -> Units:
         """The part that measures steps for the networks' scales. The four drop-ins have none."""
-        return Units(self.networks, self.settings.gamma)
+        return Units(self.networks, self.settings.gamma, self.value_layers)
 
     @property
     def learner(self) -> Learner:

@@ -5,7 +5,7 @@ from torch import nn
 from rl_plugins.data.transitions import Transitions
 from rl_plugins.modules.values.scales import Scales
 from rl_plugins.objectives import EnsembleDQNLoss
-from rl_plugins.recipes.parts.units import is_due, unmeasured
+from rl_plugins.recipes.parts.units import Units, is_due, unmeasured
 
 
 class Calibration:
@@ -35,10 +35,11 @@ class Calibration:
     def _has_rewards(self) -> bool:
         return self.scales is not None and bool(self.scales.high - self.scales.low or self.scales.high)
 
-    def measure(self, replay: Transitions, loss: EnsembleDQNLoss) -> None:
-        """Take in the new steps."""
+    def measure(self, replay: Transitions, loss: EnsembleDQNLoss, units: Units) -> None:
+        """Take in the new steps, also for any scale in a user's features."""
         if (scales := self.scales) is not None:
             for steps in unmeasured(replay, not scales.count, scales.means[0]):
+                units.measure(steps)
                 loss.calibrate(steps)
 
     def hold(self) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 from rl_plugins.functional.bounds import BOUNDS
 from rl_plugins.learner.graph.internals import set_mode
 from rl_plugins.modules.agents.values import EnsembleAgent
-from rl_plugins.modules.units import ObservationScale
+from rl_plugins.modules.units import IsImage, ObservationScale, has_three_dimensions
 from rl_plugins.modules.values.ensemble import WithPrior, ensemble_head
 from rl_plugins.modules.values.q_layout import ObservationLayout, QNetwork
 from rl_plugins.modules.values.scales import Scales
@@ -76,14 +76,19 @@ def ensemble_network(
 
 
 def ensemble_scales(
-    space: spaces.Space, layout: ObservationLayout, index_dim: int | None, scales_context: bool = True
+    space: spaces.Space,
+    layout: ObservationLayout,
+    index_dim: int | None,
+    is_image: IsImage | None = has_three_dimensions,
 ) -> Scales:
-    """The units for ``prior_scale="auto"``. Without ``scales_context``, only candidates are normalized."""
+    """The units for ``prior_scale="auto"``. With no ``is_image``, only candidates are normalized."""
     key = layout.candidate_key
     candidates = {} if key is None else {key: (layout.candidate_dim,)}
     # A candidate's value must not depend on the others.
     shrinks_gaps = key is None and index_dim is None
-    return Scales(space if scales_context else candidates, (key, layout.mask_key), shrinks_gaps)
+    if is_image is None:
+        return Scales(candidates, (key, layout.mask_key), shrinks_gaps)
+    return Scales(space, (key, layout.mask_key), shrinks_gaps, is_image)
 
 
 def set_ensemble_mode(q_net: nn.Module, mode: bool) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.preprocessing import preprocess_obs
+from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
 from stable_baselines3.common.torch_layers import (
     BaseFeaturesExtractor,
     CombinedExtractor,
@@ -26,12 +26,12 @@ from rl_plugins._util.observations import count_observations
 from rl_plugins._util.tensors import observation_tensors
 from rl_plugins.learner.graph.internals import set_mode as set_mode
 from rl_plugins.modules import Agent, ObservationScale
+from rl_plugins.modules.units import IsImage, has_three_dimensions, keep_scales_in_partial_load
 from rl_plugins.sb3.common.env.masks import action_space_for, as_mask, mask_in, valid_mask
 from rl_plugins.sb3.common.extractors import SmallCNN, make_extractor
 
 Observation = np.ndarray | dict[str, np.ndarray]
 State = tuple[np.ndarray, ...]
-_STOCK_EXTRACTORS = (FlattenExtractor, CombinedExtractor, NatureCNN, SmallCNN)
 
 
 class SavablePolicy(BasePolicy):
@@ -51,6 +51,10 @@ class SavablePolicy(BasePolicy):
         policy = cls(**saved["data"])
         policy.load_state_dict(saved["state_dict"])
         return policy.to(device)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        keep_scales_in_partial_load(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
 class AgentPolicy(SavablePolicy):
@@ -228,15 +232,19 @@ class Features(nn.Module):
         return self.extractor(preprocess_obs(flat, self.space, self.normalize_images)).reshape(*batch, -1)
 
 
-def has_stock_extractor(policy: Any) -> bool:
-    """A user's own features extractor may count on the environment's units, and so gets those."""
-    return policy.features_extractor_class in _STOCK_EXTRACTORS
+def images_of(policy: Any) -> IsImage | None:
+    """Which Boxes the policy reads as images. None for a user's extractor, which may count on the units."""
+    if policy.features_extractor_class in (FlattenExtractor, CombinedExtractor):
+        return is_image_space
+    return has_three_dimensions if policy.features_extractor_class in (NatureCNN, SmallCNN) else None
 
 
 def scale_for(
     policy: Any, space: spaces.Space, padding: tuple[str | None, str | None] = (None, None)
 ) -> ObservationScale | None:
-    return ObservationScale(space, padding) if has_stock_extractor(policy) else None
+    return (
+        None if (is_image := images_of(policy)) is None else ObservationScale(space, padding, None, is_image)
+    )
 
 
 def clip_actions(actions: np.ndarray, space: spaces.Space) -> np.ndarray:

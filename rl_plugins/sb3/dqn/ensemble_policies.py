@@ -12,7 +12,7 @@ from rl_plugins.modules import Agent, RewardScale
 from rl_plugins.modules.agents.values import EnsembleAgent
 from rl_plugins.recipes.bootstrapped_dqn import BootstrappedDQNSettings as Settings
 from rl_plugins.recipes.parts import ensemble
-from rl_plugins.sb3.common.policy import AgentPolicy, State, has_stock_extractor, require_indices, scale_for
+from rl_plugins.sb3.common.policy import AgentPolicy, State, images_of, require_indices, scale_for
 from rl_plugins.sb3.dqn import policies
 
 
@@ -67,7 +67,7 @@ class MlpPolicy(AgentPolicy, policies.MlpPolicy):
         as_index = is_discrete and self.features_extractor_class is FlattenExtractor
         space, layout, scales, input_scale = self.observation_space, self.layout, None, None
         if self.has_scales:
-            scales = ensemble.ensemble_scales(space, layout, self.index_dim, has_stock_extractor(self))
+            scales = ensemble.ensemble_scales(space, layout, self.index_dim, images_of(self))
         elif not self.prior_scale:
             input_scale = scale_for(self, space, (layout.candidate_key, layout.mask_key))
         names = ("n_members", "bounded", "prior_scale", "noisy", "dueling", "index_dim", "optimism")

@@ -48,9 +48,6 @@ class OwnBuffer:
     def update_priorities(self, drawn: Any, errors: Any) -> None:
         """It has none."""
 
-    def n_stored(self) -> int:
-        return self.buffer.size() * self.buffer.n_envs
-
     def stored_rewards(self) -> np.ndarray:
         return self.buffer._normalize_reward(self.buffer.rewards[: self.buffer.size()], self.normalizer)
 
