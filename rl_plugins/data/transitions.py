@@ -298,6 +298,14 @@ class Transitions:
         terminated = (self.dones.take(last) > self.timeouts.take(last))[:, None]
         return before, _take(self.actions, first), after, terminated, rewards, discounts
 
+    def longest_cut_episode(self) -> int:
+        """The steps of the longest stored episode that a time limit ended, or 0."""
+        longest, rows = 0, self.newest_steps(self.size())[0][:: self.n_envs]
+        for done, timeout in zip(self.dones[rows].T > 0, self.timeouts[rows].T > 0, strict=True):
+            ends = np.flatnonzero(done | timeout)
+            longest = np.diff(ends, prepend=-1)[(done & timeout)[ends]].max(initial=longest)
+        return int(longest)
+
     def stored_rewards(self) -> np.ndarray:
         """All rewards, as a batch would have them."""
         return _normalized_rewards(self.rewards[: self.size()], self.normalizer)

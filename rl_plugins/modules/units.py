@@ -260,6 +260,10 @@ class RewardScale(_Moments):
             self.rms.copy_(square.sqrt())
             self.for_returns.copy_(self.returns.variance.sqrt().clamp(bound, RETURN_BOUND * bound))
 
+    def reset(self) -> None:
+        """Forget all steps."""
+        self.load_state_dict(type(self)().state_dict())
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         upgrade_reward_scale(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)

@@ -13,10 +13,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rl_plugins.data.transitions import Transitions
+from rl_plugins.learner import UpdateResult
 from rl_plugins.learner.gradients import prefer_fast_steps
 from rl_plugins.modules import Agent, NormalizedActor, NormalizedCritics, RewardScale
 from rl_plugins.modules.agents.gaussian import TanhGaussianAgent
@@ -26,11 +29,12 @@ from rl_plugins.objectives import XQCLoss
 from rl_plugins.objectives.actor_critic.xqc import ALPHA_INIT, ENTROPY_PER_ACTION
 from rl_plugins.objectives.base.networks import LiveNetwork
 from rl_plugins.recipes.base.networks import Networks, target_of
-from rl_plugins.recipes.base.settings import COUNT, Linear, Schedule, one_of, setting
+from rl_plugins.recipes.base.settings import COUNT, Default, Linear, Schedule, one_of, setting
 from rl_plugins.recipes.sac import SoftRecipe, SoftSettings, parse_ent_coef, tanh_gaussian_actor
 
 NetArch = Sequence[int] | dict[str, Sequence[int]] | None
 _CRITIC_ALONE = {"loss_actor": 0.0, "loss_alpha": 0.0}
+_GAMMAS, _HORIZONS_PER_EPISODE = (0.95, 0.995), 5  # Hansen et al. (2024)
 
 
 class Size(NamedTuple):
@@ -60,6 +64,8 @@ class XQCSettings(SoftSettings):
     Attributes:
         size: ``"small"`` suits a CPU, and ``"paper"`` a GPU. It chooses the networks, and every setting whose
             default is None here.
+        gamma: by default 1 - 5 / T, between 0.95 and 0.995, where the episodes before the first update were cut
+            at T steps. If none was cut, 0.995.
         policy_delay: the actor and α train at one in so many updates.
         n_steps: the length of the returns.
         ent_coef: with ``"auto"``, α starts at 0.01. It weighs entropy against the scaled returns.
@@ -68,6 +74,7 @@ class XQCSettings(SoftSettings):
 
     size: str = setting("small", one_of(*SIZES), fixed=True)
     learning_rate: Schedule = None  # type: ignore[assignment]
+    gamma: float = Default(_GAMMAS[1])
     batch_size: int = None  # type: ignore[assignment]
     gradient_steps: int = None  # type: ignore[assignment]
     policy_delay: int = setting(None, COUNT)
@@ -212,6 +219,17 @@ class XQC(SoftRecipe):
 
     def reward_unit(self) -> Tensor:
         return self.networks.reward_units.for_returns
+
+    def update(self, n_updates: int, batch_size: int) -> list[UpdateResult]:
+        if not self.progress.updates and self.state.has_default_gamma and self.settings.gamma == _GAMMAS[1]:
+            self.choose_gamma()
+        return super().update(n_updates, batch_size)
+
+    def choose_gamma(self) -> None:
+        """A horizon far beyond the time limit only slows learning down."""
+        if isinstance(replay := self.replay, Transitions) and (limit := replay.longest_cut_episode()):
+            self.settings.gamma = float(np.clip(1 - _HORIZONS_PER_EPISODE / limit, *_GAMMAS))
+            self.networks.reward_units.reset()  # it has measured returns under the other discount
 
     def loss_weights(self) -> dict[str, float]:
         return _CRITIC_ALONE if self.progress.updates % self.settings.policy_delay else {}

@@ -199,3 +199,14 @@ def test_it_learns_from_a_hindsight_buffer():
     env = gym.wrappers.TimeLimit(BitFlippingEnv(2, continuous=True), 4)
     model = make(sb3.XQC, env, "MultiInputPolicy", replay_buffer_class=HerReplayBuffer, n_steps=1).learn(24)
     assert model._n_updates and model.policy.reward_units.count == 256
+
+
+@pytest.mark.parametrize(
+    ("limit", "given", "expected"),
+    [(125, {}, 0.96), (9, {}, 0.95), (999, {}, 0.995), (9, {"gamma": 0.995}, 0.995)],
+)
+def test_gamma_follows_the_time_limit_unless_it_is_given(limit, given, expected):
+    env = gym.make("Pendulum-v1", max_episode_steps=limit)
+    model = make(sb3.XQC, env, learning_starts=130, policy_kwargs={"net_arch": [4]}, **given).learn(136)
+    assert model.gamma == pytest.approx(expected) == float(model.learner.loss.value_estimator.gamma)
+    assert model.replay_buffer.gamma == model.gamma and model.policy.reward_units.count >= 128

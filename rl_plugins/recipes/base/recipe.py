@@ -40,6 +40,7 @@ class State:
 
     running_loss: float | None = None
     has_default_rate: bool = False
+    has_default_gamma: bool = False
 
 
 class Recipe:
@@ -124,6 +125,7 @@ class Recipe:
         state.update(vars(self.state) | state)
         self.state.__dict__ = state
         self.state.has_default_rate |= isinstance(settings.learning_rate, base.Default)
+        self.state.has_default_gamma |= isinstance(settings.gamma, base.Default)
         self._learner: Any = None
         self._built_from: Sequence[Any] = ()
         self._written: dict[str, float] = {}
