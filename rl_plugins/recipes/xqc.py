@@ -64,8 +64,8 @@ class XQCSettings(SoftSettings):
     Attributes:
         size: ``"small"`` suits a CPU, and ``"paper"`` a GPU. It chooses the networks, and every setting whose
             default is None here.
-        gamma: by default 1 - 5 / T, between 0.95 and 0.995, where the episodes before the first update were cut
-            at T steps. If none was cut, 0.995.
+        gamma: by default 1 - 5 / T, between 0.95 and 0.995, where the episodes before the first update were
+            cut at T steps. If none was cut, 0.995.
         policy_delay: the actor and α train at one in so many updates.
         n_steps: the length of the returns.
         ent_coef: with ``"auto"``, α starts at 0.01. It weighs entropy against the scaled returns.

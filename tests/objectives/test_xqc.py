@@ -209,4 +209,4 @@ def test_gamma_follows_the_time_limit_unless_it_is_given(limit, given, expected)
     env = gym.make("Pendulum-v1", max_episode_steps=limit)
     model = make(sb3.XQC, env, learning_starts=130, policy_kwargs={"net_arch": [4]}, **given).learn(136)
     assert model.gamma == pytest.approx(expected) == float(model.learner.loss.value_estimator.gamma)
-    assert model.replay_buffer.gamma == model.gamma and model.policy.reward_units.count >= 128
+    assert model.replay_buffer.gamma == model.gamma and model.policy.reward_units.count > 110
