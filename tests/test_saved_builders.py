@@ -64,4 +64,7 @@ def test_released_weights_load(name):
     weights, expected = torch.load(io.BytesIO(gzip.decompress(SAVED.read_bytes())))[name]
     loaded, outputs = run(name, weights)
     torch.testing.assert_close(outputs, expected)
-    assert [list(part) for part in loaded] == [list(part) for part in weights]
+    added = (".centre", ".radius")  # the actions' scale, which these weights leave at 1
+    assert [[key for key in part if not key.endswith(added)] for part in loaded] == [
+        list(part) for part in weights
+    ]

@@ -29,6 +29,7 @@ from rl_plugins.objectives import XQCLoss
 from rl_plugins.objectives.actor_critic.xqc import ALPHA_INIT, ENTROPY_PER_ACTION
 from rl_plugins.objectives.base.networks import LiveNetwork
 from rl_plugins.recipes.base.networks import Networks, target_of
+from rl_plugins.recipes.base.recipe import State
 from rl_plugins.recipes.base.settings import COUNT, Default, Linear, Schedule, one_of, setting
 from rl_plugins.recipes.sac import SoftRecipe, SoftSettings, parse_ent_coef, tanh_gaussian_actor
 
@@ -88,6 +89,13 @@ class XQCSettings(SoftSettings):
         for name, default in SIZES[self.size]._asdict().items():
             if name in self.rules() and getattr(self, name) is None:
                 setattr(self, name, default)
+
+
+@dataclass
+class XQCState(State):
+    """``gamma`` is the discount, once the time limit has chosen it."""
+
+    gamma: float | None = None
 
 
 class XQCNetworks(nn.Module):
@@ -153,7 +161,7 @@ class XQC(SoftRecipe):
         5
     """
 
-    Settings = XQCSettings
+    Settings, State = XQCSettings, XQCState
     settings: XQCSettings
     entropy_per_action, scales_units = ENTROPY_PER_ACTION, True
 
@@ -228,8 +236,15 @@ class XQC(SoftRecipe):
     def choose_gamma(self) -> None:
         """A horizon far beyond the time limit only slows learning down."""
         if isinstance(replay := self.replay, Transitions) and (limit := replay.longest_cut_episode()):
-            self.settings.gamma = float(np.clip(1 - _HORIZONS_PER_EPISODE / limit, *_GAMMAS))
+            self.settings.gamma = self.state.gamma = float(
+                np.clip(1 - _HORIZONS_PER_EPISODE / limit, *_GAMMAS)
+            )
             self.networks.reward_units.reset()  # it has measured returns under the other discount
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if self.state.gamma is not None and isinstance(self.settings.gamma, Default):
+            self.settings.gamma = self.state.gamma
 
     def loss_weights(self) -> dict[str, float]:
         return _CRITIC_ALONE if self.progress.updates % self.settings.policy_delay else {}

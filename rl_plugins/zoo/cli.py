@@ -17,7 +17,7 @@ usage: rl-plugins COMMAND [flags]
 Trains and runs the algorithms of rl_plugins, with RL Zoo's flags and settings files.
 
 algorithms:
-  option_critic  proximal_option_critic  option_dqn  pearl  varibad  bootstrapped_dqn  gp_bounded_dqn
+  option_critic  proximal_option_critic  option_dqn  pearl  varibad  bootstrapped_dqn  gp_bounded_dqn  xqc
   dqn  sac  ppo  a2c
   and any that a package adds by an entry point in the group rl_plugins.algorithms
 

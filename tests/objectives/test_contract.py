@@ -409,7 +409,11 @@ def test_state_dict_round_trip(case):
     assert_close(terms(fresh(batch)), terms(trained(batch)))
 
 
-@pytest.mark.parametrize("case", {str(case): case for case in CASES}.values(), ids=str)
+# One loss of each family. The next test has the learner trace them all.
+FAMILIES = ("OptionCriticLoss", "EnsembleDQNLoss", "ClipPPOLoss", "XQCLoss")
+
+
+@pytest.mark.parametrize("case", {str(x): x for x in CASES if str(x) in FAMILIES}.values(), ids=str)
 def test_dynamo_traces_one_graph(case):
     torch.compiler.reset()  # the losses share a wrapper, and would use up its recompilations
     loss, batch = case.loss(), case.batch()

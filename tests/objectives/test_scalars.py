@@ -86,7 +86,7 @@ def test_numpy_scalars_give_what_pythons_give_and_no_float64(kinds):
         assert_close(list(outcomes(*kinds)), list(outcomes(int, float, bool)))
 
 
-@pytest.mark.parametrize("limit", [1e10, torch.finfo().max, torch.inf])
+@pytest.mark.parametrize("limit", [1e20, torch.finfo().max, torch.inf])
 def test_bounds_that_stand_for_none(limit):
     with pytest.raises(ValueError, match="unbounded in practice"):
         objectives.SACLoss(*sac_networks(low=-limit, high=limit), num_qvalue_nets=None, target_entropy=-2.0)

@@ -47,7 +47,8 @@ def test_several_bounded_members_follow_the_observed_rewards_alone():
         model.replay_buffer.rewards[:34][model.replay_buffer.reward_observed[:34]],
         model.q_net.scales,
     )
-    assert model.prior_scale == "auto" and scales.count == 34
+    assert model.prior_scale == "auto" and scales.count + model.replay_buffer.n_unmeasured == 34
+    model.recipe.calibrate(only_if_due=False)
     assert (scales.low, scales.high, scales.means[2]) == (rewards.min(), rewards.max(), 0)
     assert GPBoundedDQN("MlpPolicy", env, **SMALL).prior_scale == 0
 

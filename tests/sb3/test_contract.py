@@ -224,7 +224,7 @@ def test_the_policys_target_network_is_the_one_that_the_loss_uses(algorithm):
 
 def test_vec_normalize_reaches_the_loss(algorithm, monkeypatch):
     env = VecNormalize(make_vec_env(toy(algorithm, spaces.Box(990, 1010, (3,))), 2), clip_reward=0.5)
-    model, batches = make(algorithm, env, **{"reward_scale": 1.0} if algorithm in META else {}), []
+    model, batches = make(algorithm, env, gamma=0.9, **{"reward_scale": 1.0} if algorithm in META else {}), []
     update = unscaled(model).learner.update
     monkeypatch.setattr(model.learner, "update", lambda batch: update(batches.append(batch) or batch))
     model.learn(64)

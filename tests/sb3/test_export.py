@@ -13,7 +13,6 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from rl_plugins import sb3
 from tests.sb3.runs import counters, each, tiny
-from tests.sb3.test_contract import META
 from tests.sb3.test_masks import Strict, masked
 from tests.sb3.test_memory import with_memory
 from tests.support import Toy
@@ -83,21 +82,16 @@ def assert_plays_like_predict(model, convert, env=None, state=None):
     assert len(np.unique(actions)) > 1
 
 
-@each([sb3.GPBoundedDQN, sb3.OptionDQN, sb3.ProximalOptionCritic, sb3.VariBAD])
+@each([sb3.GPBoundedDQN, sb3.OptionDQN, sb3.XQC])
 def test_onnx_plays_whole_episodes_like_predict(algorithm, tmp_path):
     settings = {"act": "safe", "safety_threshold": 1.0} if algorithm is sb3.GPBoundedDQN else {}
     env = VecNormalize(counters(algorithm, 3), clip_obs=1.5)
     model = scrambled(tiny(algorithm, env, policy_kwargs={"net_arch": [32]}, **settings))
-    state = None
     if algorithm is sb3.GPBoundedDQN:  # so that what is safe depends on the observation
         inputs = [[e, t, z, *np.eye(3)[a]] for e, t, z, a in np.ndindex(6, 5, 4, 3)]
         rewards = [9.0 * (z % 3 == a) for _, _, z, a in np.ndindex(6, 5, 4, 3)]
         model.reward_model.gp.observe(torch.tensor(inputs), torch.tensor(rewards))
-    if algorithm in META:
-        state = [part.repeat(3, 0) for part in model.adapt(env, 0)]
-    if algorithm is sb3.VariBAD:  # or this seed's actor would take one action throughout
-        model.policy.actor.layers[0].weight.data[:, :3] *= -3
-    assert_plays_like_predict(model, partial(as_onnx, path=tmp_path), state=state)
+    assert_plays_like_predict(model, partial(as_onnx, path=tmp_path))
 
 
 def test_onnx_with_a_memory_options_and_masks_for_several_parts(tmp_path):

@@ -169,10 +169,7 @@ def new_gamma(model):
 WATCHED = (load_from_vector, dtype_round_trip, assigned_buffer, swapped_layer, scripted_layer, spectral_norm)
 WATCHED += (frozen_layer, gradient_hook, forward_hook, replaced_method)
 EDITS = {
-    **{
-        edit: [(sb3.DQN, sb3.SAC)[i % 2], (sb3.PPO, sb3.VariBAD)[i // 2 % 2]]
-        for i, edit in enumerate(WATCHED)
-    },
+    **{edit: [(sb3.DQN, sb3.PPO, sb3.SAC, sb3.VariBAD)[i % 4]] for i, edit in enumerate(WATCHED)},
     new_gamma: [*FOUR, sb3.PPO],
     replaced_target: [sb3.DQN, sb3.OptionCritic, sb3.SAC, sb3.XQC, sb3.PEARL],
     replaced_distribution: [sb3.PPO, sb3.A2C],

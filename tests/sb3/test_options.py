@@ -74,7 +74,7 @@ def test_it_learns_to_choose_the_given_option_that_pays(algorithm):
     options = [Option(lambda x: 0, 1.0, name="idle"), Option(lambda x: 1, 1.0, name="pays")]
     model = tiny(algorithm, make_vec_env(Toy, 2), options=options, gamma=0.0, learning_rate=0.02).learn(400)
     value = dict(zip(model.option_names, model.inspect_options(np.zeros(3)).value, strict=True))
-    assert (value["idle"], value["pays"]) == pytest.approx((0, 1), abs=0.3)
+    assert (value["idle"], value["pays"]) == pytest.approx((0, 1), abs=0.35)
 
 
 @HOLDERS

@@ -41,8 +41,8 @@ for path in sorted(Path(sys.argv[1]).glob("*.*.*")):
     print(path.name)
 assert "rl_plugins" not in sys.modules
 """
-# The export tests play every class under onnxruntime, which shares no state with this process.
-ALSO_ONNX = {"gp_shield", "varibad_observer"}
+# Other tests play each family under onnxruntime, which shares no state with this process.
+ALSO_ONNX = {"gp_shield"}
 
 
 def content(path):
@@ -60,6 +60,7 @@ def exports():
         "dqn_normalized",
         "gp",
         "gp_safe",
+        "sac",
         "ensemble_shared",
         "option_critic_images",
     }

@@ -255,7 +255,7 @@ def test_video(capsys):
 
 
 def test_export_holds_the_normalization_and_a_meta_agents_observer():
-    train("proximal_option_critic", "--eval-freq -1")
+    train("proximal_option_critic", "--eval-freq -1", "normalize:True")
     main(["export", "--algo", "proximal_option_critic", "--env", "Pendulum-v1", "-o", "policy.onnx"])
     model, raw = (
         sb3.ProximalOptionCritic.load(file := model_file("proximal_option_critic")),
