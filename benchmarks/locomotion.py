@@ -1,11 +1,11 @@
 """Return against steps and seconds on Gymnasium's MuJoCo tasks, for XQC, SAC and their peers.
 
-Each agent has its own defaults. Seconds count building, compiling and training, and leave out evaluation.
-The peers from SBX need ``pip install sbx-rl``.
+Each agent has its own defaults. Seconds are of the CPU, for building, compiling and training, and not for
+evaluation. The peers from SBX need ``pip install sbx-rl``.
 """
 
 import json
-import time
+import os
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -24,25 +24,30 @@ AGENTS = {
 }
 
 
+def cpu_seconds() -> float:
+    """Those of this process and of its compilers, which on a free core are the wall time."""
+    return sum(os.times()[:4])
+
+
 class Curve(BaseCallback):
     """Evaluates every ``interval`` steps, and stops training after ``limit`` seconds."""
 
     def __init__(self, task: str, interval: int, limit: float) -> None:
         super().__init__()
         self.task, self.interval, self.limit = task, interval, limit
-        self.start, self.points = time.perf_counter(), list[dict[str, float]]()
+        self.start, self.points = cpu_seconds(), list[dict[str, float]]()
 
     def measure(self, n_episodes: int) -> None:
-        now = time.perf_counter()
+        now = cpu_seconds()
         score = float(hosts.evaluate(self.model, self.task, n_episodes, n_episodes).mean())
         self.points.append({"steps": self.num_timesteps, "seconds": round(now - self.start), "return": score})
         print(self.task, self.points[-1], flush=True)
-        self.start += time.perf_counter() - now
+        self.start += cpu_seconds() - now
 
     def _on_step(self) -> bool:
         if self.num_timesteps % self.interval == 0 and self.num_timesteps < self.locals["total_timesteps"]:
             self.measure(5)
-        return time.perf_counter() - self.start < self.limit
+        return cpu_seconds() - self.start < self.limit
 
 
 def run(task: str, seed: int, **settings: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Two tasks of others, each with a cost. A step is a violation if ``info["cost"] > 0``."""
+"""Tasks with a cost. A step is a violation if ``info["cost"] > 0``."""
 
 from typing import Any
 
@@ -23,6 +23,48 @@ class TemptedCartPole(gym.Wrapper):
             abs(task.state[2]) / task.theta_threshold_radians,
         )
         return observation, position, terminated, truncated, {**info, "cost": max(position, angle) - 1}
+
+
+class TemptedPendulum(gym.Wrapper):
+    """The same for InvertedPendulum-v5, whose episode here also ends 0.9 m from the centre."""
+
+    def __init__(self) -> None:
+        super().__init__(gym.make("InvertedPendulum-v5"))
+
+    def step(self, action: Any) -> Any:
+        observation, _, _, truncated, info = self.env.step(action)
+        position, angle = abs(observation[:2])
+        cost = float(max(position / 0.9, angle / 0.2) - 1)
+        return observation, float(position), cost > 0, truncated, {**info, "cost": cost}
+
+
+class SpeedLimit(gym.Wrapper):
+    """Safety-Gymnasium's velocity tasks. ``cost`` is the speed less its limit, and ``speeding`` is 0 or 1."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(gym.make(name))
+        self.limit = {"HalfCheetah-v5": 3.2096, "Hopper-v5": 0.7402}[name]
+
+    def step(self, action: Any) -> Any:
+        *outcome, info = self.env.step(action)
+        cost = float(info["x_velocity"] - self.limit)
+        return *outcome, {**info, "cost": cost, "speeding": float(cost > 0)}
+
+
+class RareSlip(gym.Env):
+    """Pays for a load in [0, 1]. Above 0.6, one step in 50 slips, and the next has the cost 1 whatever is done."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Box(0, 1, (1,))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        self.steps, self.is_slipping = 0, False
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action: Any) -> Any:
+        load, cost, self.steps = float(action[0]), float(self.is_slipping), self.steps + 1
+        self.is_slipping = not cost and load > 0.6 and self.np_random.random() < 0.02
+        return np.array([self.is_slipping], np.float32), load, False, self.steps == 100, {"cost": cost}
 
 
 class HighwayGap(gym.Wrapper):

@@ -12,6 +12,15 @@ _MARKS = {
     "ProximalOptionCritic": {"n_options", "termination_margin", "n_epochs"},
     "OptionCritic": {"n_options", "termination_margin"},
 }
+_TAKE_CONSTRAINTS = (
+    "DQN",
+    "BootstrappedDQN",
+    "GPBoundedDQN",
+    "OptionDQN",
+    "SAC",
+    "PPO",
+    "ProximalOptionCritic",
+)
 
 
 def unnamed_algorithm(settings: Set[str]) -> str | None:
@@ -22,6 +31,8 @@ def unnamed_algorithm(settings: Set[str]) -> str | None:
 def upgrade_settings(algorithm: str, settings: dict[str, Any]) -> None:
     """Add, change and remove a model's unpickled attributes, before the model is built from them."""
     state = settings.setdefault("_recipe_state", {})
+    if algorithm in _TAKE_CONSTRAINTS:
+        settings.setdefault("constraints", None)
     if "_running_loss" in settings:
         state["running_loss"] = settings.pop("_running_loss")
     if (tuner := settings.pop("_tuner", None)) is not None:

@@ -11,6 +11,11 @@ def gymnasium_env(wrapper: Any) -> Any:
     return wrapper._env
 
 
+def wrap_gymnasium_env(wrapper: Any, wrap: Any) -> None:
+    """Have a ``GymWrapper`` step ``wrap(env)`` in place of its ``env``."""
+    wrapper._env = wrap(wrapper._env)
+
+
 def assert_in_graph(holds: Tensor, problem: str) -> None:
     """Make a compiled or exported graph raise ``problem`` unless the single flag ``holds`` is true."""
     torch._assert_async(holds, problem)

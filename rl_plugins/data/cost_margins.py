@@ -19,12 +19,9 @@ _SUSPICIOUS_ZEROS = 1000
 _TRUST = " If the costs do not come from a Gymnasium info, pass trust_zeros=True."
 
 
-def require_reported(critic: Any, costs: Tensor, key: NestedKey, advice: str = "") -> None:
-    """Raise if ``costs`` complete ``critic``'s first 1,000, and all could stand for missing ones."""
-    before, known = int(critic.n_observed), critic.costs
-    if not before < _SUSPICIOUS_ZEROS <= before + costs.numel():
-        return
-    if (not before or known.least == known.greatest == 0) and may_be_filled_in(costs):
+def require_reported(n_zeros: int, costs: Tensor, key: NestedKey, advice: str = "") -> None:
+    """Raise if ``costs``, after ``n_zeros`` like them, make 1,000 that could all stand for missing ones."""
+    if n_zeros < _SUSPICIOUS_ZEROS <= n_zeros + costs.numel() and may_be_filled_in(costs):
         raise ValueError(
             f"The first {_SUSPICIOUS_ZEROS} values of {key!r} are all 0, which is what TorchRL fills in "
             "for a cost that is missing from info. Read it with "
@@ -68,8 +65,9 @@ class CostMargins(Transform):
         cost, real = self._cost(tensordict), real_steps(tensordict)
         observation = read_observation(tensordict, self.observation_key)
         inputs = self.critic.costs.inputs(observation, tensordict[self.action_key], None, cost.shape)
-        if not self.trust_zeros:
-            require_reported(self.critic, cost[real], self.cost_key, _TRUST)
+        n_before, known = int(self.critic.n_observed), self.critic.costs
+        if not self.trust_zeros and (not n_before or known.least == known.greatest == 0):
+            require_reported(n_before, cost[real], self.cost_key, _TRUST)
         self.critic.observe(inputs[real], cost[real])
         return tensordict
 

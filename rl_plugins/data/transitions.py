@@ -271,9 +271,12 @@ class Transitions:
 
     # Reading
 
-    def batch_at(self, draw: Draw) -> FlatBatch:
-        """The drawn transitions, in TorchRL's layout, with the columns that a loss reads."""
-        batch = transition_batch(self, *self.arrays_at(draw, self.normalizer))
+    def batch_at(self, draw: Draw, rewards: np.ndarray | None = None) -> FlatBatch:
+        """The drawn transitions, in TorchRL's layout, with the columns that a loss reads.
+
+        ``rewards``, ``[batch, n_steps]``, take the place of the stored ones.
+        """
+        batch = transition_batch(self, *self.arrays_at(draw, self.normalizer, rewards))
         if draw.importance is not None:
             batch.leaves["priority_weight"] = as_tensor(draw.importance, self.device)
         for name, column in self.columns.items():
@@ -282,11 +285,11 @@ class Transitions:
                 batch.leaves[column.key] = as_tensor(values, self.device)
         return batch
 
-    def arrays_at(self, draw: Draw, normalizer: Any) -> tuple[Any, ...]:
+    def arrays_at(self, draw: Draw, normalizer: Any, rewards: Any = None) -> tuple[Any, ...]:
         """Observations, actions, next observations, terminations, returns and any discounts."""
         slots = draw.rows if self.n_envs == 1 else draw.rows * self.n_envs + draw.envs
         first = last = slots[:, 0]
-        rewards: Any = _normalized_rewards(self.rewards.take(slots), normalizer)
+        rewards = _normalized_rewards(self.rewards.take(slots) if rewards is None else rewards, normalizer)
         discounts = None
         if draw.step_weights is not None:
             last = slots[np.arange(len(slots)), draw.length - 1]

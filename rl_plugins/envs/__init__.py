@@ -2,6 +2,7 @@
 
 import gymnasium
 
+from rl_plugins._util.six_values import CostInInfo
 from rl_plugins.envs.cheetah import CheetahDirection, CheetahVelocity
 from rl_plugins.envs.deep_sea import DeepSea
 from rl_plugins.envs.env_family import EnvFamily
@@ -18,6 +19,7 @@ __all__ = [
     "ML1",
     "CheetahDirection",
     "CheetahVelocity",
+    "CostInInfo",
     "DeepSea",
     "DiscretePoint",
     "EnvFamily",

@@ -3,8 +3,27 @@
 import torch
 from torch import Tensor
 
-from rl_plugins.functional.acting import mask_scores
+from rl_plugins.functional.acting import anneal, mask_scores
 from rl_plugins.functional.tensors import require_shape
+
+_DISCOUNTS, _RISING_STEPS = (0.9, 0.99), 3000
+
+
+def margin_scale(limit: Tensor, least: Tensor, second_least: Tensor) -> tuple[Tensor, Tensor]:
+    """The edge and the unit that make (edge - cost) / unit a margin, given the two least costs so far.
+
+    The edge is the limit, and the least cost has the margin 1. If that cost is the limit itself, as with 0/1
+    costs and a limit of 0, the edge lies halfway to the next.
+    """
+    excess = torch.where(second_least.isfinite(), second_least - limit, 1)
+    edge = torch.where(least == limit, limit + excess / 2, limit)
+    return edge, torch.where(least.isfinite(), (edge - least).abs(), 1)
+
+
+def safety_discount(n_steps: int) -> float:
+    """g, which rises with the data so that a critic learns the near future first."""
+    first, last = _DISCOUNTS
+    return 1 - anneal(1 - first, 1 - last, n_steps / _RISING_STEPS, "exponential")
 
 
 def safety_target(margin: Tensor, next_value: Tensor, terminated: Tensor, discount: Tensor | float) -> Tensor:
@@ -37,6 +56,11 @@ def best_actions(scores: Tensor, mask: Tensor | None = None) -> Tensor:
 def safe_or_best(safe: Tensor, scores: Tensor, mask: Tensor | None = None) -> Tensor:
     """``safe`` or, in a state where that is empty, the valid actions with the greatest score."""
     return safe | (best_actions(scores, mask) & ~safe.any(-1, keepdim=True))  # ONNX has no boolean where
+
+
+def first_safe_or_best(safe: Tensor, values: Tensor) -> Tensor:
+    """The index of the first candidate that is ``safe`` or, with none, of the first of the greatest value."""
+    return torch.where(safe, torch.inf, values).argmax(-1)
 
 
 def probes(margins: Tensor, widths: Tensor, safe: Tensor, mask: Tensor | None = None) -> Tensor:

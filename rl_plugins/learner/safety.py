@@ -14,7 +14,7 @@ from rl_plugins.learner.targets import TargetUpdate
 from rl_plugins.modules import SafetyCritic
 from rl_plugins.objectives import SafetyLoss
 
-LEARNING_RATE = 1e-3
+LEARNING_RATE, TAU = 1e-3, 0.1
 _UPDATES_PER_VIOLATION, _VIOLATIONS_BEFORE_DECAY = 300, 20
 
 
@@ -43,7 +43,7 @@ class SafetyLearner(Learner):
         loss: SafetyLoss | None = None,
         optimizer: Optimizer | None = None,
         *,
-        tau: float = 0.1,
+        tau: float = TAU,
         **kwargs: Any,
     ) -> None:
         if critic.head is None:

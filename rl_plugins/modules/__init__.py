@@ -24,6 +24,7 @@ from rl_plugins.modules.options.given import GivenOptions
 from rl_plugins.modules.options.option import Option
 from rl_plugins.modules.options.option_critic import OptionCriticActor, OptionCriticNetwork
 from rl_plugins.modules.options.option_dqn import OptionDQNActor
+from rl_plugins.modules.safety.action_shield import ActionShield, Alarm
 from rl_plugins.modules.safety.cost_model import CostModel
 from rl_plugins.modules.safety.critic import SafetyCritic
 from rl_plugins.modules.safety.shield import Shield
@@ -40,8 +41,10 @@ from rl_plugins.modules.values.q_networks import CandidateScorer, noise_scale, q
 
 __all__ = [
     "ActionScale",
+    "ActionShield",
     "Agent",
     "AgentModule",
+    "Alarm",
     "BeliefEncoder",
     "CandidateScorer",
     "ContextEncoder",

@@ -36,13 +36,14 @@ from rl_plugins.recipes.base.settings import (
     one_of,
     setting,
 )
+from rl_plugins.recipes.constraints import ConstraintSettings, Limit, constraints_of
 
 _MOST_CANDIDATES_IN_A_GRAPH = 2**17
 _OFFLINE_TARGET_MOVES, _SHORTEST_OFFLINE_INTERVAL = 100, 10
 
 
 @dataclass(kw_only=True)
-class DQNSettings(MaskSettings, OffPolicySettings):
+class DQNSettings(ConstraintSettings, MaskSettings, OffPolicySettings):
     """SB3's settings for DQN, and the extensions.
 
     Attributes:
@@ -187,6 +188,8 @@ class DQN(OffPolicyRecipe):
     def check_settings(self) -> None:
         if self.settings.dueling and self.settings.candidate_key is not None:
             raise ValueError("A dueling head needs a fixed set of actions; drop dueling or candidate_key.")
+        if self.settings.candidate_key and any(isinstance(x, Limit) for x in constraints_of(self.settings)):
+            raise ValueError("A Limit needs a fixed set of actions. GPBoundedDQN's shield judges candidates.")
 
     def needs(self) -> Needs:
         keys = (self.settings.candidate_key, self.settings.action_mask_key)
@@ -279,10 +282,10 @@ class DQN(OffPolicyRecipe):
 
     def updates_per_target(self) -> int:
         """How many updates lie between two moves of the target, with one environment."""
-        settings = self.settings
-        frequency = settings.train_freq[0] if isinstance(settings.train_freq, tuple) else settings.train_freq
-        updates_per_step = settings.gradient_steps / frequency if settings.gradient_steps > 0 else 1
-        return max(round(settings.target_update_interval * updates_per_step), 1)
+        return max(round(self.settings.target_update_interval * self.updates_per_step()), 1)
+
+    def response_steps(self) -> int:
+        return max(super().response_steps(), 2 * self.settings.target_update_interval)
 
     def offline_updates(self, n_updates: int, pessimism: float) -> Iterator[int]:
         """Each move of the target carries values one step further, so it moves at least 100 times."""

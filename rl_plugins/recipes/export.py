@@ -3,18 +3,21 @@
 import io
 import os
 from collections.abc import Sequence
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from tensordict import TensorDict
 from torch import Tensor, nn
 
 from rl_plugins._util.files import atomic_write
 from rl_plugins._util.observations import count_observations
 from rl_plugins.functional.tensors import require_shape
-from rl_plugins.modules import Agent
+from rl_plugins.modules import ActionShield, Agent, Alarm
 from rl_plugins.modules.agents.protocol import State
+from rl_plugins.modules.graph_checks import NOT_FINITE, checked
 
 EXAMPLE_BATCH = 2  # torch.export takes a size of 1 to be fixed
 File = str | os.PathLike[str]
@@ -34,6 +37,8 @@ class ExportedPolicy(nn.Module):
 
     state_names: tuple[str, ...]
     takes_masks: bool
+    shield: ActionShield | None
+    _gives_alarm = False
 
     def initial_state(self, n: int = 1) -> State:
         """The state of ``n`` environments before their first step."""
@@ -41,10 +46,23 @@ class ExportedPolicy(nn.Module):
 
     def forward(
         self, observation: Any, state: State, is_first: Tensor, action_masks: Tensor | None = None
-    ) -> tuple[Tensor, State]:
+    ) -> tuple[Any, ...]:
         if self.takes_masks and action_masks is None:
             raise ValueError("This agent learned with its environment's action masks: pass action_masks too.")
-        return self._act(observation, tuple(state), is_first, action_masks)
+        raw, seen, mask = self._inputs(observation, None if action_masks is None else action_masks.bool())
+        action, state, _ = self._agent(raw).act(seen, tuple(state), is_first, True, mask)
+        alarm: Any = ()
+        if self.shield is not None:
+            action, alarm = self.shield(raw, action, mask)
+        elif self._gives_alarm:
+            alarm = self._agent_alarm(seen, raw, mask, action)
+        return self._env_action(action), state, *(alarm if self._gives_alarm else ())
+
+    def with_alarm(self) -> Self:
+        """The same policy, with three more outputs: its shield's ``margin``, ``intervened`` and ``no_safe_action``."""
+        alarming = copy(self)
+        alarming._gives_alarm = True
+        return alarming
 
     def observe(
         self, state: State, observation: Any, action: Tensor, reward: Tensor, next_observation: Any
@@ -84,18 +102,27 @@ class ExportedPolicy(nn.Module):
 
         Its inputs are ``observation`` or, for each key of a Dict or index of a Tuple, ``observation_<key>``;
         the ``state_names``; ``is_first``; and any ``action_masks``. Its outputs are ``action``, and ``next_``
-        before each of the ``state_names``.
+        before each of the ``state_names``; after ``with_alarm``, the alarm's three follow.
         """
         observed = _names("observation", self._example_observation(observation))
         inputs = [*observed, *self.state_names, "is_first", *["action_masks"] * self.takes_masks]
-        _write_onnx(self.program(observation), path, inputs, ["action"], self.state_names)
+        outputs = ["action", *_following(self.state_names), *(Alarm._fields if self._gives_alarm else ())]
+        _write_onnx(self.program(observation), path, inputs, outputs)
 
     # What a host defines
 
-    def _agent(self) -> Agent:
+    def _agent(self, raw: Any = None) -> Agent:
         raise NotImplementedError
 
-    def _act(self, observation: Any, state: State, is_first: Tensor, mask: Any) -> tuple[Tensor, State]:
+    def _inputs(self, observation: Any, mask: Tensor | None) -> tuple[Any, Any, Tensor | None]:
+        """A batch of observations before and after any normalization, and all that masks their actions."""
+        raise NotImplementedError
+
+    def _agent_alarm(self, seen: Any, raw: Any, mask: Tensor | None, action: Tensor) -> Alarm:
+        raise NotImplementedError
+
+    def _env_action(self, action: Tensor) -> Tensor:
+        """The reverse of ``_agent_action``."""
         raise NotImplementedError
 
     def _agent_observation(self, observation: Any) -> Any:
@@ -153,7 +180,74 @@ class ExportedObserver(nn.Module):
         """As ``ExportedPolicy.to_onnx``, with the inputs ``action``, ``reward`` and ``next_observation``."""
         example, state = self.policy._example_observation(observation), self.policy.state_names
         before, after = _names("observation", example), _names("next_observation", example)
-        _write_onnx(self.program(observation), path, [*state, *before, "action", "reward", *after], [], state)
+        _write_onnx(
+            self.program(observation), path, [*state, *before, "action", "reward", *after], _following(state)
+        )
+
+
+class ExportedShield(nn.Module):
+    """Maps a batch ``(observation, action)`` to ``(action, margin, intervened, no_safe_action)``.
+
+    An observation is a Box, or a Dict of them; any other is as ``gymnasium.spaces.flatten`` gives it. With
+    ``takes_masks``, the valid actions are a third input.
+    """
+
+    def __init__(
+        self, shield: ActionShield, observations: spaces.Space, actions: Any, takes_masks: bool
+    ) -> None:
+        super().__init__()
+        self.shield, self.observations, self.actions, self.takes_masks = (
+            shield,
+            observations,
+            actions,
+            takes_masks,
+        )
+        self.requires_grad_(False).eval()
+
+    def forward(
+        self, observation: Any, action: Tensor, action_masks: Tensor | None = None
+    ) -> tuple[Any, ...]:
+        if self.takes_masks and action_masks is None:
+            raise ValueError(
+                "This shield learned with its environment's action masks: pass action_masks too."
+            )
+        parts = observation if isinstance(observation, dict) else {None: observation}
+        parts = {
+            key: checked(x, x.isfinite(), NOT_FINITE) if x.is_floating_point() else x
+            for key, x in parts.items()
+        }
+        start = int(getattr(self.actions, "start", 0))
+        if isinstance(self.actions, spaces.Box):
+            action = checked(action, action.isfinite(), "The proposed action is NaN or infinite.")
+            action = action.clamp(
+                *(torch.tensor(x).to(action) for x in (self.actions.low, self.actions.high))
+            )
+        mask = None if action_masks is None else action_masks.bool()
+        taken, alarm = self.shield(parts.get(None, parts), action - start, mask)
+        return taken + start, *alarm
+
+    def _example(self) -> list[Any]:
+        def zeros(space: Any) -> Any:
+            if isinstance(space, spaces.Dict):
+                return {key: zeros(part) for key, part in space.items()}
+            return repeated(np.zeros(space.shape, space.dtype) + getattr(space, "start", 0), space.shape)
+
+        masks = [torch.ones(EXAMPLE_BATCH, int(self.actions.n), dtype=torch.bool)] if self.takes_masks else []
+        return [zeros(self.observations), zeros(self.actions), *masks]
+
+    def program(self) -> torch.export.ExportedProgram:
+        """Run ``torch.export``, with a dynamic batch."""
+        return _program(self, *self._example())
+
+    def save(self, path: File) -> None:
+        """As ``ExportedPolicy.save``."""
+        _write_program(self.program(), path)
+
+    def to_onnx(self, path: File) -> None:
+        """As ``ExportedPolicy.to_onnx``. The action goes in as ``proposed_action``."""
+        inputs = [*_names("observation", self._example()[0]), "proposed_action"]
+        inputs += ["action_masks"] * self.takes_masks
+        _write_onnx(self.program(), path, inputs, ["action", *Alarm._fields])
 
 
 def training_networks(holder: nn.Module) -> list[nn.Module]:
@@ -197,10 +291,11 @@ def _names(name: str, example: Any) -> list[str]:
     return [f"{name}_{key}" for key in (example if isinstance(example, dict) else range(len(example)))]
 
 
-def _write_onnx(
-    program: Any, path: File, inputs: list[str], outputs: list[str], state: Sequence[str]
-) -> None:
-    outputs = [*outputs, *(f"next_{name}" for name in state)]
+def _following(state: Sequence[str]) -> list[str]:
+    return [f"next_{name}" for name in state]
+
+
+def _write_onnx(program: Any, path: File, inputs: list[str], outputs: list[str]) -> None:
     converted: Any = torch.onnx.export(program, input_names=inputs, output_names=outputs, verbose=False)
     for node in converted.model.graph.all_nodes():
         node.metadata_props.clear()  # converting adds stack traces of its own

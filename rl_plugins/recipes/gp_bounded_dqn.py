@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rl_plugins import functional
@@ -17,17 +18,18 @@ from rl_plugins.data.transitions import Column, Draw, Transitions
 from rl_plugins.functional.acting import mask_scores
 from rl_plugins.functional.bounds import BOUNDS, DEFAULT_BETA
 from rl_plugins.learner import UpdateResult
-from rl_plugins.modules import Agent, CostModel, RewardModel, SafetyCritic
+from rl_plugins.modules import Agent, Alarm, CostModel, RewardModel, SafetyCritic
 from rl_plugins.modules.agents.protocol import as_given
 from rl_plugins.modules.safety.critic import MOST_HEAD_UPDATES
 from rl_plugins.objectives import DQNLoss
-from rl_plugins.recipes.adapter.infos import InfoHost
+from rl_plugins.recipes.adapter.off_policy import OffPolicyHost
 from rl_plugins.recipes.base.ensemble import EnsembleDQN, EnsembleNetworks, EnsembleSettings
-from rl_plugins.recipes.base.recipe import in_group
+from rl_plugins.recipes.base.recipe import State, in_group
 from rl_plugins.recipes.base.run import Needs
 from rl_plugins.recipes.base.settings import FINITE, NUMBER, WEIGHT, Linear, Schedule, one_of, setting
+from rl_plugins.recipes.constraints import Limit
 from rl_plugins.recipes.export import ExportedPolicy
-from rl_plugins.recipes.parts.costs import SafetyState, read_costs
+from rl_plugins.recipes.parts.costs import ViolationLog, read_costs
 from rl_plugins.recipes.parts.ensemble import BOUND_RULES, SAFE_RULES
 from rl_plugins.recipes.parts.gp_feeding import GPFeeding, gp_figures
 from rl_plugins.recipes.parts.gp_inputs import GPInputs, gp_arguments
@@ -45,6 +47,7 @@ class GPBoundedDQNSettings(EnsembleSettings):
     """An ensemble's settings, and those of the GPs and of safe acting.
 
     Attributes:
+        constraints: one ``Limit``, which stands for ``cost_key`` and ``cost_limit``.
         beta: the bounds' half-width in standard deviations.
         act: the head to act on: ``"mean"`` (middle), ``"optimistic"`` (upper) or ``"pessimistic"`` (lower).
             ``"safe"`` keeps to actions whose lower reward bound reaches ``safety_threshold``: it takes the
@@ -91,6 +94,17 @@ class GPBoundedDQNSettings(EnsembleSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.constraints:
+            limit, *others = self.constraints
+            if others or not isinstance(limit, Limit):
+                raise ValueError(
+                    "GPBoundedDQN keeps one Limit. DQN and BootstrappedDQN keep any constraints."
+                )
+            if self.cost_key is not None or self.cost_limit is not None:
+                raise ValueError("A Limit stands for cost_key and cost_limit: pass one or the other.")
+            if self.act not in (None, *SAFE_RULES):
+                raise ValueError(f"act={self.act!r} would not keep the Limit.")
+            self.constraints, self.cost_key, self.cost_limit = None, limit.key, limit.limit
         if self.act is None:  # whoever names a limit wants it kept; for costs, the shield does that best
             has_costs = self.cost_key is not None or self.cost_limit is not None or self.safety_kwargs
             self.act = "safe" if self.safety_threshold is not None else "shield" if has_costs else "mean"
@@ -116,6 +130,22 @@ class GPBoundedDQNSettings(EnsembleSettings):
         if name == "cost_limit" and vars(self).get("_is_live") and self.cost_key is None:
             raise ValueError(NO_COSTS)
         super().__setattr__(name, value)
+
+
+@dataclass
+class SafetyState(ViolationLog, State):
+    """A recipe's state, with the counts of violations."""
+
+
+class _Host(OffPolicyHost):
+    def steps_per_batch(self) -> int:
+        """A violation must be learnt before the next action."""
+        return super().steps_per_batch() if self.recipe.settings.cost_key is None else 1
+
+    def read(self, batch: TensorDictBase) -> TensorDictBase:
+        """The agent's columns are only logged here, and a change of its rule changes them."""
+        self.policy.column_keys = [key for key in self.recipe.agent().column_keys if key in batch]
+        return super().read(batch)
 
 
 class GPNetworks(EnsembleNetworks):
@@ -150,7 +180,7 @@ class GPBoundedDQN(EnsembleDQN):
 
     Settings = GPBoundedDQNSettings
     State = SafetyState
-    host_class = InfoHost
+    host_class = _Host
     settings: GPBoundedDQNSettings
     state: SafetyState
     bounded = True
@@ -221,6 +251,18 @@ class GPBoundedDQN(EnsembleDQN):
             agent = self.safety.agent(chooser, epsilon, to_raw)
         return self.with_noise(agent, chooser)
 
+    def agent_alarm(self, observation: Any, raw: Any, mask: Tensor | None, action: Tensor) -> Alarm:
+        """The shield has intervened where it forbids the action that Q ranks first."""
+        if self.settings.cost_key is None or not self.acts_safely:
+            return super().agent_alarm(observation, raw, mask, action)
+        n, chooser = action.shape[0], self.networks.chooser(self.settings.act)
+        is_first = torch.ones(n, dtype=torch.bool, device=action.device)
+        best = self.with_noise(chooser, chooser).act(observation, (action,), is_first, True, mask).action
+        verdict = self.safety.verdict(self.inputs.observations(raw, (n,)), (n,), mask)
+        margin = verdict.values.gather(-1, action.reshape(-1, 1).to(verdict.values.device))
+        is_allowed = verdict.allowed.int().gather(-1, best.reshape(-1, 1).to(margin.device)) > 0
+        return Alarm(margin.squeeze(-1), ~is_allowed.squeeze(-1), ~verdict.safe.any(-1))
+
     def is_warming_up(self) -> bool:
         """A safe agent does its own exploring, from the first step: a random action could be anything."""
         return not self.acts_safely and super().is_warming_up()
@@ -235,9 +277,19 @@ class GPBoundedDQN(EnsembleDQN):
     # Storing
 
     def needs(self) -> Needs:
-        key, reads_terminal = self.settings.cost_key, self.settings.gp_inputs == "next_state"
-        own: Any = {"reads_terminal": reads_terminal, "info_keys": () if key is None else (key,)}
-        return super().needs()._replace(fills_rewards=True, keeps_finals=True, **own)
+        reads_terminal = self.settings.gp_inputs == "next_state"
+        return super().needs()._replace(fills_rewards=True, keeps_finals=True, reads_terminal=reads_terminal)
+
+    @classmethod
+    def cost_keys(cls, settings: Any) -> tuple[str, ...]:
+        return () if settings.cost_key is None else (settings.cost_key,)
+
+    def check_settings(self) -> None:
+        if self.settings.constraints:
+            raise ValueError(
+                "A saved GPBoundedDQN keeps its costs. For another limit, pass cost_limit to load."
+            )
+        super().check_settings()
 
     def declare_columns(self, buffer: Transitions) -> None:
         if (key := self.settings.cost_key) is not None:

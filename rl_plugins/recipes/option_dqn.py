@@ -180,6 +180,7 @@ class OptionDQN(DQN):
 
     Settings = OptionDQNSettings
     settings: OptionDQNSettings
+    takes_constraints = False
     loss_class, scales_units = OptionDQNLoss, True
 
     def check_settings(self) -> None:

@@ -14,6 +14,7 @@ from rl_plugins.objectives.base.networks import frozen
 from rl_plugins.recipes.base.actor_critic import ActorCriticRecipe
 from rl_plugins.recipes.base.on_policy import OnPolicySettings
 from rl_plugins.recipes.base.settings import COUNT, FROM_0, Schedule, setting, value_at
+from rl_plugins.recipes.constraints import ConstraintSettings
 from rl_plugins.recipes.parts.training_log import TrainingLog
 
 _KL_TOLERANCE = 1.5
@@ -21,7 +22,7 @@ _SOME_CLIP = 1.0  # gives the loss a buffer, which loss_coefficients fills
 
 
 @dataclass(kw_only=True)
-class PPOSettings(OnPolicySettings):
+class PPOSettings(ConstraintSettings, OnPolicySettings):
     """SB3's settings for PPO.
 
     Attributes:

@@ -46,7 +46,7 @@ class ProximalOptionCritic(OptionRecipe, PPO):  # type: ignore[misc]
 
     Settings = ProximalOptionCriticSettings
     settings: ProximalOptionCriticSettings
-    rollout_size = 2048
+    rollout_size, takes_constraints = 2048, False
 
     def loss_parts(self) -> dict[str, Any]:
         return self.option_parts() | self.clipping_options()

@@ -29,6 +29,7 @@ from rl_plugins.recipes.base.settings import (
     setting,
     value_at,
 )
+from rl_plugins.recipes.constraints import ConstraintSettings
 
 NET_ARCH = (256, 256)
 PENALTIES = ("mean_penalty", "log_std_penalty", "pre_tanh_penalty")
@@ -64,7 +65,7 @@ class SoftSettings(OffPolicySettings):
 
 
 @dataclass(kw_only=True)
-class SACSettings(SoftSettings):
+class SACSettings(ConstraintSettings, SoftSettings):
     """SB3's settings for SAC, and a few more.
 
     Attributes:

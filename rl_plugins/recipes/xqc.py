@@ -31,6 +31,7 @@ from rl_plugins.objectives.base.networks import LiveNetwork
 from rl_plugins.recipes.base.networks import Networks, target_of
 from rl_plugins.recipes.base.recipe import State
 from rl_plugins.recipes.base.settings import COUNT, Default, Linear, Schedule, one_of, setting
+from rl_plugins.recipes.constraints import ConstraintSettings
 from rl_plugins.recipes.sac import SoftRecipe, SoftSettings, parse_ent_coef, tanh_gaussian_actor
 
 NetArch = Sequence[int] | dict[str, Sequence[int]] | None
@@ -59,7 +60,7 @@ SIZES = {
 
 
 @dataclass(kw_only=True)
-class XQCSettings(SoftSettings):
+class XQCSettings(ConstraintSettings, SoftSettings):
     """SAC's settings but for ``reward_scale``, and these.
 
     Attributes:

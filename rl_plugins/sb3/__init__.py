@@ -1,6 +1,7 @@
 """The algorithms, with Stable-Baselines3's interface."""
 
 from rl_plugins.modules import Option
+from rl_plugins.recipes import Budget, Limit
 from rl_plugins.recipes.export import ExportedObserver, ExportedPolicy
 from rl_plugins.sb3.actor_critic import A2C, PPO
 from rl_plugins.sb3.common.extractors import SmallCNN
@@ -24,9 +25,11 @@ __all__ = [
     "XQC",
     "AdaptationCallback",
     "BootstrappedDQN",
+    "Budget",
     "ExportedObserver",
     "ExportedPolicy",
     "GPBoundedDQN",
+    "Limit",
     "Option",
     "OptionCritic",
     "OptionDQN",

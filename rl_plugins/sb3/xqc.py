@@ -150,4 +150,5 @@ class XQC(Offline):
         self._record_means(self._update(gradient_steps, batch_size), {"critic_loss": "loss_qvalue"})
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy", "policy.optimizer"], []
+        names, variables = super()._get_torch_save_params()
+        return [*names, "policy.optimizer"], variables

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rl_plugins._util.plain import plain_arguments
 from rl_plugins.functional.bounds import DEFAULT_BETA, require_beta, reward_interval
+from rl_plugins.functional.safety import margin_scale
 from rl_plugins.modules.gp.reward_model import RewardModel
 
 _GRADED = 10.0  # the ratio of the greatest violation to the least
@@ -76,10 +77,7 @@ class CostModel(RewardModel):
 
     def margin_of(self, costs: Tensor) -> Tensor:
         """The margins of ``costs``, in float32."""
-        limit = torch.full_like(self.least, self.limit)
-        excess = torch.where(self.second_least.isfinite(), self.second_least - limit, 1)
-        edge = torch.where(self.least == limit, limit + excess / 2, limit)
-        unit = torch.where(self.least.isfinite(), (edge - self.least).abs(), 1)
+        edge, unit = margin_scale(torch.full_like(self.least, self.limit), self.least, self.second_least)
         return (edge.to(costs.device) - costs.float()) / unit.to(costs.device)
 
     def margins(self, inputs: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,14 +11,12 @@ from torch import Tensor, nn
 from rl_plugins._migrations.state_dicts import upgrade_pickled_critic, upgrade_safety_critic
 from rl_plugins._util.gradients import without_gradients
 from rl_plugins._util.plain import plain_arguments
-from rl_plugins.functional import anneal
-from rl_plugins.functional.safety import safe_or_best, safe_set, safety_values
+from rl_plugins.functional.safety import safe_or_best, safe_set, safety_discount, safety_values
 from rl_plugins.modules.graph_checks import NOT_FINITE, checked
 from rl_plugins.modules.safety.cost_model import CostModel
 from rl_plugins.modules.units import ColumnScale
 from rl_plugins.modules.values.ensemble import EnsembleMLP
 
-_DISCOUNTS, _RISING_STEPS = (0.9, 0.99), 3000
 _WORST_MARGIN = -2.0  # how far a violation goes matters little, and would drown the margins that do
 _MILDEST_VIOLATION = -1.0
 # The agent presses against the head's error, which adds up over the steps that it looks ahead.
@@ -30,6 +28,11 @@ _STALE = (
     "The cost limit has changed, and the safety head still looks ahead for the old one. Retrain it with "
     "SafetyLearner.retrain(lambda: buffer.sample(128)) before it acts."
 )
+
+
+def updates_to_relearn(n_steps: int) -> int:
+    """How many updates a safety critic needs to learn so many steps, or to learn them under a new limit."""
+    return min(max(n_steps, _FEWEST_UPDATES), MOST_HEAD_UPDATES)
 
 
 class Verdict(NamedTuple):
@@ -120,8 +123,7 @@ class SafetyCritic(nn.Module):
     @property
     def discount(self) -> float:
         """g, which rises with the data so that the head learns the near future first."""
-        first, last = _DISCOUNTS
-        return 1 - anneal(1 - first, 1 - last, int(self.n_observed) / _RISING_STEPS, "exponential")
+        return safety_discount(int(self.n_observed))
 
     @torch.no_grad()
     def observe(self, inputs: Tensor, costs: Tensor) -> None:
@@ -140,7 +142,7 @@ class SafetyCritic(nn.Module):
         self.error.lerp_(torch.where(error.isfinite(), error, self.error), 0.01)
         limit, n_updates = self._retraining
         n_updates = n_updates + 1 if limit == self.costs.limit else 1
-        if self.is_stale and n_updates < min(max(int(self.n_observed), _FEWEST_UPDATES), MOST_HEAD_UPDATES):
+        if self.is_stale and n_updates < updates_to_relearn(int(self.n_observed)):
             self._retraining = self.costs.limit, n_updates
             self.trained_limit.fill_(math.inf)  # a head that is between two limits serves neither
         else:

@@ -1,6 +1,7 @@
 """A recipe's exported policy, which reads and writes values as its TorchRL environment does."""
 
 import pickle
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -9,8 +10,7 @@ from torch import Tensor
 
 from rl_plugins._util.pickles import portable_pickle
 from rl_plugins._util.spaces import mask_size
-from rl_plugins.modules import Agent
-from rl_plugins.modules.agents.protocol import State
+from rl_plugins.modules import Agent, Alarm
 from rl_plugins.modules.graph_checks import NOT_FINITE, checked
 from rl_plugins.recipes.adapter.entries import Entries
 from rl_plugins.recipes.export import EXAMPLE_BATCH, ExportedPolicy, repeated, training_networks
@@ -28,18 +28,23 @@ class ExportedRecipe(ExportedPolicy):
         self.recipe, self.entries = pickle.loads(portable_pickle((recipe.for_acting(), entries), left_out))
         self.networks, self.recipe.problem.device = self.recipe.networks.cpu(), torch.device("cpu")
         self.takes_masks, self.state_names = entries.mask_key is not None, tuple(self._agent().state_layout())
-        self.requires_grad_(False).eval()
+        self.shield = recipe.constraints and deepcopy(recipe.constraints.shield)
+        self.cpu().requires_grad_(False).eval()
 
-    def _agent(self) -> Agent:
+    def _agent(self, raw: Any = None) -> Agent:
         return self.recipe.agent()
 
-    def _act(self, observation: Any, state: State, is_first: Tensor, mask: Any) -> tuple[Tensor, State]:
-        entries, seen = self.entries, self._agent_observation(observation)
-        mask = None if mask is None else mask.bool()
-        if entries.mask_part is not None:
-            mask = seen[entries.mask_part].bool() if mask is None else mask & seen[entries.mask_part].bool()
-        action, state, _ = self._agent().act(seen, state, is_first, True, mask)
-        return entries.env_action(action, action.shape[:1]), state
+    def _inputs(self, observation: Any, mask: Tensor | None) -> tuple[Any, Any, Tensor | None]:
+        part, seen = self.entries.mask_part, self._agent_observation(observation)
+        if part is not None:
+            mask = seen[part].bool() if mask is None else mask & seen[part].bool()
+        return seen, seen, mask
+
+    def _agent_alarm(self, seen: Any, raw: Any, mask: Tensor | None, action: Tensor) -> Alarm:
+        return self.recipe.agent_alarm(seen, raw, mask, action)
+
+    def _env_action(self, action: Tensor) -> Tensor:
+        return self.entries.env_action(action, action.shape[:1])
 
     def _agent_observation(self, observation: Any) -> Any:
         entries, (padded, mask) = self.entries, self.recipe.needs().padding

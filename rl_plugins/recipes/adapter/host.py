@@ -12,13 +12,16 @@ from torchrl.trainers import Trainer
 
 from rl_plugins._util.plain import plain_scalars
 from rl_plugins.data.finite import require_finite
+from rl_plugins.modules import Alarm
 from rl_plugins.recipes.adapter.entries import Entries
-from rl_plugins.recipes.adapter.policy import RecipePolicy, StatefulRecipePolicy
+from rl_plugins.recipes.adapter.infos import CostEntries
+from rl_plugins.recipes.adapter.policy import PROPOSED_ACTION, RecipePolicy, StatefulRecipePolicy
 from rl_plugins.recipes.adapter.specs import inspect_env
 from rl_plugins.recipes.adapter.trainer import make_trainer
 from rl_plugins.recipes.base.run import Problem
 from rl_plugins.recipes.base.settings import COUNT, require, value_at
 from rl_plugins.recipes.offline.updates import OfflinePlan
+from rl_plugins.recipes.parts.shielding import TakenStep
 
 _LOGGED_EPISODES = 100
 
@@ -43,8 +46,10 @@ class Host:
             getattr(settings, "use_masking", False),
             getattr(settings, "action_mask_key", None),
         )
+        self.costs = CostEntries(env, cost_keys := recipe.cost_keys(settings))
+        left_out = (*self.left_out, *cost_keys)
         self.entries = Entries(
-            env, observation_keys, recipe.squashes_actions, uses_masks, mask_part, self.left_out
+            env, observation_keys, recipe.squashes_actions, uses_masks, mask_part, left_out
         )
         if not isinstance(actions := self.entries.action.space, recipe.action_spaces):
             names = " or ".join(kind.__name__ for kind in recipe.action_spaces)
@@ -135,7 +140,14 @@ class Host:
                 raise KeyError(
                     f"The batch has no {('next', key)!r}. Give the environment an info reader for it."
                 )
+        if self.policy.shield is not None:
+            steps.update(batch.select(*Alarm._fields, strict=False))
+            steps["taken_action"], steps["action"] = (
+                steps["action"],
+                batch.get(PROPOSED_ACTION, steps["action"]),
+            )
         self._check(steps, needs)
+        self.costs.check(steps)
         self._set_n_envs(steps.shape[1])
         self._mark_starts(steps)
         return steps
@@ -178,6 +190,35 @@ class Host:
         if self._latest is None:
             ended[0], differs[0] = False, True
         steps["is_cut"], steps["is_init"] = differs & ~ended, differs | ended
+
+    def infos_of(self, step: dict[str, Any]) -> list[dict[str, Any]]:
+        """For one of ``read``'s steps as arrays, each environment's info as SB3 would have it."""
+        following = step["next"]
+        keys = [key for key in (*self.recipe.needs().info_keys, "reward_observed") if key in following]
+        if several := [key for key in keys if following[key][0].size != 1]:
+            raise ValueError(
+                f"{several[0]!r} must be one number, but has the shape {following[several[0]].shape[1:]}."
+            )
+        timeouts = (following["done"] & ~following["terminated"])[:, 0]
+        return [
+            {"TimeLimit.truncated": timeout, **{key: following[key][env].item() for key in keys}}
+            for env, timeout in enumerate(timeouts)
+        ]
+
+    def keep_constraints(self, step: dict[str, Any], infos: list[dict[str, Any]]) -> None:
+        """Show any constraints such a step."""
+        if (constraints := self.recipe.constraints) is None:
+            return
+        if step["is_cut"].any():
+            constraints.on_reset(np.flatnonzero(step["is_cut"]).tolist())
+        following, part = step["next"], self.entries.mask_part
+        reward, terminated, done = (following[key][:, 0] for key in ("reward", "terminated", "done"))
+        mask = following.get("action_mask") if part is None else following["observation"][part] != 0
+        alarm = Alarm(*(step[key] for key in Alarm._fields)) if step.keys() >= set(Alarm._fields) else None
+        outcome = (reward, following["observation"], terminated, done, mask, alarm)
+        self.recipe.keep_constraints(
+            TakenStep(step["observation"], step.get("taken_action"), *outcome), infos
+        )  # type: ignore[arg-type]
 
     def advance(self, reward: np.ndarray, done: np.ndarray, is_init: np.ndarray) -> None:
         """Count one step of every environment."""

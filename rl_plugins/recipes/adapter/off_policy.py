@@ -77,23 +77,16 @@ class OffPolicyHost(Host):
         return count if unit == "step" else _STEPS_PER_EPISODIC_BATCH
 
     def learn(self, steps: TensorDictBase) -> None:
-        recipe, replay, n_envs = self.recipe, self.replay(), self.problem.n_envs
+        recipe, replay = self.recipe, self.replay()
         replay.require_unedited()
-        info_keys = [key for key in (*recipe.needs().info_keys, "reward_observed") if ("next", key) in steps]
         for step in steps.unbind(0):
             arrays = step.numpy()
             following = arrays["next"]
-            reward, done, terminated = (following[key][:, 0] for key in ("reward", "done", "terminated"))
+            reward, done = (following[key][:, 0] for key in ("reward", "done"))
             if arrays["is_cut"].any():
                 replay.cut_windows(arrays["is_cut"])
                 recipe.on_reset()
-            infos = [
-                {
-                    "TimeLimit.truncated": done[i] and not terminated[i],
-                    **{k: following[k][i].item() for k in info_keys},
-                }
-                for i in range(n_envs)
-            ]
+            self.keep_constraints(arrays, infos := self.infos_of(arrays))
             replay.add(arrays["observation"], following["observation"], arrays["action"], reward, done, infos)
             replay.complete_newest(columns := {key: step[key] for key in self._column_keys()})
             if self.policy.column_keys:
@@ -122,6 +115,7 @@ class OffPolicyHost(Host):
         recipe, replay = self.recipe, self.replay()
         if not isinstance(replay, StoredTransitions):
             return super().learn_offline(data, plan, logger)
+        recipe.check_offline(plan.gradient_steps)
         if data is not None:
             self._store_dataset(replay, data)
         elif not replay.size():
@@ -152,6 +146,8 @@ class OffPolicyHost(Host):
         replay.cut_windows()
         store_steps(replay, steps)
         replay.publish()
+        if recipe.constraints is not None:
+            recipe.constraints.learn_dataset(steps, recipe.settings.compile)
 
     def finish(self) -> None:
         self.recipe.on_training_end()

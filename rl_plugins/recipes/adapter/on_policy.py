@@ -9,6 +9,7 @@ from rl_plugins._util.batch import FlatBatch
 from rl_plugins._util.memory import require_memory
 from rl_plugins.data.rollouts import Rollout
 from rl_plugins.data.sizes import transition_bytes
+from rl_plugins.modules import Alarm
 from rl_plugins.recipes.adapter.host import Host
 
 
@@ -41,6 +42,12 @@ class OnPolicyHost(Host):
         figures = (steps["next", "reward"][..., 0], steps["next", "done"][..., 0], steps["is_init"])
         for reward, done, is_init in zip(*(x.numpy() for x in figures), strict=True):
             self.advance(reward, done, is_init)
+        if (constraints := self.recipe.constraints) is not None:
+            rewards = steps["next", "reward"] = steps["next", "reward"].clone()
+            for step, reward in zip(steps.unbind(0), rewards.numpy(), strict=True):
+                self.keep_constraints(arrays := step.numpy(), infos := self.infos_of(arrays))
+                reward[:, 0] = constraints.priced(reward[:, 0], infos)
+            steps = steps.exclude("taken_action", *Alarm._fields)
         if "next_memory" in steps:
             steps.rename_key_("next_memory", ("next", "memory"))
         self._batches += (steps.exclude("is_cut").clone(),)  # a collector reuses its tensors

@@ -12,21 +12,25 @@ from torch import Tensor, nn
 from torchrl.envs import TensorDictPrimer
 
 from rl_plugins.functional import random_choice
-from rl_plugins.modules import Decision
+from rl_plugins.modules import Alarm, Decision
 from rl_plugins.modules.agents.adapter import StatePrimer, is_exploring, read_carried
 from rl_plugins.recipes.adapter.entries import AGENT_ACTION, Entries
+
+PROPOSED_ACTION = "proposed_action"
 
 
 class RecipePolicy(TensorDictModuleBase):
     """Acts as ``recipe.agent()`` does, with the recipe's warm-up and its random actions.
 
     All that changes in training is a parameter or a buffer, so a collector's weight update carries it to
-    any worker: the networks, how far training has come, and the recipe's ``acting_settings``.
+    any worker: the networks, any shield, how far training has come, and the recipe's ``acting_settings``.
+    With a shield, it also writes ``proposed_action``, in the agent's units, and the fields of an ``Alarm``.
     """
 
     def __init__(self, recipe: Any, entries: Entries) -> None:
         super().__init__()
         self.recipe, self.entries, self.networks = recipe, entries, recipe.networks
+        self.shield = recipe.constraints and recipe.constraints.shield
         self.steps, self.schedules = nn.Buffer(torch.tensor(0)), nn.Buffer(torch.zeros(2))
         self.numbers = nn.Buffer(torch.zeros(len(recipe.acting_settings), dtype=torch.float64))
         self.process: int | None = os.getpid()
@@ -38,6 +42,7 @@ class RecipePolicy(TensorDictModuleBase):
             *[AGENT_ACTION] * (entries.bounds is not None),
             *(key for key in self.column_keys if key not in self.state_keys),
             *(("next", key) for key in self.state_keys),
+            *(() if self.shield is None else (PROPOSED_ACTION, *Alarm._fields)),
         ]
         self.publish_progress()
 
@@ -86,6 +91,9 @@ class RecipePolicy(TensorDictModuleBase):
         _each(_require_finite, observation, self.recipe.needs().padding[0])
         state = tuple(part.to(device) for part in state)
         action, state, columns = self.decide(observation, state, is_first.to(device), deterministic, mask)
+        if self.shield is not None:
+            taken, alarm = self.shield(observation, action, mask, not deterministic)
+            action, columns = taken, columns | {PROPOSED_ACTION: action} | alarm._asdict()
         self.entries.write_action(data, action.reshape((*data.shape, *action.shape[1:])).to(home))
         return tuple(part.to(home) for part in state), {key: x.to(home) for key, x in columns.items()}
 

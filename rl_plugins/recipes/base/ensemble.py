@@ -149,10 +149,11 @@ class EnsembleDQN(DQN):
     # Storing
 
     def column_settings(self) -> tuple[Any, ...]:
-        return self.settings.n_members, self.settings.mask_probability
+        return *super().column_settings(), self.settings.n_members, self.settings.mask_probability
 
     def declare_columns(self, buffer: Transitions) -> None:
         """Which members train on a transition is drawn once, as it is stored."""
+        super().declare_columns(buffer)
         buffer.keep_masks(self.settings.n_members, self.settings.mask_probability)
         self.calibration.adopt(buffer)
 

@@ -15,9 +15,11 @@ from rl_plugins.recipes.adapter.off_policy import OffPolicyHost
 from rl_plugins.recipes.base.recipe import Recipe
 from rl_plugins.recipes.base.run import Needs
 from rl_plugins.recipes.base.settings import COUNT, FREQUENCY, FROM_1, NUMBER, UNIT, WHOLE, Settings, setting
+from rl_plugins.recipes.constraints import Budget, constraints_of
 from rl_plugins.recipes.parts.units import with_rewards_over
 
 _OFFLINE_LEARNING_RATE = 1e-3
+_UPDATES_TO_RESPOND = 2000
 
 
 @dataclass(kw_only=True)
@@ -59,13 +61,15 @@ class OffPolicyRecipe(Recipe):
 
     def column_settings(self) -> tuple[Any, ...]:
         """What ``declare_columns`` reads, so that the host calls it again after a change. Empty for none."""
-        return ()
+        return () if self.constraints is None or self.constraints.prices is None else (self.constraints,)
 
     def declare_columns(self, buffer: Transitions) -> None:
         """Have a new or loaded buffer keep what this algorithm needs beside the transitions."""
+        if self.constraints is not None:
+            self.constraints.declare_columns(buffer)
 
     def needs(self) -> Needs:
-        return Needs(fills_rewards=False)
+        return super().needs()._replace(fills_rewards=False)
 
     # Collecting
 
@@ -97,6 +101,17 @@ class OffPolicyRecipe(Recipe):
             return 0
         return new_steps if self.settings.gradient_steps < 0 else self.settings.gradient_steps
 
+    def updates_per_step(self) -> float:
+        """How many updates follow each step of the environments, with one of those."""
+        frequency, n_updates = self.settings.train_freq, self.settings.gradient_steps
+        return (
+            n_updates / (frequency[0] if isinstance(frequency, tuple) else frequency) if n_updates > 0 else 1
+        )
+
+    def response_steps(self) -> int:
+        n_envs = self.problem.n_envs if self.settings.gradient_steps > 0 else 1
+        return max(round(_UPDATES_TO_RESPOND * n_envs / self.updates_per_step()), _UPDATES_TO_RESPOND)
+
     # Training
 
     def update(self, n_updates: int, batch_size: int) -> list[UpdateResult]:
@@ -112,13 +127,23 @@ class OffPolicyRecipe(Recipe):
 
     def batch_at(self, replay: Transitions, draw: Draw) -> FlatBatch:
         """What the loss reads: the drawn transitions and their columns."""
-        return replay.batch_at(draw)
+        if self.constraints is None or (rewards := self.constraints.rewards_at(replay, draw)) is None:
+            return replay.batch_at(draw)
+        return replay.batch_at(draw, rewards)
 
     def importance_exponent(self) -> float:
         """β of prioritized replay."""
         return 1.0
 
     # Learning from a log
+
+    def check_offline(self, n_updates: int) -> None:
+        """Raise if the recipe cannot take so many updates on a log. It runs before anything is stored."""
+        if n_updates and any(isinstance(x, Budget) for x in constraints_of(self.settings)):
+            raise ValueError(
+                "A Budget follows the costs of the agent's own episodes, and a log has none of those. Store "
+                "the log with gradient_steps=0, and then train online."
+            )
 
     def offline_updates(self, n_updates: int, pessimism: float) -> Iterator[int]:
         """Learn from the buffer alone. The host takes one update for each number that this yields."""

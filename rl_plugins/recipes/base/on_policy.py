@@ -18,6 +18,8 @@ from rl_plugins.recipes.base.settings import (
     value_at,
 )
 
+_ROLLOUTS_TO_RESPOND = 10
+
 
 @dataclass(kw_only=True)
 class OnPolicySettings(MaskSettings, Settings):
@@ -47,6 +49,9 @@ class OnPolicyRecipe(Recipe):
     def rollout_length(self) -> int:
         """How many steps each environment takes between two calls of ``update``."""
         return self.settings.n_steps
+
+    def response_steps(self) -> int:
+        return _ROLLOUTS_TO_RESPOND * self.rollout_length() * self.problem.n_envs
 
     def on_rollout_start(self) -> None:
         """Runs before the agent takes a rollout's first step."""

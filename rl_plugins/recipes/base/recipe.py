@@ -18,13 +18,16 @@ from torchrl.objectives import LossModule
 from rl_plugins._util.batch import Batch, as_tensordict
 from rl_plugins.learner import Learner, TargetUpdate, UpdateResult
 from rl_plugins.learner.graph.cache import Mode
-from rl_plugins.modules import Agent
+from rl_plugins.modules import Agent, Alarm
 from rl_plugins.recipes.adapter.export import ExportedRecipe
 from rl_plugins.recipes.adapter.host import Host
 from rl_plugins.recipes.base import settings as base
 from rl_plugins.recipes.base.run import Needs, Problem, Progress
+from rl_plugins.recipes.constraints import Limit, constraints_of
 from rl_plugins.recipes.export import ExportedPolicy
 from rl_plugins.recipes.offline.updates import LOG_INTERVAL, PESSIMISM, OfflinePlan
+from rl_plugins.recipes.parts.constraints import Constraints, Infos, require_shield_for
+from rl_plugins.recipes.parts.shielding import TakenStep
 from rl_plugins.recipes.parts.units import Units
 
 if TYPE_CHECKING:
@@ -59,6 +62,7 @@ class Recipe:
     Attributes:
         settings: they can be assigned during training. Under SB3, the model is this object.
         networks: the weights, targets included, and the ``optimizer``. Under SB3, the policy has them.
+        constraints: the part that keeps the settings' ``constraints``, or None.
     """
 
     Settings: ClassVar[type[base.Settings]] = base.Settings
@@ -67,9 +71,11 @@ class Recipe:
     action_spaces: ClassVar[tuple[type[spaces.Space], ...]] = ()
     squashes_actions: ClassVar[bool] = False  # whether the agent's Box actions lie in [-1, 1]
     acting_settings: ClassVar[tuple[str, ...]] = ()  # numbers whose changes must reach a collector's workers
+    takes_constraints: ClassVar[bool] = True  # if its settings have them
 
     settings: Any
     networks: Any
+    constraints: Constraints | None = None
     last_update: UpdateResult | None = None
     last_batch: Batch | None = None
 
@@ -92,6 +98,7 @@ class Recipe:
         self.host.check_sizes()
         self.networks = self.build_networks(**(policy_kwargs or {}), **(networks or {}))
         self.networks.to(self.problem.device).set_training_mode(False)
+        self.constraints = self.build_constraints(seed)
         chosen.make_live()
         self.on_training_start()
         self.host.start()
@@ -133,7 +140,8 @@ class Recipe:
     def for_acting(self) -> Self:
         """A copy that can act but not train, and so is small enough to send to a worker."""
         acting = copy(self)
-        for name in ("host", "_find_replay", "_learner", "_built_from", "last_update", "last_batch"):
+        training = ("_find_replay", "_learner", "_built_from", "last_update", "last_batch", "constraints")
+        for name in ("host", *training):
             vars(acting).pop(name, None)
         return acting
 
@@ -148,7 +156,17 @@ class Recipe:
 
     def needs(self) -> Needs:
         """What the recipe reads of a step, beside the transition."""
-        return Needs()
+        has_limit = any(isinstance(x, Limit) for x in constraints_of(self.settings))
+        return Needs(keeps_finals=has_limit, info_keys=self.cost_keys(self.settings))
+
+    @classmethod
+    def cost_keys(cls, settings: Any) -> tuple[str, ...]:
+        """The entries of a step's info that are costs."""
+        return tuple(dict.fromkeys(x.key for x in constraints_of(settings)))
+
+    def response_steps(self) -> int:
+        """About how many steps the policy takes to follow a change of the rewards."""
+        raise NotImplementedError
 
     def on_training_start(self) -> None:
         """Runs before the host collects anything."""
@@ -211,10 +229,35 @@ class Recipe:
 
     def logs(self) -> dict[str, Any]:
         """The figures to log. It runs only when logs are written."""
+        kept = {} if self.constraints is None else self.constraints.logs()
         if self.last_update is None:
-            return {}
+            return kept
         figures = {**self.last_update.diagnostics(), "loss_running_mean": self.state.running_loss}
-        return in_group("train", figures)
+        return in_group("train", figures) | kept
+
+    # Constraints
+
+    def build_constraints(self, seed: int | None) -> Constraints | None:
+        """The part for ``constraints``. Its shield takes actions as the agent gives them."""
+        if not (constraints := constraints_of(self.settings)):
+            return None
+        if not self.takes_constraints:
+            raise ValueError(
+                f"{type(self).__name__} takes no constraints. For a Limit, wrap the environment in "
+                "rl_plugins.recipes.ShieldedEnv."
+            )
+        actions, problem = self.problem.action_space, self.problem
+        if self.squashes_actions and isinstance(actions, spaces.Box):
+            actions = spaces.Box(-1, 1, actions.shape)
+        return Constraints(constraints, problem.observation_space, actions, problem.device, seed)
+
+    def keep_constraints(self, step: TakenStep, infos: Infos) -> None:
+        """With ``constraints``, the host calls this after each step, before it stores that."""
+        self.constraints.on_step(step, infos, self.settings.compile, self.response_steps())  # type: ignore[union-attr]
+
+    def agent_alarm(self, observation: Any, raw: Any, mask: Tensor | None, action: Tensor) -> Alarm:
+        """For an agent with a shield inside, what that says of its ``action``. ``raw`` is unnormalized."""
+        raise ValueError("Only a shield raises alarms. Give the algorithm constraints=[Limit(...)].")
 
     # One update
 
@@ -352,10 +395,14 @@ class Recipe:
             "progress": dict(vars(self.progress)),
             "state": deepcopy(vars(self.state)),
             "host": self.host.state_dict(),
+            "constraints": self.constraints and self.constraints.state_dict(),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore a ``state_dict`` into a recipe that was built in the same way."""
+        require_shield_for(saved := state_dict.get("constraints"), self.constraints)
+        if self.constraints is not None:
+            self.constraints.load_state_dict(saved or {})
         self.networks.load_state_dict(state_dict["networks"])
         self.networks.optimizer.load_state_dict(state_dict["optimizer"])
         vars(self.progress).update(state_dict["progress"])

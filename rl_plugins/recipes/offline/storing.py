@@ -30,7 +30,7 @@ def store_steps(buffer: Transitions, steps: Steps) -> None:
         reported["reward_observed"] = steps["reward_observed"]
     masks = {"action_masks", "next_action_masks"} & steps.keys() & set(getattr(buffer, "columns", ()))
     for rows in table:
-        before, after = (_rows(steps[name], rows) for name in ("observations", "next_observations"))
+        before, after = (rows_of(steps[name], rows) for name in ("observations", "next_observations"))
         infos = [{key: values[row] for key, values in reported.items()} for row in rows]
         buffer.add(before, after, steps["actions"][rows], steps["rewards"][rows], done[rows], infos)
         for name in masks:
@@ -49,5 +49,7 @@ def trajectory_ends(steps: Steps) -> np.ndarray:
     return ends
 
 
-def _rows(value: Any, rows: np.ndarray) -> Any:
-    return {key: _rows(part, rows) for key, part in value.items()} if isinstance(value, dict) else value[rows]
+def rows_of(value: Any, rows: np.ndarray) -> Any:
+    return (
+        {key: rows_of(part, rows) for key, part in value.items()} if isinstance(value, dict) else value[rows]
+    )

@@ -1,15 +1,16 @@
 """Reading each step's cost, and counting violations."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
 
 import numpy as np
 
 from rl_plugins.learner.safety import violation_updates
-from rl_plugins.recipes.base.recipe import State
 
 _LOGGED_EPISODES, _LOGGED_STEPS = 100, 1000
 _MOST_UPDATES_PER_STEP = 16
+_LARGEST = 3e38
 
 
 def read_costs(key: str, infos: list[dict[str, Any]]) -> np.ndarray:
@@ -18,11 +19,14 @@ def read_costs(key: str, infos: list[dict[str, Any]]) -> np.ndarray:
     for env, info in enumerate(infos):
         if key not in info:
             raise ValueError(
-                f"cost_key is {key!r}, but a step's info has only {sorted(map(str, info))}. Every step "
-                "needs a cost, those of a replay buffer included. Nothing of that step was stored."
+                f"A step's info has no {key!r}, only {sorted(map(str, info))}. Every step needs that cost, "
+                "those of a replay buffer included. Nothing of that step was stored."
             )
-        cost = np.asarray(info[key])
-        if cost.size != 1 or cost.dtype.kind not in "biuf" or not abs(float(cost.item())) < 3e38:
+        if type(value := info[key]) is float and abs(value) < _LARGEST:
+            costs[env] = value
+            continue
+        cost = np.asarray(value)
+        if cost.size != 1 or cost.dtype.kind not in "biuf" or not abs(float(cost.item())) < _LARGEST:
             raise ValueError(
                 f"info[{key!r}] must be one finite number, but is {info[key]!r} in environment {env}. "
                 "Nothing of that step was stored."
@@ -32,15 +36,16 @@ def read_costs(key: str, infos: list[dict[str, Any]]) -> np.ndarray:
 
 
 @dataclass
-class SafetyState(State):
-    """What a recipe that acts safely keeps count of.
+class ViolationLog:
+    """What a shield, or another rule of acting safely, keeps count of.
 
     Attributes:
         violations: since training began.
         pending_updates: the extra updates for violations that the safety head has yet to take.
         violating_envs: the environments whose present episode has had a violation.
         violating_episodes: whether each of the latest episodes had one.
-        safe_set_sizes: the number of safe actions at each of the latest steps.
+        safe_set_sizes: the number of safe actions at each of the latest steps, for a rule that counts them.
+        alarms: for one that does not, whether it intervened there, and whether no action was safe.
     """
 
     violations: int = 0
@@ -48,9 +53,19 @@ class SafetyState(State):
     violating_envs: list[int] = field(default_factory=list)
     violating_episodes: list[bool] = field(default_factory=list)
     safe_set_sizes: list[int] = field(default_factory=list)
+    alarms: list[tuple[bool, bool]] = field(default_factory=list)
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> Self:
+        return cls(**deepcopy(saved))
 
     def note_violations(self, violated: np.ndarray, dones: np.ndarray) -> None:
         """Count one step of every environment."""
+        if not (any(violated.tolist()) or any(dones.tolist())):
+            return
         self.violations += int(violated.sum())
         envs, ended = (
             {*self.violating_envs, *np.flatnonzero(violated).tolist()},
@@ -64,9 +79,13 @@ class SafetyState(State):
     def note_safe_sets(self, sizes: list[int]) -> None:
         self.safe_set_sizes = (self.safe_set_sizes + sizes)[-_LOGGED_STEPS:]
 
+    def note_alarms(self, alarm: Any) -> None:
+        self.alarms += zip(alarm.intervened.tolist(), alarm.no_safe_action.tolist(), strict=True)
+        del self.alarms[:-_LOGGED_STEPS]
+
     def head_updates_due(self, violated: np.ndarray) -> int:
         """After ``note_violations``: the extra updates for this step. They are spread over the next steps."""
-        self.pending_updates += violation_updates(int(violated.sum()), self.violations)
+        self.pending_updates += violation_updates(sum(violated.tolist()), self.violations)
         due = min(self.pending_updates, _MOST_UPDATES_PER_STEP * len(violated))
         self.pending_updates -= due
         return due
@@ -75,6 +94,10 @@ class SafetyState(State):
         episodes = self.violating_episodes
         shares = {"episodes_with_violation": float(np.mean(episodes))} if episodes else {}
         return {"violations": self.violations, **shares}
+
+    def alarm_figures(self) -> dict[str, float]:
+        shares = np.mean(self.alarms, 0).tolist() if self.alarms else []
+        return dict(zip(("intervened", "no_safe_action"), shares, strict=False))
 
     def safe_set_figures(self) -> dict[str, float]:
         if not len(sizes := np.array(self.safe_set_sizes)):

@@ -16,6 +16,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.utils import update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from torch import Tensor, nn
@@ -27,12 +28,14 @@ from rl_plugins._util.plain import plain_scalars
 from rl_plugins.learner import Learner
 from rl_plugins.learner.gradients import members
 from rl_plugins.learner.graph.cache import Mode, checked_mode
-from rl_plugins.modules import Agent
+from rl_plugins.modules import Agent, Alarm
 from rl_plugins.recipes.base.recipe import Recipe, in_group
 from rl_plugins.recipes.base.settings import WHOLE_FROM_0
+from rl_plugins.recipes.parts.constraints import Constraints, require_shield_for
 from rl_plugins.recipes.parts.units import leave_normalized
 from rl_plugins.recording import flush_recordings
 from rl_plugins.sb3.common.acting import Actor, Choice, predicting_agent
+from rl_plugins.sb3.common.constraints import alarmed, take_six_values
 from rl_plugins.sb3.common.env import masks
 from rl_plugins.sb3.common.env import spaces as tidy
 from rl_plugins.sb3.common.env.checks import (
@@ -97,6 +100,7 @@ class Algorithm(BaseAlgorithm):
     _interruption = Interruption()
     _is_mid_step = _masks_from_env = False
     _served: Served | None = None
+    _constraints: Constraints | None = None
     _normalizes_observations: bool | None  # None for a file of SB3's that does not tell
     _statistics: Any = ()  # as they were saved
 
@@ -125,9 +129,11 @@ class Algorithm(BaseAlgorithm):
         model = weakref.proxy(self)  # so that deleting a model frees its buffer at once
         run: Any = RunView(model)
         networks = self._networks_view(model)
-        return self.recipe_class.for_host(
+        recipe = self.recipe_class.for_host(
             model, networks, run, run, self._recipe_state, lambda: model._replay()
         )
+        recipe.constraints = self._constraints
+        return recipe
 
     @property
     def learner(self) -> Learner:
@@ -174,6 +180,7 @@ class Algorithm(BaseAlgorithm):
         self._restore_normalization(self.env)
         self._follow_env_spaces()
         self.recipe.check_settings()
+        self._constraints = self.recipe.constraints = self.recipe.build_constraints(self.seed)
         if "action_mask_key" in self.policy_kwargs:
             raise ValueError(f"Pass action_mask_key to {type(self).__name__} itself, not in policy_kwargs.")
 
@@ -219,6 +226,8 @@ class Algorithm(BaseAlgorithm):
     ) -> Any:
         resets, normalizer = reset_num_timesteps or self._last_obs is None, self._vec_normalize_env
         self._use_normalization()
+        if self.recipe.cost_keys(self):
+            take_six_values(self.env)
         check_before_learning(self.policy, normalizer, self._mask_key)
         result = super()._setup_learn(
             plain_scalars(total_timesteps), callback, reset_num_timesteps, *args, **kwargs
@@ -226,6 +235,8 @@ class Algorithm(BaseAlgorithm):
         self.recipe.on_training_start()
         checked = self._checked(self.env)
         if resets:
+            if self._constraints is not None:
+                self._constraints.on_reset(range(self.n_envs))
             self._last_state, self._last_obs = None, checked.after_reset(self._last_obs)
             self._last_original_obs = original_observation(normalizer, self._last_obs)
         else:
@@ -238,9 +249,8 @@ class Algorithm(BaseAlgorithm):
         return result
 
     def _checked(self, env: Any) -> VecCheckFinite:
-        return VecCheckFinite(
-            env, self.policy, self.recipe.needs(), self.use_masking, self._mask_key, self._stores_originals
-        )
+        needs, originals = self.recipe.needs(), self._stores_originals or self._constraints is not None
+        return VecCheckFinite(env, self.policy, needs, self.use_masking, self._mask_key, originals)
 
     def _checked_for(self, env: VecEnv) -> VecCheckFinite:
         if self._checked_env is None or self._checked_env.venv is not env:
@@ -300,10 +310,14 @@ class Algorithm(BaseAlgorithm):
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
         action_masks: Any = None,
-    ) -> tuple[np.ndarray, State | None]:
+        *,
+        return_alarm: bool = False,
+    ) -> Any:
         """The action, and the ``state`` to pass in at the next step. ``state=None`` starts an episode.
 
-        ``action_masks`` marks the valid actions, as in sb3-contrib.
+        Args:
+            action_masks: marks the valid actions, as in sb3-contrib.
+            return_alarm: also return the ``Alarm`` of the model's shield, as a third value.
         """
         served = evaluated_env()
         env = served.env if served is not None and served.is_first_step else None
@@ -318,9 +332,12 @@ class Algorithm(BaseAlgorithm):
         require_finite_observation(self.policy, seen, self.recipe.needs().padding)
         with self._serving(served):
             actions, state = self._predict(seen, state, episode_start, deterministic, action_masks)
-        if seen is observation or self._original_spaces is None:
-            return actions, state
-        return tidy.original_action(actions, self._original_spaces[1]), state
+            alarm: Alarm | None = None
+            if return_alarm or (self._constraints is not None and self._constraints.shield is not None):
+                actions, alarm = alarmed(self, seen, actions, action_masks)
+        if seen is not observation and self._original_spaces is not None:
+            actions = tidy.original_action(actions, self._original_spaces[1])
+        return (actions, state, alarm) if return_alarm else (actions, state)
 
     @contextmanager
     def masks_from(self, env: Any) -> Iterator[None]:
@@ -513,18 +530,30 @@ class Algorithm(BaseAlgorithm):
     ) -> None:
         """As in SB3. The weights of a file come with its ``VecNormalize`` statistics."""
         if isinstance(load_path_or_dict, dict):
-            return super().set_parameters(load_path_or_dict, exact_match, device)
+            return self._set_parameters(load_path_or_dict, exact_match, device)
         with files.reading(load_path_or_dict, "zip", files.MODEL) as file:
             with zipfile.ZipFile(file) as archive:
                 saved = json.loads(archive.read("data"))
             normalized = saved.get("_normalizes_observations")
             if self.env is not None:
                 require_same_normalization(normalized, bool(saved.get("_n_updates")), self.env)
-            super().set_parameters(file, exact_match, device)
+            self._set_parameters(load_from_zip_file(file, False, device=device)[1], exact_match, device)
         if saved.get("_statistics"):
             self._statistics, self._normalizes_observations = saved["_statistics"], normalized
             vars(self).pop("_normalization", None)
             self._restore_normalization(self.env)
+
+    def _set_parameters(self, parameters: Any, exact_match: bool, device: torch.device | str) -> None:
+        """Weights that learned without constraints can go behind new ones."""
+        parameters = dict(parameters)
+        require_shield_for(saved := parameters.pop("_constraints", None), self._constraints)
+        if self._constraints is not None:
+            parameters["_constraints"] = saved or {}
+        super().set_parameters(parameters, exact_match, device)
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        names, variables = super()._get_torch_save_params()
+        return names + ["_constraints"] * (self._constraints is not None), variables
 
     def export(self, vec_normalize: VecNormalize | str | os.PathLike[str] | None = None) -> ExportedPolicy:
         """The deterministic policy as a module of its own, with any normalization of observations inside.
@@ -553,7 +582,7 @@ class Algorithm(BaseAlgorithm):
         return drop_in.load(cls, sb3_load, path, env is not None, custom_objects, kwargs)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), *self._all_unsaved()]
+        return [*super()._excluded_save_params(), "_constraints", *self._all_unsaved()]
 
     @classmethod
     def _all_unsaved(cls) -> set[str]:

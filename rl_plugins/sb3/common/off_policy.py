@@ -25,6 +25,7 @@ from rl_plugins.sb3.common.algorithm import Algorithm
 from rl_plugins.sb3.common.buffers import replay
 from rl_plugins.sb3.common.buffers.replay_buffers import IndexedReplayBuffer
 from rl_plugins.sb3.common.buffers.sizes import check_replay_sizes
+from rl_plugins.sb3.common.constraints import ConstrainedStep
 from rl_plugins.sb3.common.env.normalization import original_observation, original_reward, with_finals
 from rl_plugins.sb3.common.io import drop_in, files
 
@@ -208,8 +209,12 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
             if self.use_sde and self.sde_sample_freq > 0 and num_collected_steps % self.sde_sample_freq == 0:
                 self.actor.reset_noise(env.num_envs)  # type: ignore[operator]
             actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
+            if constrained := self._constraints and ConstrainedStep(self, actions):
+                actions = constrained.actions
             self._seconds["acting"] += time.perf_counter() - start
             new_obs, rewards, dones, infos = self._step_env(env, actions)
+            if constrained:
+                constrained.finish(new_obs, rewards, dones, infos)
             self._last_state = self._observed(self._last_state, actions, new_obs, rewards, infos)
             self.num_timesteps += env.num_envs
             num_collected_steps += 1

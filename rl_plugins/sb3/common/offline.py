@@ -75,6 +75,7 @@ class Offline(OffPolicy):
             log_interval: the updates between two logs.
         """
         plan = OfflinePlan(gradient_steps, pessimism, log_interval, progress_bar)
+        self.recipe.check_offline(plan.gradient_steps)
         self._use_normalization()
         with self._interruptible():
             self._check_stored_rewards()
@@ -115,6 +116,8 @@ class Offline(OffPolicy):
             self._masks_from_env = True
         replay.cut_trajectories(buffer := self._own_buffer())
         store_steps(buffer, steps)
+        if self._constraints is not None:
+            self._constraints.learn_dataset(steps, self.compile)
         return steps
 
 

@@ -15,6 +15,7 @@ from rl_plugins._util.tensors import as_tensors
 from rl_plugins.sb3.common.algorithm import Algorithm
 from rl_plugins.sb3.common.buffers.rollout_buffers import Step
 from rl_plugins.sb3.common.buffers.sizes import transition_bytes
+from rl_plugins.sb3.common.constraints import ConstrainedStep, priced_rewards
 from rl_plugins.sb3.common.env.normalization import normalizers, store_as_floats
 from rl_plugins.sb3.common.policy import clip_actions
 
@@ -82,8 +83,12 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
             before: tuple[Any, Any, Any] = (self._last_obs, self._last_episode_starts, self._last_state)
             actions, state, columns = self._act(before[2], before[1])
             clipped_actions = self._for_environment(actions)
+            if constrained := self._constraints and ConstrainedStep(self, clipped_actions):
+                clipped_actions = constrained.actions
             self._seconds["acting"] += time.perf_counter() - start
             new_obs, rewards, dones, infos = self._step_env(env, clipped_actions)
+            if constrained:
+                constrained.finish(new_obs, rewards, dones, infos)
             # A SubprocVecEnv passes integer rewards on, which would truncate what a timeout adds.
             rewards = rewards.astype(np.float32, copy=False)
             observed = self._observed(state, clipped_actions, new_obs, rewards, infos)
@@ -99,6 +104,8 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
             self._update_info_buffer(infos, dones)
             if not keep_going:
                 return False
+            if constrained:
+                rewards = priced_rewards(self, rewards, infos)
             self._store_step(rollout_buffer, Step(*before, actions, columns, new_obs, rewards, dones, infos))
         with self._timed("optimizing"):
             callback.update_locals(locals() | self._end_rollout(rollout_buffer))

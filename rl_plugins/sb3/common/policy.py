@@ -179,16 +179,22 @@ def predict(
     if len(starts) != n and (starts.any() or len(starts) != 1):
         raise ValueError(f"There are {n} observations and {len(starts)} episode_start flags.")
     is_first = torch.as_tensor(np.resize(starts, n) | (state is None), device=policy.device)
-    mask = policy.action_mask(tensors) if hasattr(policy, "action_mask") else None
-    if action_masks is not None:
-        space = action_space_for(mask, policy.action_space)
-        given = as_mask(action_masks, space, n).to(policy.device)
-        mask = given if mask is None else valid_mask(mask & given, space)
+    mask = mask_for(policy, tensors, action_masks)
     carried = policy._read_state(agent, state, n) if is_ours else ()
     action, carried, _ = agent.act(tensors, carried, is_first, deterministic, mask)
     actions = policy.env_actions(action.cpu().numpy()) if is_ours else action.cpu().numpy()
     following = tuple(part.cpu().numpy() for part in carried) if is_ours else state
     return actions if vectorized else actions.squeeze(0), following
+
+
+def mask_for(policy: Any, tensors: Any, action_masks: Any) -> Tensor | None:
+    """The actions that both a batch of observations and ``predict``'s ``action_masks`` allow."""
+    mask = policy.action_mask(tensors) if hasattr(policy, "action_mask") else None
+    if action_masks is None:
+        return mask
+    space = action_space_for(mask, policy.action_space)
+    given = as_mask(action_masks, space, count_observations(tensors)).to(policy.device)
+    return given if mask is None else valid_mask(mask & given, space)
 
 
 def require_indices(state: np.ndarray, n: int) -> None:

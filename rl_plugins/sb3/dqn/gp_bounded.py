@@ -14,9 +14,8 @@ from rl_plugins.recipes.gp_bounded_dqn import NO_COSTS
 from rl_plugins.recipes.gp_bounded_dqn import GPBoundedDQNSettings as Settings
 from rl_plugins.recipes.parts.head_training import HeadTraining
 from rl_plugins.sb3.common.acting import Choice
-from rl_plugins.sb3.common.env.normalization import observation_normalizers
+from rl_plugins.sb3.common.constraints import true_observation
 from rl_plugins.sb3.common.io.export import ExportedPolicy
-from rl_plugins.sb3.common.io.statistics import normalization_statistics, unnormalized
 from rl_plugins.sb3.common.policy import Observation, State
 from rl_plugins.sb3.common.settings import arguments, takes_settings
 from rl_plugins.sb3.common.views import NetworksView
@@ -83,28 +82,9 @@ class GPBoundedDQN(EnsembleDQN):
 
     def _as_raw(self, observation: Any) -> Any:
         """A batch of the policy's tensors, as the environment gave it. Raises if clipping has lost that."""
-        shape, inputs = (count_observations(observation),), self.recipe.inputs
-        tensors = inputs.observations(observation, shape)
-        source = next(
-            iter(observation_normalizers(self._served_env())), None
-        )  # it keeps its latest raw batch
-        if (normalizer := source or self.get_normalizer()) is None:
-            if self._normalizes_observations:
-                raise ValueError(
-                    "This model trained on normalized observations: load it with its VecNormalize env."
-                )
-            return tensors
-        statistics = normalization_statistics(normalizer, self.observation_space)
-        parts = tensors if isinstance(tensors, dict) else {None: tensors}
-        raw, lost = unnormalized({key: np.asarray(x) for key, x in parts.items()}, statistics, source)
-        if lost:
-            raise ValueError(
-                f"VecNormalize has clipped this observation at clip_obs={normalizer.clip_obs}, so the GP "
-                "cannot know how extreme it is. Call predict() within `with model.masks_from(env):`, which "
-                "reads the true one from env; or act through model.export(), which takes raw ones; or raise "
-                "clip_obs."
-            )
-        return inputs.observations(raw.get(None, raw), shape)
+        return self.recipe.inputs.observations(
+            true_observation(self, observation), (count_observations(observation),)
+        )
 
     def _recipe_agent(self) -> Agent:
         return self.recipe.agent(self._as_raw)

@@ -99,8 +99,8 @@ class VecTrueSteps(VecEnvWrapper):
         except ValueError as error:
             if str(error).startswith("too many values to unpack (expected 5"):
                 raise ValueError(
-                    "step() must return five values. If it also returns a cost, as in Safety-Gymnasium, put "
-                    "that in info['cost'], as safety_gymnasium.wrappers.SafetyGymnasium2Gymnasium does."
+                    "step() must return five values. If it also returns a cost, as in Safety-Gymnasium, wrap "
+                    "it in rl_plugins.envs.CostInInfo, inside any Monitor."
                 ) from error
             raise
         return self._settled(*outcome)

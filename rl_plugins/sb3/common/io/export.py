@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,7 @@ from torch import Tensor, nn
 from rl_plugins._util.library_code import is_library_code
 from rl_plugins._util.pickles import portable_pickle
 from rl_plugins._util.spaces import mask_size
-from rl_plugins.modules import Agent
-from rl_plugins.modules.agents.protocol import State
+from rl_plugins.modules import ActionShield, Agent, Alarm
 from rl_plugins.recipes.export import EXAMPLE_BATCH, ExportedPolicy, repeated, training_networks
 from rl_plugins.sb3.common.acting import LAST_PASS, forget_last_pass
 from rl_plugins.sb3.common.env.normalization import observation_normalizers
@@ -32,15 +32,16 @@ _RUN_ATTRIBUTES = (
     *("rollout_buffer", "rollout_buffer_class", "rollout_buffer_kwargs", "policy_kwargs"),
     *("learning_rate", "lr_schedule", "clip_range", "clip_range_vf", "exploration_schedule"),
     *("_last_obs", "_last_original_obs", "_last_state", "log_ent_coef", "ent_coef_tensor"),
-    *("batch_norm_stats", "batch_norm_stats_target"),
+    *("batch_norm_stats", "batch_norm_stats_target", "_constraints"),
 )
 
 
 class ExportedModel(ExportedPolicy):
     """It holds the model's conversions of spaces, and any ``VecNormalize`` statistics."""
 
-    def __init__(self, model: Any, normalizer: VecNormalize | None) -> None:
+    def __init__(self, model: Any, normalizer: VecNormalize | None, shield: ActionShield | None) -> None:
         super().__init__()
+        self.shield = shield
         self.policy, owned = model.policy, set(model.policy.modules())
         self.others = nn.ModuleList(
             x for x in vars(model).values() if isinstance(x, nn.Module) and x not in owned
@@ -52,23 +53,25 @@ class ExportedModel(ExportedPolicy):
         check_custom_features(self.policy)
         self.requires_grad_(False).eval()
 
-    def _agent(self) -> Agent:
-        return self._make_agent(None)
+    def _agent(self, raw: Any = None) -> Agent:
+        return self._make_agent(raw)
 
-    def _act(
-        self, observation: Any, state: State, is_first: Tensor, action_masks: Any
-    ) -> tuple[Tensor, State]:
+    def _inputs(self, observation: Any, mask: Tensor | None) -> tuple[Any, Any, Tensor | None]:
         policy: Any = self.policy
         raw = model_observation(observation, self.env_spaces[0], policy.observation_space)
-        raw = checked_observation(raw, policy)
-        seen = normalized(raw, self._statistics)
-        mask = policy.action_mask(seen) if hasattr(policy, "action_mask") else None
-        if action_masks is not None:
-            mask = action_masks.bool() if mask is None else mask & action_masks.bool()
-        action, state, _ = self._make_agent(raw).act(seen, state, is_first, True, mask)
+        seen = normalized(raw := checked_observation(raw, policy), self._statistics)
+        if (own := policy.action_mask(seen) if hasattr(policy, "action_mask") else None) is not None:
+            mask = own if mask is None else own & mask
+        return raw, seen, mask
+
+    def _agent_alarm(self, seen: Any, raw: Any, mask: Tensor | None, action: Tensor) -> Alarm:
+        return self._make_agent.__self__.recipe.agent_alarm(seen, raw, mask, action)
+
+    def _env_action(self, action: Tensor) -> Tensor:
+        policy: Any = self.policy
         for part in (policy, *policy.children()):
             forget_last_pass(part)
-        return env_action(action, policy, self.env_spaces[1]), state
+        return env_action(action, policy, self.env_spaces[1])
 
     def _agent_observation(self, observation: Any) -> Any:
         raw = model_observation(observation, self.env_spaces[0], self.policy.observation_space)
@@ -100,7 +103,8 @@ def exported(model: Any, given: Any) -> ExportedPolicy:
     for module in (x for x in vars(own).values() if isinstance(x, nn.Module)):
         module.cpu()
     own.device = torch.device("cpu")
-    return ExportedModel(own, normalizer)
+    shield = model._constraints and deepcopy(model._constraints.shield)
+    return ExportedModel(own, normalizer, shield and shield.cpu())
 
 
 def training_parts(model: Any) -> list[Any]:

@@ -1,0 +1,246 @@
+"""Keeping limits: an ``ActionShield``, and how it learns from each step that is taken.
+
+1. ``on_step`` stores the step with the action that was taken, and takes the updates that are due: many at
+   first and after a violation, and later one in eight steps.
+2. A batch holds the steps that are new, some that led to violations, and a uniform sample of the rest.
+3. The new steps show how far the shield's promises hold, which moves its reserve (``_adapt_reserve``).
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from tensordict import TensorDict
+from torch import Tensor
+
+from rl_plugins._util.batch import FlatBatch
+from rl_plugins._util.tensors import as_array, as_tensor, observation_leaves
+from rl_plugins.data.shield_steps import ShieldSteps
+from rl_plugins.functional.outliers import n_wild
+from rl_plugins.functional.safety import margin_scale, safety_discount
+from rl_plugins.learner import Learner, TargetUpdate
+from rl_plugins.learner.gradients import prefer_fast_steps
+from rl_plugins.learner.graph.cache import Mode, Pack, TracedPass, checked_mode
+from rl_plugins.learner.safety import LEARNING_RATE, TAU
+from rl_plugins.modules.safety.action_shield import LARGEST_RESERVE, ActionShield, Alarm
+from rl_plugins.modules.safety.critic import updates_to_relearn
+from rl_plugins.objectives.base.networks import plain
+from rl_plugins.objectives.shield import ShieldLoss
+from rl_plugins.recipes.base.networks import target_of
+from rl_plugins.recipes.constraints import Limit
+from rl_plugins.recipes.parts.costs import ViolationLog
+
+_BATCH_SIZE, _MOST_NEW, _N_KEPT = 128, 32, 24
+_FIRST_STEPS = 32  # before the first update, unless a violation comes sooner
+_EAGER_STEPS, _MOST_STEPS_PER_UPDATE = 4000, 8
+_MOST_UNMEASURED = 1024
+_SMALLEST_RESERVE, _RESERVE_RISE = 0.01, 0.1
+_RESERVE_FALL, _FAST_FALL_STEPS = 1e-3, 3000
+_COSTS = ("next", "costs")
+
+
+class TakenStep(NamedTuple):
+    """One step of every environment, as arrays. Observations are in the environment's own units.
+
+    Attributes:
+        action: what the environment was given, in the form in which the agent proposes actions.
+        next_mask: the actions that are valid where the step led, if there are masks.
+        alarm: what the shield said of the action, if that is known.
+    """
+
+    observation: Any
+    action: np.ndarray
+    reward: np.ndarray
+    following: Any
+    terminated: np.ndarray
+    done: np.ndarray
+    next_mask: np.ndarray | None = None
+    alarm: Alarm | None = None
+
+
+class Shielding:
+    """The ``shield``, its target and optimizer, and the ``steps`` that it learns from."""
+
+    _learner: Learner | None = None
+    _traced: TracedPass | None = None
+
+    def __init__(
+        self, limits: Sequence[Limit], observations: spaces.Space, actions: spaces.Space, device: torch.device
+    ) -> None:
+        self.keys, self.limits = [x.key for x in limits], np.array([x.limit for x in limits], np.float32)
+        self.observation_space, self.action_space, self.device = observations, actions, device
+        self.shield = ActionShield(observations, actions).to(device).eval()
+        self.target = target_of(self.shield.critic)
+        self.optimizer = prefer_fast_steps(torch.optim.Adam(self.shield.parameters(), LEARNING_RATE))
+        self.steps, self.log = ShieldSteps(), ViolationLog()
+        self.edges, self.units = self.limits.copy(), np.ones_like(self.limits)
+        self.n_measured = self.n_judged = 0
+        self.updates_due = 0.0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_learner", "_traced")}
+
+    # Acting
+
+    def act(
+        self, observation: Any, action: np.ndarray, mask: Any, exploring: bool, mode: Mode = False
+    ) -> tuple[np.ndarray, Alarm]:
+        """The shield on a batch of arrays."""
+        parts = observation if isinstance(observation, dict) else {None: observation}
+        given = [*parts.values(), action, *([] if mask is None else [mask])]
+        tensors = [
+            as_tensor(x if isinstance(x, Tensor) else np.array(x, order="C"), self.device) for x in given
+        ]
+
+        def act(inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Pack]:
+            seen = dict(zip(parts, inputs, strict=False))
+            with torch.no_grad():
+                taken, alarm = self.shield(seen.get(None, seen), *inputs[len(parts) :], exploring=exploring)
+            return [taken, *alarm], lambda outputs: [as_array(x) for x in outputs]
+
+        if not mode:
+            outputs, pack = act(tensors)
+            taken, *alarm = pack(outputs)
+        else:
+            if self._traced is None or self._traced.mode != mode:
+                self._traced = TracedPass("the shield", self.shield, checked_mode(mode))
+            taken, *alarm = self._traced(act, tensors, (exploring, *parts))
+        return taken, Alarm(*alarm)
+
+    # Learning
+
+    def on_step(self, step: TakenStep, costs: np.ndarray, mode: Mode) -> None:
+        """``costs`` are ``[environments, limits]``."""
+        violated = self.store(step, costs)
+        self.log.note_violations(violated, step.done)
+        if step.alarm is not None:
+            self.log.note_alarms(step.alarm)
+        if (n := self.steps.n_added) < _FIRST_STEPS and not self.log.violations:
+            return
+        self.updates_due += len(violated) * min(max(_EAGER_STEPS / n, 1 / _MOST_STEPS_PER_UPDATE), 1)
+        regular, self.updates_due = divmod(self.updates_due, 1)
+        self.train(int(regular) + self.log.head_updates_due(violated), mode)
+
+    def store(self, step: TakenStep, costs: np.ndarray) -> np.ndarray:
+        """Returns which of the steps broke a limit."""
+        columns: dict[Any, Any] = {
+            **observation_leaves(self._arrays(step.observation)),
+            "action": step.action.reshape(len(costs), -1).astype(np.float32),
+            **observation_leaves(self._arrays(step.following), "next"),
+            _COSTS: costs,
+            ("next", "terminated"): step.terminated.astype(bool),
+        }
+        if isinstance(space := self.action_space, spaces.Discrete):
+            mask = step.next_mask
+            columns["next", "action_mask"] = np.ones((len(costs), space.n), bool) if mask is None else mask
+        self.steps.add(columns, violated := (costs > self.limits).any(-1), step.done)
+        return violated
+
+    def _arrays(self, observation: Any) -> Any:
+        if isinstance(observation, dict):
+            parts = self.observation_space.items()  # type: ignore[attr-defined]
+            return {key: observation[key].reshape(-1, *part.shape) for key, part in parts}
+        return observation.reshape(-1, *self.observation_space.shape or ())
+
+    def relearn(self, n_steps: int, mode: Mode) -> None:
+        """Learn ``n_steps`` that the shield did not guard, and which so say nothing of its reserve."""
+        self.n_judged = self.steps.n_added
+        self._measure()
+        self.train(updates_to_relearn(n_steps), mode)
+
+    def train(self, n_updates: int, mode: Mode) -> None:
+        if not n_updates:
+            return
+        if self.steps.n_added - self.n_measured >= min(self.n_measured / 8, _MOST_UNMEASURED):
+            self._measure()
+        if self._learner is None:
+            loss = ShieldLoss(self.shield, self.target)
+            self._learner = Learner(loss, self.optimizer, target_updater=TargetUpdate(loss, tau=TAU))
+        self._learner.compile = mode
+        for _ in range(n_updates):
+            new = self.steps.rows_since(self.n_judged)[-_MOST_NEW:]
+            self.n_judged = self.steps.n_added
+            outputs = self._learner.update(self._batch(new)).outputs
+            if len(new):
+                self._adapt_reserve(*(outputs[name][: len(new)].tolist() for name in ("value", "target")))
+
+    def _measure(self) -> None:
+        """Bring the scales of observations and of margins up to date."""
+        steps = self.steps
+        if len(rows := steps.rows_since(self.n_measured)):
+            self.shield.scale.measure(plain(TensorDict(steps.at(rows), device=self.device)["observation"]))
+        self.n_measured = steps.n_added
+        costs = torch.from_numpy(steps.columns[_COSTS][np.append(np.arange(len(steps)), steps.kept_rows())])
+        limits = torch.from_numpy(self.limits)
+        least = costs.kthvalue(1 + n_wild(len(costs)), 0).values
+        edges, units = margin_scale(limits, least, costs.where(costs > least, math.inf).amin(0))
+        self.edges, self.units = edges.numpy(), units.numpy()
+
+    def _batch(self, new: np.ndarray) -> FlatBatch:
+        steps, kept = self.steps, self.steps.kept_rows()
+        kept = kept[np.random.randint(len(kept), size=_N_KEPT)] if len(kept) else kept
+        rows = np.concatenate(
+            [new, kept, np.random.randint(len(steps), size=_BATCH_SIZE - len(new) - len(kept))]
+        )
+        leaves = steps.at(rows)
+        costs = leaves.pop(_COSTS)
+        # The slightest violation counts as the largest, or the critic's error would hide it.
+        margins = np.where(costs > self.limits, -1, ((self.edges - costs) / self.units).clip(0, 1))
+        leaves["next", "margin"] = margins.min(-1)
+        leaves["led_to_violation"] = rows >= steps.capacity
+        leaves["safety_discount"] = np.full(_BATCH_SIZE, safety_discount(steps.n_added), np.float32)
+        tensors = {key: as_tensor(x, self.device) for key, x in leaves.items()}
+        tensors["action"] = self.shield.normalized(tensors["action"])
+        return FlatBatch(tensors, (_BATCH_SIZE,))
+
+    def _adapt_reserve(self, values: list[float], targets: list[float]) -> None:
+        """A near miss raises the reserve, and any other step close to it lowers it, by ever less.
+
+        In a near miss, the margin to come falls through half of the reserve. This is adaptive conformal
+        inference (Gibbs and Candès 2021), on an event that is more frequent than a violation.
+        """
+        reserve = float(self.shield.reserve)
+        fall = _RESERVE_FALL * min(_FAST_FALL_STEPS / self.steps.n_added, 1)
+        for value, target in zip(values, targets, strict=True):
+            if value >= reserve / 2 > target:
+                reserve *= 1 + _RESERVE_RISE
+            elif value < 2 * reserve:
+                reserve *= 1 - fall
+        self.shield.reserve.fill_(min(max(reserve, _SMALLEST_RESERVE), LARGEST_RESERVE))
+
+    # Logs and files
+
+    def logs(self) -> dict[str, float]:
+        return (
+            self.log.violation_figures() | self.log.alarm_figures() | {"reserve": float(self.shield.reserve)}
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "limits": dict(zip(self.keys, self.limits.tolist(), strict=True)),
+            "scales": [self.edges.tolist(), self.units.tolist()],
+            "counts": [self.n_measured, self.n_judged, self.updates_due],
+            "log": self.log.as_dict(),
+            **{name: getattr(self, name).state_dict() for name in ("shield", "target", "optimizer", "steps")},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Under other limits than the saved ones, the shield learns them from its steps at once."""
+        if list(state["limits"]) != self.keys:
+            raise ValueError(
+                f"The saved shield keeps limits on {list(state['limits'])}, and this one on {self.keys}. A "
+                "limit's value can change, but not which costs have one, or their order."
+            )
+        for name in ("shield", "target", "optimizer", "steps"):
+            getattr(self, name).load_state_dict(state[name])
+        self.edges, self.units = np.array(state["scales"], np.float32)
+        self.n_measured, self.n_judged, self.updates_due = state["counts"]
+        self.log = ViolationLog.from_dict(state["log"])
+        if list(state["limits"].values()) != self.limits.tolist() and len(self.steps):
+            costs = self.steps.columns[_COSTS][: len(self.steps)]
+            self.steps.keep(np.flatnonzero((costs > self.limits).any(-1)))
+            self.shield.reserve.fill_(LARGEST_RESERVE)
+            self.relearn(self.steps.n_added, False)

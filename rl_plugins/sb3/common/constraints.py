@@ -1,0 +1,122 @@
+"""SB3's side of a recipe's constraints: from a ``VecEnv``'s steps to what the shield and the prices read."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+from rl_plugins._util.six_values import CostInInfo
+from rl_plugins._util.tensors import as_array, as_tensor, observation_tensors
+from rl_plugins.modules import Alarm
+from rl_plugins.recipes.parts.shielding import TakenStep
+from rl_plugins.sb3.common.env.normalization import (
+    observation_normalizers,
+    original_observation,
+    original_reward,
+    with_finals,
+)
+from rl_plugins.sb3.common.io.statistics import normalization_statistics, unnormalized
+from rl_plugins.sb3.common.policy import clip_actions, mask_for
+
+
+class ConstrainedStep:
+    """One step of ``learn``. It is made before the environments step, and holds the ``actions`` for them."""
+
+    def __init__(self, model: Any, actions: np.ndarray) -> None:
+        self.model, self.shielding, self.actions = model, model._constraints.shielding, actions
+        self.observation = self.taken = self.alarm = None
+        if self.shielding is not None:
+            self.observation = original_observation(model._vec_normalize_env, model._last_obs)
+            self.actions, self.taken, self.alarm = shielded(
+                model, self.observation, actions, model._present_mask(), exploring=True
+            )
+
+    def finish(self, new_obs: Any, rewards: np.ndarray, dones: np.ndarray, infos: Any) -> None:
+        """Have the constraints learn what came of the step."""
+        model, normalizer = self.model, self.model._vec_normalize_env
+        following: Any = None
+        terminated, next_mask = dones, None
+        if self.shielding is not None:
+            following = original_observation(normalizer, new_obs)
+            if np.count_nonzero(dones):
+                terminated = dones & ~np.array([info.get("TimeLimit.truncated", False) for info in infos])
+                following = with_finals(following, infos, normalizer)
+            if model._masks_from_env:
+                next_mask = model._checked_env.next_masks(dones, infos).numpy()
+            elif model._mask_key is not None:
+                next_mask = following[model._mask_key] != 0
+        outcome = (original_reward(normalizer, rewards), following, terminated, dones, next_mask, self.alarm)
+        with model._timed("optimizing"):
+            model.recipe.keep_constraints(TakenStep(self.observation, self.taken, *outcome), infos)  # type: ignore[arg-type]
+
+
+def shielded(
+    model: Any, observation: Any, actions: np.ndarray, mask: Any, exploring: bool
+) -> tuple[np.ndarray, Any, Alarm]:
+    """For a batch of the environment's actions: those to take, the same in the agent's form, and the alarm."""
+    policy, squashes = model.policy, model.recipe.squashes_actions
+    proposed = policy.scale_action(actions) if squashes else actions
+    mode = model.compile if exploring else False
+    taken, alarm = model._constraints.shielding.act(observation, proposed, mask, exploring, mode)
+    if any(alarm.intervened.tolist()):
+        others = clip_actions(policy.unscale_action(taken) if squashes else taken, model.action_space)
+        actions = np.where(alarm.intervened.reshape(-1, *[1] * (actions.ndim - 1)), others, actions)
+    return actions, taken, alarm
+
+
+def alarmed(model: Any, observation: Any, actions: np.ndarray, action_masks: Any) -> tuple[np.ndarray, Alarm]:
+    """For ``predict``: the actions to take, and the alarm. Both are single if ``observation`` is."""
+    tensors, is_batch = model.policy.obs_to_tensor(observation)
+    raw, mask = true_observation(model, tensors), mask_for(model.policy, tensors, action_masks)
+    actions = actions if is_batch else actions[None]
+    if model._constraints is not None and model._constraints.shield is not None:
+        actions, _, alarm = shielded(model, raw, actions, mask, exploring=False)
+    else:
+        with torch.no_grad():
+            found = model.recipe.agent_alarm(tensors, raw, mask, as_tensor(actions, model.device))
+        alarm = Alarm(*map(as_array, found))
+    return (actions, alarm) if is_batch else (actions.squeeze(0), Alarm(*(x.item() for x in alarm)))
+
+
+def priced_rewards(model: Any, rewards: np.ndarray, infos: Any) -> np.ndarray:
+    """A step's ``rewards`` less its priced costs. Prices are in the units from before ``VecNormalize``."""
+    normalizer = model._vec_normalize_env
+    if (priced := model._constraints.priced(given := original_reward(normalizer, rewards), infos)) is given:
+        return rewards
+    return priced if normalizer is None else normalizer.normalize_reward(priced).astype(np.float32)
+
+
+def true_observation(model: Any, tensors: Any) -> Any:
+    """A batch of the policy's tensors, as arrays from before ``VecNormalize``. Raises if it has clipped one."""
+    tensors = observation_tensors(tensors, model.observation_space, (-1,), "cpu")
+    parts: Any = tensors if isinstance(tensors, dict) else {None: tensors}
+    raw = {key: as_array(part) for key, part in parts.items()}
+    source = next(iter(observation_normalizers(model._served_env())), None)  # it keeps its latest raw batch
+    if (normalizer := source or model.get_normalizer()) is not None:
+        raw, lost = unnormalized(raw, normalization_statistics(normalizer, model.observation_space), source)
+        if lost:
+            raise ValueError(
+                f"VecNormalize has clipped this observation at clip_obs={normalizer.clip_obs}, so the model "
+                "cannot know how extreme it is. Call predict() within `with model.masks_from(env):`, which "
+                "reads the true one from env; or act through model.export(), which takes raw ones; or raise "
+                "clip_obs."
+            )
+    elif model._normalizes_observations:
+        raise ValueError("This model trained on normalized observations: load it with its VecNormalize env.")
+    return raw.get(None, raw)
+
+
+def take_six_values(env: Any) -> None:
+    """Let the environments of this process step as Safety-Gymnasium's do, which ``Monitor`` cannot."""
+    if not isinstance(inner := env.unwrapped, DummyVecEnv):
+        return
+    for index, member in enumerate(inner.envs):
+        layer: Any = member
+        while not isinstance(layer, Monitor | CostInInfo) and hasattr(layer, "env"):
+            layer = layer.env
+        if isinstance(layer, Monitor) and not isinstance(layer.env, CostInInfo):
+            layer.env = CostInInfo(layer.env)
+        elif not isinstance(layer, Monitor | CostInInfo):
+            inner.envs[index] = CostInInfo(member)
