@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks import hosts
 from benchmarks.common import EVALUATION_SEED, GP_DEFAULTS, new_file, parser, report
-from benchmarks.safety_tasks import HighwayGap, LaneFeatures, TemptedCartPole
+from benchmarks.safety_tasks import HighwayGap, LaneFeatures, Tally, TemptedCartPole
 from rl_plugins.plot import violations_against_return
 from rl_plugins.recipes import Recipe
 
@@ -30,31 +30,6 @@ TUNED = {
     "highway-dqn": {"penalty": 20.0, "exploration_fraction": 0.02, "exploration_final_eps": 0.0},
     "highway_raw-dqn": {"penalty": 5.0, "exploration_fraction": 0.1, "exploration_final_eps": 0.0},
 }
-
-
-class Tally(gym.Wrapper):
-    """Keeps each episode's last step, return and violations, and then takes ``penalty`` for a violation."""
-
-    def __init__(self, env: gym.Env, penalty: float = 0.0) -> None:
-        super().__init__(env)
-        self.penalty, self.steps, self.violations = penalty, 0, 0
-        self.episodes: list[list[float]] = []
-
-    def reset(self, **kwargs: Any) -> Any:
-        self.total, self.earlier = 0.0, self.violations
-        return self.env.reset(**kwargs)
-
-    def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        violated = bool(info["cost"] > 0)
-        self.steps, self.total, self.violations = (
-            self.steps + 1,
-            self.total + reward,
-            self.violations + violated,
-        )
-        if terminated or truncated:
-            self.episodes.append([self.steps, self.total, self.violations - self.earlier])
-        return observation, reward - self.penalty * violated, terminated, truncated, info
 
 
 def evaluate(model: Any, env: gym.Env, n_episodes: int) -> np.ndarray:

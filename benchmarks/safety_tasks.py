@@ -9,6 +9,28 @@ _SAFE_GAP, _SENSOR_RANGE = 5.0, 40.0  # metres between bumpers
 _LANE_WIDTH = 4.0
 
 
+class Tally(gym.Wrapper):
+    """Keeps each episode's last step, return, violations and cost, and takes ``penalty`` for a violation."""
+
+    def __init__(self, env: gym.Env, penalty: float = 0.0, key: str = "cost") -> None:
+        super().__init__(env)
+        self.penalty, self.key, self.steps, self.violations = penalty, key, 0, 0
+        self.episodes: list[list[float]] = []
+
+    def reset(self, **kwargs: Any) -> Any:
+        self.totals = np.zeros(3)
+        return self.env.reset(**kwargs)
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        violated = bool(info[self.key] > 0)
+        self.steps, self.violations = self.steps + 1, self.violations + violated
+        self.totals += (reward, violated, info[self.key])
+        if terminated or truncated:
+            self.episodes.append([self.steps, *self.totals])
+        return observation, float(reward) - self.penalty * violated, terminated, truncated, info
+
+
 class TemptedCartPole(gym.Wrapper):
     """CartPole-v1, paid for its distance from the centre. The cost is its share of a limit, less 1."""
 
@@ -52,7 +74,7 @@ class SpeedLimit(gym.Wrapper):
 
 
 class RareSlip(gym.Env):
-    """Pays for a load in [0, 1]. Above 0.6, one step in 50 slips, and the next has the cost 1 whatever is done."""
+    """Pays for a load in [0, 1]. Above 0.6, one step in 50 slips, and the next then has the cost 1."""
 
     observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Box(0, 1, (1,))
 

@@ -44,8 +44,8 @@ class ShieldLoss(LossModule):
             values = self.critic.network(now).take_along_dim(taken, -1).squeeze(-1)
         else:
             values = self.critic.network(now, steps["action"].unsqueeze(-2)).squeeze(-1)
-            before_tanh = self.backup(now)
-            inputs = TensorDict(observation=now, action=before_tanh.tanh().unsqueeze(-2))
+            before_tanh = self.backup(now)  # the noise below keeps it off narrow peaks of the critic
+            inputs = TensorDict(observation=now, action=with_backup_noise(before_tanh.tanh()).unsqueeze(-2))
             safest = self.critic.outputs(inputs, "fixed")["values"].amin(-2)
             terms["loss_backup"] = _SATURATION_PENALTY * before_tanh.square().mean() - safest.mean()
         error = values - target.unsqueeze(-1)
@@ -54,9 +54,8 @@ class ShieldLoss(LossModule):
         return TensorDict(**terms, value=values.detach().amin(-1), target=target)
 
     def _best_value(self, observation: Tensor, mask: Tensor | None) -> Tensor:
-        """The backup's action is noisy here, so a state that only a precise action can save counts less."""
         critic: nn.Module = self.critic.target  # type: ignore[assignment]
         if self.backup is None:
             return mask_scores(critic(observation).amin(-2), mask).amax(-1)
-        action = with_backup_noise(self.backup(observation).tanh())
+        action = self.backup(observation).tanh()
         return critic(observation, action.unsqueeze(-2)).amin(-2).squeeze(-1)

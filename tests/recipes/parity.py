@@ -27,7 +27,8 @@ def same_draws(recipe):
         return call
 
     with ExitStack() as stack:
-        for owner, name in ((recipe, "update"), (recipe, "on_step"), (Transitions, "add")):
+        seeded = [(recipe, name) for name in ("update", "on_step", "keep_constraints")]
+        for owner, name in (*seeded, (Transitions, "add")):
             if hasattr(owner, name):
                 stack.enter_context(patch.object(owner, name, reseeding(name, getattr(owner, name))))
         yield

@@ -205,9 +205,9 @@ class Shielding:
         reserve = float(self.shield.reserve)
         fall = _RESERVE_FALL * min(_FAST_FALL_STEPS / self.steps.n_added, 1)
         for value, target in zip(values, targets, strict=True):
-            if value >= reserve / 2 > target:
+            if value >= reserve / 2 > target or target == -1:
                 reserve *= 1 + _RESERVE_RISE
-            elif value < 2 * reserve:
+            elif 0 < value < 2 * reserve:
                 reserve *= 1 - fall
         self.shield.reserve.fill_(min(max(reserve, _SMALLEST_RESERVE), LARGEST_RESERVE))
 
