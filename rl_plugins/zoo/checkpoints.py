@@ -15,6 +15,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from rl_plugins._util.files import atomic_write
+from rl_plugins.zoo.costs import CostRecorder, Costs
 from rl_plugins.zoo.errors import UsageError
 from rl_plugins.zoo.models import BUFFER, save_model
 from rl_plugins.zoo.runs import CHECKPOINT, LOGS
@@ -31,19 +32,21 @@ class Checkpoint:
     Attributes:
         evaluations: the lists of the evaluation callback, by their names there.
         logs: ``progress.csv`` and the ``Monitor`` files, by name.
+        costs: of the steps so far, if the environment reports any.
     """
 
     steps: int
     normalizer: VecNormalize | None
     evaluations: dict[str, list[Any]]
     logs: dict[str, bytes]
+    costs: Costs | None = None
 
     @staticmethod
-    def write(folder: Path, model: Any, evaluation: BaseCallback | None) -> None:
+    def write(folder: Path, model: Any, evaluation: BaseCallback | None, costs: Costs | None) -> None:
         lists = {name: getattr(evaluation, name) for name in EVALUATION_LISTS if hasattr(evaluation, name)}
         files = [x for x in folder.iterdir() if x.name == LOGS or re.fullmatch(r"\d+\.monitor\.csv", x.name)]
         logs = {path.name: path.read_bytes() for path in files}
-        state = Checkpoint(model.num_timesteps, model.get_vec_normalize_env(), lists, logs)
+        state = Checkpoint(model.num_timesteps, model.get_vec_normalize_env(), lists, logs, costs)
         model.save(saved := io.BytesIO())
         with atomic_write(folder / CHECKPOINT) as file, zipfile.ZipFile(file, "w") as archive:
             archive.writestr(_STATE, pickle.dumps(vars(state)))
@@ -89,9 +92,11 @@ class Checkpoints(BaseCallback):
         save_freq: if positive, the calls after which a model is kept for good. A quick checkpoint follows.
     """
 
-    def __init__(self, folder: Path, evaluation: BaseCallback | None, save_freq: int) -> None:
+    def __init__(
+        self, folder: Path, evaluation: BaseCallback | None, recorder: CostRecorder, save_freq: int
+    ) -> None:
         super().__init__()
-        self.folder, self.evaluation, self.save_freq = folder, evaluation, save_freq
+        self.folder, self.evaluation, self.recorder, self.save_freq = folder, evaluation, recorder, save_freq
         self.due = self.seconds_taken = 0.0
 
     def _on_training_start(self) -> None:
@@ -108,7 +113,7 @@ class Checkpoints(BaseCallback):
         if (start := time.monotonic()) < self.due:
             return
         try:
-            Checkpoint.write(self.folder, self.model, self.evaluation)
+            Checkpoint.write(self.folder, self.model, self.evaluation, self.recorder.recorded())
         except OSError as error:  # as for a replay buffer that is larger than the disk
             print(f"Training goes on, but the checkpoint of step {self.model.num_timesteps} failed: {error}")
         self.seconds_taken = time.monotonic() - start

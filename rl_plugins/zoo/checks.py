@@ -11,6 +11,7 @@ from typing import Any
 from rl_zoo3.utils import linear_schedule
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from rl_plugins.zoo.constraints import checked_for
 from rl_plugins.zoo.errors import UsageError
 from rl_plugins.zoo.tasks import adapts
 
@@ -64,7 +65,12 @@ def checked(settings: dict[Any, Any], algorithm: type[BaseAlgorithm]) -> dict[st
                     f"In a mapping, {key} is only the text {value!r}. To name a class, write Python, as in "
                     "policy_kwargs: dict(activation_fn=nn.Tanh)."
                 )
-    return {key: _converted(key, value, _kinds(hints[key])) for key, value in settings.items()}
+    return {
+        key: checked_for(algorithm, value)
+        if key == "constraints"
+        else _converted(key, value, _kinds(hints[key]))
+        for key, value in settings.items()
+    }
 
 
 def _arguments(algorithm: Any) -> dict[str, Any]:

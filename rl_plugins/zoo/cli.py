@@ -28,6 +28,8 @@ train: train, resume or tune
   --ray [ADDRESS]              the same, on a Ray cluster
   --log-folder FOLDER          where runs go (logs)
   --hyperparams KEY:VALUE ...  change settings, such as: n_options:8 compile:True
+                               or: constraints:"[Limit('cost', 0), Budget('energy', 25)]"
+  --cost-keys KEY ...          entries of info to record for the report, beside "cost"
   --conf-file FILE             a settings file in place of the packaged one
   --gym-packages MODULE ...    modules that register your environments
   --tensorboard-log FOLDER
@@ -36,6 +38,7 @@ train: train, resume or tune
 
 report: a table, curves and pictures of all runs in a folder
   FOLDER --output FOLDER --formats png pdf svg
+  --constraints "[Limit('cost', 5)]"   count every run's violations under these
 
 enjoy: run a trained agent
   --algo NAME --env ID --folder FOLDER --n-timesteps N --load-best --no-render

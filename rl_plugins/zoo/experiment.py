@@ -72,6 +72,10 @@ def _check(given: Namespace) -> None:
         raise UsageError(f"--trained-agent must be a model's .zip file; got {given.trained_agent!r}.")
     if given.trained_agent and given.optimize_hyperparameters:
         raise UsageError("A search starts each trial afresh, so it cannot take --trained-agent.")
+    if given.cost_keys and given.optimize_hyperparameters:
+        raise UsageError("A search records no costs, so it cannot take --cost-keys.")
+    if given.cost_keys and "ars" in given.algo:
+        raise UsageError("ARS shows no step to a callback, so it cannot take --cost-keys.")
     if given.track and importlib.util.find_spec("wandb") is None:
         raise UsageError("--track needs Weights & Biases: pip install wandb.")
     if given.seeds is None:

@@ -26,7 +26,8 @@ class _Pairs(StoreDict):
             key, _, value = pair.partition(":")
             if not value:
                 raise UsageError(f"{option_string} takes KEY:VALUE, with no space; got {pair!r}.")
-            if re.fullmatch(r"[A-Za-z]\w*|lin_\S+", value):
+            is_read_later = (self.dest, key) == ("hyperparams", "constraints")  # RL Zoo knows no Limit
+            if is_read_later or re.fullmatch(r"[A-Za-z]\w*|lin_\S+", value):
                 value = _CONSTANTS.get(value.lower(), repr(value))
             try:
                 super().__call__(parser, namespace, [f"{key}:{value}"], option_string)
@@ -89,6 +90,7 @@ def train_parser() -> argparse.ArgumentParser:
     add("-uuid", "--uuid", **_SWITCH, help="end the name of the run's folder with a random id")
     add("--save-freq", type=int, default=-1, help="also keep the model of every so many steps")
     add("--save-replay-buffer", **_SWITCH, help="keep the buffer beside the final model")
+    add("--cost-keys", nargs="+", metavar="KEY", help="entries of info to record for `report`, beside 'cost'")
     add("--log-interval", type=int, default=-1, help="as in learn(); -1 is its default, and -2 never logs")
     add("-tb", "--tensorboard-log", default="", metavar="FOLDER")
     add("--track", **_SWITCH, help="log to Weights & Biases")

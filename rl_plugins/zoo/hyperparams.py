@@ -31,6 +31,10 @@ def read_settings(arguments: Namespace) -> tuple[dict[str, Any], str]:
             settings |= checked(layer, ALGORITHMS[algo]) if algo in ALGORITHMS else layer
         except UsageError as error:
             raise UsageError(f"In {name}: {error}") from error
+    if settings.get("constraints") and algo not in ALGORITHMS:
+        raise UsageError(f"{algo} is RL Zoo's own algorithm, and takes no constraints.")
+    if not (settings.get("constraints") or arguments.trained_agent):  # the same run as without the key
+        settings.pop("constraints", None)
     if arguments.n_timesteps > 0:
         settings["n_timesteps"] = arguments.n_timesteps
     if "n_timesteps" not in settings:

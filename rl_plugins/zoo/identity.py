@@ -14,6 +14,7 @@ import cloudpickle
 import torch
 
 from rl_plugins.modules import Option
+from rl_plugins.zoo.constraints import KINDS, as_call
 
 _DIGEST_LENGTH, _LONGEST_REPR = 10, 60
 _CLASS_BOOKKEEPING = {"__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "__slotnames__"}
@@ -64,6 +65,8 @@ class Describer:
             return text
         if value is None or type(value) in (bool, int, float):
             return value
+        if type(value) in KINDS.values():
+            return Description(as_call(value))
         if name := _importable_name(value):
             self.names.add(name)
             return Description(name)

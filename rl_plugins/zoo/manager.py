@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_no
 
 from rl_plugins.zoo.algorithms import ALL_ALGORITHMS
 from rl_plugins.zoo.models import with_statistics
+from rl_plugins.zoo.six_values import taking_six_values
 from rl_plugins.zoo.tasks import TaskEvaluation, adapts, split_tasks
 
 # The flags that RL Zoo's manager takes under the same name.
@@ -50,6 +51,7 @@ class Manager(ExperimentManager):
         )
         self.algorithm: Any = ALL_ALGORITHMS[self.algo]
         self.settings = settings
+        self.vec_env_class = taking_six_values(self.vec_env_class)
         self.deterministic_eval = not self.is_atari(arguments.env)
         own = dict(settings)
         if adapts(self.algorithm):

@@ -12,7 +12,13 @@ import numpy as np
 from rl_zoo3 import create_test_env
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.utils import EnvironmentName
-from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecEnv,
+    VecFrameStack,
+    unwrap_vec_normalize,
+)
 
 from rl_plugins._migrations import runs as older
 from rl_plugins.sb3.common.algorithm import Algorithm
@@ -22,6 +28,7 @@ from rl_plugins.zoo.flags import require_env
 from rl_plugins.zoo.models import BEST, load_for_playing, saved_normalizer, with_statistics
 from rl_plugins.zoo.plans import thaw
 from rl_plugins.zoo.runs import FROZEN, final_model, is_finished, numbered_runs
+from rl_plugins.zoo.six_values import taking_six_values
 from rl_plugins.zoo.tasks import adapted_state, adapts
 
 _NEEDED = (
@@ -67,13 +74,14 @@ def open_trained(
         raise UsageError(
             f"{path} was trained under VecNormalize, but its statistics are missing from {folder}."
         )
+    usual_class = SubprocVecEnv if kwargs.get("n_envs", 1) > 1 else DummyVecEnv
     try:
         env = create_test_env(
             given.env,
             seed=seed,
             hyperparams=dict(settings),
             env_kwargs=settings.get("env_kwargs", {}) | env_kwargs,
-            vec_env_cls=ExperimentManager.default_vec_env_cls,
+            vec_env_cls=taking_six_values(ExperimentManager.default_vec_env_cls or usual_class),
             **kwargs,
         )
     except TypeError as error:

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from rl_zoo3.utils import EnvironmentName
 
+from rl_plugins.zoo.costs import Costs
 from rl_plugins.zoo.errors import UsageError
 from rl_plugins.zoo.identity import as_text, short_digest
 from rl_plugins.zoo.runs import DAMAGE, LOGS, RECORD, Record, final_model, is_finished
@@ -24,12 +25,14 @@ class Run:
 
     Attributes:
         logs: the steps and values of each figure that the report draws from the training logs.
+        costs: of its training steps, if it recorded any.
     """
 
     folder: Path
     record: Record
     evaluations: dict[str, np.ndarray]
     logs: dict[str, np.ndarray]
+    costs: Costs | None
 
     @staticmethod
     def read(folder: Path) -> "Run":
@@ -48,11 +51,14 @@ class Run:
             np.isfinite(evaluations.get(name, 0)).all() for name in ("timesteps", "results", "by_episode")
         ):
             raise ValueError("an evaluation's return is not finite")
-        return Run(folder, record, evaluations, _read_logs(folder / LOGS))
+        return Run(folder, record, evaluations, _read_logs(folder / LOGS), Costs.read(folder))
 
     @property
     def curve(self) -> tuple[np.ndarray, np.ndarray]:
         return self.evaluations["timesteps"], self.evaluations["results"].mean(1)
+
+
+Found = dict[str, dict[str, list[Run]]]
 
 
 def _read_logs(path: Path) -> dict[str, np.ndarray]:
@@ -64,7 +70,7 @@ def _read_logs(path: Path) -> dict[str, np.ndarray]:
     return {name: np.array(rows).T for name, rows in found.items()}
 
 
-def find_runs(folder: Path) -> tuple[dict[str, dict[str, list[Run]]], list[str]]:
+def find_runs(folder: Path) -> tuple[Found, list[str]]:
     """The runs under ``folder`` by environment and label, and a note on each that is left out."""
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder. Name the one that `train` wrote to, by default logs.")
@@ -81,7 +87,7 @@ def find_runs(folder: Path) -> tuple[dict[str, dict[str, list[Run]]], list[str]]
         seeds[run.record.seed] = run
     if not groups:
         raise UsageError("\n".join([f"There is no finished, evaluated run under {folder}.", *notes]))
-    found: dict[str, dict[str, list[Run]]] = defaultdict(dict)
+    found: Found = defaultdict(dict)
     for (env, algo, _), seeds in sorted(groups.items()):
         runs = [seeds[seed] for seed in sorted(seeds)]
         peers = [
@@ -111,9 +117,9 @@ def unused_name(name: str, taken: Container[str]) -> str:
 
 
 def _label(algo: str, settings: dict[str, str], peers: list[dict[str, str]]) -> str:
-    """The algorithm, and the settings in which its runs differ."""
-    differing = [name for name in settings if any(peer.get(name) != settings[name] for peer in peers)]
-    return " ".join([algo, *(f"{name}={_shortened(settings[name])}" for name in differing)])
+    """The algorithm, its constraints, and the settings in which its runs differ."""
+    shown = [x for x in settings if x == "constraints" or any(peer.get(x) != settings[x] for peer in peers)]
+    return " ".join([algo, *(f"{name}={_shortened(settings[name])}" for name in shown)])
 
 
 def _shortened(text: str) -> str:

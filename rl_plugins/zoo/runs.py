@@ -65,6 +65,8 @@ class Record:
             settings["trained_agent"] = _ancestry(Path(flags["trained_agent"]))
         texts = {name: as_text(value) for name, value in sorted(settings.items())}
         decisive = {name: flags.get(name) for name in _DECISIVE_FLAGS}
+        if flags.get("cost_keys"):  # only if given, so that runs from before this flag keep their digest
+            decisive["cost_keys"] = sorted(set(flags["cost_keys"]))
         return Record(flags["algo"], flags["env"], int(flags["seed"]), texts, decisive, **sources)
 
     @staticmethod

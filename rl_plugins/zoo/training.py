@@ -21,6 +21,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from rl_plugins._util.files import atomic_write, write_text
 from rl_plugins.zoo.algorithms import ALGORITHMS
 from rl_plugins.zoo.checkpoints import EVALUATION_LISTS, Checkpoint, Checkpoints
+from rl_plugins.zoo.costs import CostRecorder
 from rl_plugins.zoo.flags import require_env
 from rl_plugins.zoo.identity import Describer
 from rl_plugins.zoo.manager import Manager
@@ -62,6 +63,9 @@ class _Run(Manager):
         super().__init__(arguments, settings)
         self.folder, self.save_path, self.cleanup = folder, str(folder), cleanup
         self.checkpoint = Checkpoint.read(folder)
+        self.recorder = CostRecorder(
+            arguments.cost_keys or (), self.checkpoint.costs if self.checkpoint else None
+        )
         if self.checkpoint is not None:
             print(f"Going on from step {self.checkpoint.steps}")
             self.checkpoint.restore_episodes(folder)
@@ -89,6 +93,8 @@ class _Run(Manager):
         if self.algo in ALGORITHMS:  # so that counts, as of violations, are complete
             model.dump_logs()
         model.logger.close()
+        if (costs := self.recorder.recorded()) is not None:
+            costs.write(self.folder)
         self._save(model)
         (self.folder / UNFINISHED).unlink()
         (self.folder / CHECKPOINT).unlink(missing_ok=True)
@@ -130,7 +136,13 @@ class _Run(Manager):
         save_freq = self.calls_in(self.args.save_freq) if self.args.save_freq > 0 else 0
         logs = _LogsOnDisk(self.folder, self.checkpoint.logs.get(LOGS, b"") if self.checkpoint else b"")
         bar = ProgressBarCallback() if self.args.progress else None
-        own = [bar, evaluation, logs, Checkpoints(self.folder, evaluation, save_freq)]
+        own = [
+            bar,
+            self.recorder,
+            evaluation,
+            logs,
+            Checkpoints(self.folder, evaluation, self.recorder, save_freq),
+        ]
         callbacks = [*self.callbacks, *(callback for callback in own if callback is not None)]
         for callback in callbacks:
             callback.n_calls = done // self.n_training_envs
