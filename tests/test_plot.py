@@ -66,6 +66,7 @@ def test_q_bounds_are_sorted_together():
 def test_each_run_is_a_point_of_violations_against_return():
     (ax,) = plot.violations_against_return({"a": [[0, 5], [90, 7]], "b": [[3, 1]]}).axes
     assert [x.get_offsets().tolist() for x in ax.collections] == [[[5, 0], [7, 90]], [[1, 3]]]
+    assert plot.violations_against_return({"a": [[0, 5]]}).axes[0].get_ylim() == (0, 10)
 
 
 def test_adaptation_paths_draw_each_path():

@@ -14,8 +14,8 @@ def violations_against_return(runs: Mapping[str, ArrayLike], *, ax: Axes | None 
     points = {name: as_array(f"The runs of {name!r}", rows, "run", 2) for name, rows in runs.items()}
     figure, ax = figure_and_axes(ax)
     for name, rows in points.items():
-        ax.scatter(rows[:, 1], rows[:, 0], label=name, alpha=0.8)
+        ax.scatter(rows[:, 1], rows[:, 0], label=name, alpha=0.8, clip_on=False)
     ax.set_yscale("symlog", linthresh=10)  # a run may have none
-    ax.set(xlabel="final return", ylabel="violations in training", ylim=(0, 1.5 * ax.get_ylim()[1]))
+    ax.set(xlabel="final return", ylabel="violations in training", ylim=(0, max(1.5 * ax.get_ylim()[1], 10)))
     ax.legend()
     return figure

@@ -6,7 +6,7 @@ from rl_plugins.recipes.constraints import Budget, Limit, constraints_of
 from rl_plugins.zoo.errors import UsageError
 
 Constraint = Limit | Budget
-KINDS = {"Limit": Limit, "Budget": Budget}
+KINDS: dict[str, type[Constraint]] = {"Limit": Limit, "Budget": Budget}
 _EXAMPLE = "\"[Limit('cost', 0), Budget('energy', 25)]\""
 
 

@@ -242,6 +242,7 @@ def test_an_algorithm_gets_its_own_picture(quick, algo, settings, picture):
     main(f"{line} --gym-packages costly".split())
     main(["report", "--formats", "png"])
     assert imageio.imread(f"logs/report/{env.replace('/', '-')}-{picture}.png").std() > 0
+    assert any(Path("logs").rglob("costs.npz")) == (picture == "violations")
 
 
 def test_video(capsys):
