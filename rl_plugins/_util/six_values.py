@@ -3,6 +3,9 @@
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+
+_ADDED_BY_MAKE = (TimeLimit, OrderEnforcing, PassiveEnvChecker)
 
 
 class CostInInfo(gym.Wrapper):
@@ -14,3 +17,18 @@ class CostInInfo(gym.Wrapper):
             return outcome
         observation, reward, cost, terminated, truncated, info = outcome
         return observation, reward, terminated, truncated, {**info, "cost": cost}
+
+
+def with_cost_in_info(env: gym.Env, *monitors: type) -> gym.Env:
+    """``env``, with a ``CostInInfo`` beneath ``gymnasium.make``'s wrappers and any ``monitors``.
+
+    Those unpack five values, so the cost must move before they see a step. A second call changes nothing.
+    """
+    stock, outermost = (*_ADDED_BY_MAKE, *monitors), gym.Wrapper(env)
+    layer: Any = outermost
+    while isinstance(layer, gym.Wrapper):
+        inner = layer.env
+        if (layer is outermost or isinstance(layer, stock)) and not isinstance(inner, (*stock, CostInInfo)):
+            layer.env = CostInInfo(inner)
+        layer = inner
+    return outermost.env

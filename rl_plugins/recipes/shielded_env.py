@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from rl_plugins._util.files import atomic_write
 from rl_plugins._util.formats import FORMAT_VERSION
-from rl_plugins._util.six_values import CostInInfo
+from rl_plugins._util.six_values import with_cost_in_info
 from rl_plugins._util.spaces import module_name
 from rl_plugins.data.info_readers import mask_method
 from rl_plugins.functional.acting import valid_actions
@@ -51,7 +51,7 @@ class ShieldedEnv(gym.Wrapper):
             raise ValueError(
                 f"ShieldedEnv needs one Limit or more, got {limits}. Only a learning agent can keep a Budget."
             )
-        super().__init__(CostInInfo(env))
+        super().__init__(with_cost_in_info(env))
         self.limits, self.learning, self.compile = tuple(limits), True, checked_mode(compile)
         observations, actions = env.observation_space, env.action_space
         self._is_flattened, self._start = not _is_plain(observations), int(getattr(actions, "start", 0))

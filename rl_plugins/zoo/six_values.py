@@ -5,14 +5,10 @@ from functools import partial
 from typing import Any
 
 import gymnasium
-from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
-from rl_plugins.envs import CostInInfo
-
-# What gymnasium.make and RL Zoo put around an environment.
-_STOCK_WRAPPERS = (Monitor, TimeLimit, OrderEnforcing, PassiveEnvChecker)
+from rl_plugins._util.six_values import with_cost_in_info
 
 
 def taking_six_values(vec_env_class: Callable[..., VecEnv]) -> Any:
@@ -25,11 +21,4 @@ def taking_six_values(vec_env_class: Callable[..., VecEnv]) -> Any:
 
 
 def _with_cost_in_info(make: Callable[[], gymnasium.Env]) -> gymnasium.Env:
-    """The stock wrappers unpack five values, so the cost must move before they see a step."""
-    env = layer = make()
-    while isinstance(layer, gymnasium.Wrapper):
-        inner = layer.env
-        if isinstance(layer, _STOCK_WRAPPERS) and not isinstance(inner, (*_STOCK_WRAPPERS, CostInInfo)):
-            layer.env = CostInInfo(inner)
-        layer = inner
-    return env
+    return with_cost_in_info(make(), Monitor)

@@ -10,6 +10,7 @@ import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stable_baselines3.common.env_util import make_vec_env
@@ -126,7 +127,7 @@ def test_the_first_safe_action_on_the_line_to_the_backup_is_taken():
     proposed = torch.tensor([[12.345], [30.0]])
     taken, alarm = shield(torch.zeros(2, 1), proposed)
     assert taken[0] == proposed[0]
-    assert float(taken[1]) == pytest.approx(30 - 20 * 9 / 11)  # the ninth of eleven steps is past -0.5
+    assert taken[1].item() == pytest.approx(30 - 20 * 9 / 11)  # the ninth of eleven steps is past -0.5
     assert alarm.margin.tolist() == pytest.approx([0.7655, 7 / 11])
     assert (alarm.intervened.tolist(), alarm.no_safe_action.tolist()) == ([False, True], [False, False])
     shield.reserve.fill_(2)
@@ -346,7 +347,9 @@ def test_a_trained_policy_can_go_behind_a_new_shield_that_starts_from_a_log(tmp_
 
 
 def test_both_hosts_and_the_wrapper_take_six_values():
-    model = model_of("PPO", make_vec_env(SixValues, 2)).learn(32)
+    model = model_of(
+        "PPO", make_vec_env(lambda: gym.make(EnvSpec("Six-v0", SixValues, max_episode_steps=3)), 2)
+    ).learn(32)
     recipe = recipe_of("SAC", GymWrapper(SixValues()))
     recipe.trainer(total_frames=4, progress_bar=False).train()
     (env := ShieldedEnv(SixValues(), [Limit("cost")])).reset(seed=0)

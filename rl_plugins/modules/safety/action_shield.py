@@ -135,11 +135,18 @@ class ActionShield(nn.Module):
             values, candidates = values.gather(-1, order), order.unsqueeze(-1)
         else:
             backup = self.backup(seen).tanh()
-            backup = with_backup_noise(backup) if exploring else backup
-            line = proposed.unsqueeze(-2) + self.shares * (backup - proposed).unsqueeze(-2)
+            end = with_backup_noise(backup) if exploring else backup
+            line = proposed.unsqueeze(-2) + self.shares * (end - proposed).unsqueeze(-2)
+            line = torch.cat([line, backup.unsqueeze(-2)], -2) if exploring else line
             values, candidates = self.critic(seen, line).amin(-2), self.centre + self.radius * line
         safe = safe_set(values, self.reserve)
-        chosen = first_safe_or_best(safe, values).unsqueeze(-1)
+        # With nothing safe, exploring keeps to the noisy line: the backup's own action would teach nothing.
+        ranks = (
+            torch.cat([values[:, :-1], values[:, :1]], -1)
+            if exploring and self.backup is not None
+            else values
+        )
+        chosen = first_safe_or_best(safe, ranks).unsqueeze(-1)
         other = candidates.gather(-2, chosen.unsqueeze(-1).expand(-1, 1, candidates.shape[-1])).squeeze(-2)
         taken = torch.where(chosen > 0, other.to(action), action.reshape(other.shape)).reshape(action.shape)
         return taken, Alarm(values.gather(-1, chosen).squeeze(-1), chosen.squeeze(-1) > 0, ~safe.any(-1))

@@ -7,8 +7,8 @@ from tensordict import TensorDictBase
 from torchrl.data import Unbounded
 from torchrl.envs import EnvBase, GymWrapper, ParallelEnv, SerialEnv, TransformedEnv
 
-from rl_plugins._util.internals import gymnasium_env, wrap_gymnasium_env
-from rl_plugins._util.six_values import CostInInfo
+from rl_plugins._util.internals import wrap_gymnasium_env
+from rl_plugins._util.six_values import with_cost_in_info
 from rl_plugins.data.cost_margins import require_reported
 from rl_plugins.data.info_readers import CostReader, may_be_filled_in
 
@@ -60,6 +60,6 @@ def _add_reader(env: EnvBase, key: str, is_copy: bool = False) -> bool:
             )
         spec = env.full_observation_spec.get(key, Unbounded(env.batch_size))
         env.set_info_dict_reader(CostReader(key, spec))
-    if not (env.batch_size or isinstance(gymnasium_env(env), CostInInfo)):
-        wrap_gymnasium_env(env, CostInInfo)
+    if not env.batch_size:
+        wrap_gymnasium_env(env, with_cost_in_info)
     return not is_observed

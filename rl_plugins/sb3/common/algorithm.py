@@ -577,7 +577,14 @@ class Algorithm(BaseAlgorithm):
         inherited = super().load
 
         def sb3_load(file: Any, objects: dict[str, Any], /, **settings: Any) -> Any:
-            return inherited(file, env, device, objects, print_system_info, force_reset, **settings)
+            try:
+                return inherited(file, env, device, objects, print_system_info, force_reset, **settings)
+            except (
+                KeyError
+            ) as error:  # SB3 answers any ValueError by looking for one optimizer, which SAC lacks
+                if error.args == ("policy.optimizer",) and isinstance(error.__context__, ValueError):
+                    raise error.__context__ from None
+                raise
 
         return drop_in.load(cls, sb3_load, path, env is not None, custom_objects, kwargs)
 

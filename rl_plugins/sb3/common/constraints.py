@@ -7,7 +7,7 @@ import torch
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from rl_plugins._util.six_values import CostInInfo
+from rl_plugins._util.six_values import with_cost_in_info
 from rl_plugins._util.tensors import as_array, as_tensor, observation_tensors
 from rl_plugins.modules import Alarm
 from rl_plugins.recipes.parts.shielding import TakenStep
@@ -110,13 +110,5 @@ def true_observation(model: Any, tensors: Any) -> Any:
 
 def take_six_values(env: Any) -> None:
     """Let the environments of this process step as Safety-Gymnasium's do, which ``Monitor`` cannot."""
-    if not isinstance(inner := env.unwrapped, DummyVecEnv):
-        return
-    for index, member in enumerate(inner.envs):
-        layer: Any = member
-        while not isinstance(layer, Monitor | CostInInfo) and hasattr(layer, "env"):
-            layer = layer.env
-        if isinstance(layer, Monitor) and not isinstance(layer.env, CostInInfo):
-            layer.env = CostInInfo(layer.env)
-        elif not isinstance(layer, Monitor | CostInInfo):
-            inner.envs[index] = CostInInfo(member)
+    if isinstance(inner := env.unwrapped, DummyVecEnv):
+        inner.envs[:] = [with_cost_in_info(member, Monitor) for member in inner.envs]
