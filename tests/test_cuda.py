@@ -86,6 +86,18 @@ def test_safe_acting_with_masks():
     assert np.take_along_axis(buffer.observations["action_mask"], buffer.actions, -1)[:40].all()
 
 
+@pytest.mark.parametrize("compile", [False, True])
+def test_constraints(compile, tmp_path):
+    constraints = [sb3.Limit("cost"), sb3.Budget("energy", 0.1)]
+    settings = {"constraints": constraints, "learning_starts": 40, "device": "cuda", "compile": compile}
+    model = sb3.XQC("MultiInputPolicy", env := gym.make("rl_plugins/HeatedTank-v0"), **settings).learn(60)
+    model.save(tmp_path / "model")
+    observation, loaded = env.reset()[0], sb3.XQC.load(tmp_path / "model", device="cpu")
+    alarms = [x.predict(observation, deterministic=True, return_alarm=True)[2] for x in (model, loaded)]
+    assert alarms[0].margin == pytest.approx(alarms[1].margin, abs=1e-3)
+    assert alarms[0].margin != 0
+
+
 def test_a_torchrl_pipeline():
     env, model = GymEnv("CartPole-v1", device="cuda"), modules.RewardModel(4, 2)
     heads = modules.EnsembleQNetwork(4, 2, 2, copies=3).cuda()
