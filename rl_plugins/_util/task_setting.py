@@ -1,35 +1,34 @@
 """Other libraries' ways to give an environment its task."""
 
+from collections.abc import Callable
 from typing import Any
 
-import gymnasium
-
 # Meta-World's and learn2learn's, and that of PEARL's and VariBAD's own code.
-TASK_SETTERS = ("set_task", "reset_task")
+_SETTERS = ("set_task", "reset_task")
+# Meta-World's registered environments draw a new task at every reset, until this is called with False.
+_REDRAW_SWITCH = "toggle_sample_tasks_on_reset"
 # The upper bound of ``trial_episode`` in a ``TaskCycle`` whose trials last as long as a recipe says.
 ANY_TRIAL_LENGTH = 1_000_000
 
 
-def translates_tasks(wrapper: Any) -> bool:
-    """Whether its ``reset`` names the option "task". A setter beneath it may then take other tasks."""
-    return isinstance(wrapper, gymnasium.Wrapper) and "task" in type(wrapper).reset.__code__.co_consts
+def give_task(
+    task: Any, has_method: Callable[[str], bool], call: Callable[[str, Any], Any]
+) -> dict[str, Any]:
+    """Call an environment's setter, if it has one, and return the options for its next ``reset``.
 
-
-def set_task(env: gymnasium.Env, task: Any) -> None:
-    """Call the first of the ``TASK_SETTERS`` that ``env`` has, unless a wrapper translates tasks."""
-    layer = env
-    while isinstance(layer, gymnasium.Wrapper):
-        if translates_tasks(layer):
-            return
-        layer = layer.env
-    for name in [name for name in TASK_SETTERS if env.has_wrapper_attr(name)][:1]:
-        env.get_wrapper_attr(name)(task)
-
-
-class _Translating(type):
-    def __instancecheck__(cls, wrapper: Any) -> bool:
-        return translates_tasks(wrapper)
-
-
-class TranslatingWrapper(metaclass=_Translating):
-    """For ``VecEnv.env_is_wrapped``, the one question about wrappers that reaches into another process."""
+    Args:
+        has_method: whether the environment, or any of its wrappers, has a method of this name.
+        call: calls the outermost method of this name with one argument.
+    """
+    if has_method(_REDRAW_SWITCH):
+        call(_REDRAW_SWITCH, False)
+    if (setter := next(filter(has_method, _SETTERS), None)) is not None:
+        try:
+            call(setter, task)
+        except Exception as error:
+            raise ValueError(
+                f"The environment's {setter}() failed on the task {task!r:.80}, with {error!r}. Pass tasks "
+                f"that it takes. A wrapper that translates tasks must do so in a {setter}() of its own, "
+                "which is then called instead."
+            ) from error
+    return {"task": task}

@@ -35,6 +35,8 @@ class TrialReplayBuffer(TaskBuffer):
         (torch.Size([4, 16, 2]), torch.Size([4, 40, 2]))
     """
 
+    _early: "TrialReplayBuffer | None" = None  # the copy of ``_source``, until the contents change
+
     @plain_arguments
     def __init__(
         self,
@@ -96,12 +98,10 @@ class TrialReplayBuffer(TaskBuffer):
         ``context`` holds the whole trials, padded to the longest stored where ``context_mask`` is false.
         """
         require_positive(n_trials=n_trials, batch_size=batch_size)
+        if (source := self._source()) is not self:
+            return source.sample(n_trials, batch_size)
         if not len(self.lengths):
-            if not self._open:
-                raise ValueError("The buffer is empty: extend it before sampling.")
-            early = deepcopy(self)
-            early.end_trials()
-            return early.sample(n_trials, batch_size)
+            raise ValueError("The buffer is empty: extend it before sampling.")
         trials = np.searchsorted(self._ends, uniform_below(self._ends[-1:, None], n_trials)[0], "right")
         lengths, only = self.lengths[trials, None], np.zeros(n_trials, np.int64)
         starts = self.transitions.sizes[0] - self._ends[-1] + self._ends[trials, None] - lengths
@@ -110,6 +110,21 @@ class TrialReplayBuffer(TaskBuffer):
         batch.batch_size = batch.batch_size[:1]
         batch.set("context", self.transitions.read(only, starts + steps % lengths))
         return batch.set("context_mask", torch.from_numpy(steps < lengths))
+
+    @property
+    def padded_length(self) -> int:
+        """The length of a sample's ``context``."""
+        return self._source()._padded_length
+
+    def _source(self) -> "TrialReplayBuffer":
+        """This buffer or, until a trial has ended, a copy in which the open ones have."""
+        if len(self.lengths) or not self._open:
+            return self
+        if self._early is None:
+            early = deepcopy(self)
+            early.end_trials()
+            self._early = early
+        return self._early
 
     def _state(self) -> dict[str, Any]:
         return {
@@ -138,6 +153,7 @@ class TrialReplayBuffer(TaskBuffer):
     def _keep_open(self, stream: int, steps: TensorDictBase) -> None:
         if len(steps):  # a collector may reuse its memory
             self._open.setdefault(stream, []).append(steps.to(self.transitions.device).clone())
+            self._early = None
 
     def _end(self, stream: int) -> None:
         if stream in self._open:
@@ -154,4 +170,4 @@ class TrialReplayBuffer(TaskBuffer):
     def _set_lengths(self, lengths: np.ndarray) -> None:
         self.lengths, self._ends, longest = lengths, lengths.cumsum(), int(lengths.max(initial=0))
         unit = 1 << max(longest.bit_length() - _LENGTH_DIGITS, 0)
-        self.padded_length = -(-longest // unit) * unit
+        self._padded_length, self._early = -(-longest // unit) * unit, None

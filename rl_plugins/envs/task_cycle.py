@@ -9,7 +9,7 @@ from gymnasium import spaces
 from gymnasium.utils import RecordConstructorArgs
 
 from rl_plugins._util.plain import plain
-from rl_plugins._util.task_setting import ANY_TRIAL_LENGTH, set_task
+from rl_plugins._util.task_setting import ANY_TRIAL_LENGTH, give_task
 
 _EPISODES_WITHOUT_A_RECIPE = 3
 
@@ -83,9 +83,9 @@ class TaskCycle(gymnasium.Wrapper, RecordConstructorArgs):
         if self._restored is not None:
             (self._index, self._episode), self._restored = self._restored, None
         self._stepped = False
-        set_task(self.env, self.tasks[self._index])
-        options = {**(options or {}), "task": self.tasks[self._index]}
-        observation, info = self.env.reset(seed=seed, options=options)
+        env, task = self.env, self.tasks[self._index]
+        given = give_task(task, env.has_wrapper_attr, lambda name, value: env.get_wrapper_attr(name)(value))
+        observation, info = env.reset(seed=seed, options={**(options or {}), **given})
         return self._labelled(observation), info
 
     def step(self, action: Any) -> Any:

@@ -6,7 +6,8 @@ A trial is a few episodes on one task. One step of it goes as follows:
    (``BayesAdaptiveAgent.act``, in ``modules/agents/belief.py``). During the warm-up, actions are random.
 2. The transition moves the belief (``observe``, in the same file). Where an episode starts, the belief is
    computed anew from the whole trial, because the encoder has trained in the meantime (``belief_after``).
-3. Each episode joins its trial in the buffer (``store``, below). A trial is sampled once it has ended.
+3. Each episode joins its trial in the buffer (``store``, below). A trial is sampled once it has ended;
+   until the first has, the open ones are.
 4. One update is due for every four transitions. ``update`` (in ``base/meta.py``) samples whole trials
    (``sample``, below). ``VariBADLoss`` (in ``objectives/meta/varibad.py``) has the encoder's prediction
    error, and the loss of SAC or DQN.
@@ -157,8 +158,7 @@ class VariBAD(MetaRecipe):
     # Training on it
 
     def can_sample(self) -> bool:
-        """Updates start once a trial has ended."""
-        return bool(len(self.replay.lengths))
+        return bool(len(self.replay))
 
     def sample(self, batch_size: int) -> TensorDictBase:
         return self.replay.sample(self.settings.tasks_per_update, batch_size)

@@ -101,3 +101,10 @@ def test_bad_input_is_named_and_changes_nothing():
     with pytest.raises(ValueError, match="observation"):
         buffer.add(trial(1, 2).set("observation", torch.full((2, 2), torch.nan)))
     assert sampled_trials(buffer) == {0: 3}
+
+
+def test_samples_of_open_trials_follow_their_new_steps():
+    buffer = TrialReplayBuffer()
+    for length in (3, 6):
+        buffer.go_on(0, TensorDict(observation=torch.zeros(3, 1), batch_size=[3]))
+        assert buffer.padded_length == buffer.sample(1, 1)["context_mask"].sum() == length

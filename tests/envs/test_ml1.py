@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from stable_baselines3.common.env_util import make_vec_env
 
-from rl_plugins.envs import ML1
+from rl_plugins.envs import ML1, TaskCycle
 from rl_plugins.zoo import main
 
 
@@ -35,3 +35,13 @@ def test_the_command_line_logs_success(tmp_path, monkeypatch):
     line = "train --algo varibad --env rl_plugins/ML1-v0 -n 8 --eval-freq 8 --eval-episodes 1"
     main(f"{line} -params n_envs:1 train_tasks:2 test_tasks:1".split())
     assert np.load(next(tmp_path.rglob("evaluations.npz")))["successes"].tolist() == [[0]]
+
+
+def test_a_registered_environment_keeps_the_task_that_it_is_given(monkeypatch):
+    monkeypatch.setattr("metaworld._N_GOALS", 2)
+    env = gym.make("Meta-World/MT1", env_name="reach-v3", seed=0)
+    cycle, goals = TaskCycle(env, env.get_wrapper_attr("tasks")[:1]), set()
+    for _ in range(5):
+        cycle.reset()
+        goals.add(tuple(env.unwrapped._target_pos))
+    assert len(goals) == 1

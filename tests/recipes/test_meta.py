@@ -173,6 +173,31 @@ def test_evaluation_adapts_as_sb3s_does():
         assert np.abs(expected[:, 1] - expected[:, 0]).min() > 1e-4
         np.testing.assert_allclose(recipe.evaluate(cycle(Sign, [1, -1]), 3, **options), expected, atol=1e-5)
 
+        # Sign's observation never changes, so with a frozen belief every step pays the same.
+        belief = model.adapt(Sign(), 1, 1, **options)
+        paid = 5 * model.predict(np.zeros(1, np.float32), belief, deterministic=True)[0][0]
+        frozen, options = [expected[0, 0], paid, paid], options | {"adaptation_episodes": 1}
+        assert abs(expected[0, 2] - paid) > 1e-5
+        np.testing.assert_allclose(
+            sb3.evaluate_adaptation(model, Sign(), [1], 3, **options)[0], frozen, atol=1e-6
+        )
+        np.testing.assert_allclose(recipe.evaluate(cycle(Sign, [1]), 3, **options)[0], frozen, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["PEARL", "VariBAD"])
+def test_updates_wait_for_no_trial_or_episode_to_end(name):
+    make = partial(Echo, length=lambda task: 18)
+    model = getattr(sb3, name)("MlpPolicy", make_vec_env(make, 2), [0, 1], seed=0, device="cpu", **SMALL)
+    recipe = getattr(recipes, name)(cycles(make, [0, 1]), seed=0, **SMALL)
+    assert_same_training(
+        model,
+        recipe,
+        lambda: zip(tensors(model.policy), tensors(recipe.networks), strict=True),
+        40,
+        TrialSteps(()),
+    )
+    assert model._n_updates == recipe.progress.updates == 8  # 2 at each of steps 16, 24, 32 and 40
+
 
 class Picture(Echo):
     """A Dict with an image. Only one action is valid, and it changes at each step."""

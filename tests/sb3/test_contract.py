@@ -162,7 +162,11 @@ def test_observation_spaces(algorithm, policy, space, trace_only):
 
 def test_a_seed_fixes_the_run_and_evaluation_does_not_disturb_it(algorithm):
     plain = make(algorithm).learn(64)
-    evaluation = EvalCallback(make_vec_env(toy(algorithm), 3), eval_freq=5, n_eval_episodes=3, verbose=0)
+    env = make_vec_env(toy(algorithm), 3)
+    if algorithm in META:
+        evaluation = sb3.AdaptationCallback(env, [0], 2, eval_freq=5, verbose=0)
+    else:
+        evaluation = EvalCallback(env, eval_freq=5, n_eval_episodes=3, verbose=0)
     evaluated = make(algorithm).learn(64, evaluation)
     assert evaluation.last_mean_reward >= 0
     assert_close(tensors(evaluated), tensors(plain), atol=0, rtol=0)

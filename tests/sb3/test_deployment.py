@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
-from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.callbacks import CallbackList, EvalCallback, EveryNTimesteps
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -129,9 +129,18 @@ def test_adapt_goes_on_from_a_state_and_needs_no_task(algorithm):
 
 
 @each(META)
-def test_eval_callback_warns_that_it_does_not_adapt(algorithm):
-    with pytest.warns(UserWarning, match="unadapted"):
-        tiny(algorithm, make_vec_env(Sign), train_tasks=[1]).learn(4, [EvalCallback(make_vec_env(Sign))])
+def test_eval_callback_is_refused_wherever_it_is_held(algorithm):
+    model, blind = tiny(algorithm, Sign(), train_tasks=[1]), EvalCallback(make_vec_env(Sign))
+    after = sb3.AdaptationCallback(Sign(), [1], callback_after_eval=CallbackList([blind]))
+    for callback in (blind, [EveryNTimesteps(2, blind)], after):
+        with pytest.raises(TypeError, match=r"unadapted.*AdaptationCallback"):
+            model.learn(4, callback)
+
+
+def test_pearl_picks_no_best_model_by_its_first_episode(tmp_path):
+    callback = sb3.AdaptationCallback(Sign(), [1], 1, best_model_save_path=tmp_path)
+    with pytest.raises(ValueError, match="unadapted"):
+        tiny(sb3.PEARL, Sign(), train_tasks=[1]).learn(4, callback)
 
 
 @each(META)

@@ -341,20 +341,14 @@ def test_bad_use_is_named():
         make(Echo(length=lambda task: -1)).learn(24)
 
 
-class Forgetful(Sign):
-    def reset(self, *, seed=None, options=None):
-        return super().reset(seed=seed, options=options or {"task": 1})
-
-
 class Deaf(Sign):
     def step(self, action):
         return np.random.rand(1).astype(np.float32), 0.0, False, True, {"task": self.task}
 
 
-@pytest.mark.parametrize(("env", "message"), [(Forgetful, "forget its task"), (Deaf, "change nothing")])
-def test_slips_in_the_task_protocol_are_named(env, message):
-    with pytest.warns(UserWarning, match=message):
-        make(env(), [1, -1]).learn(8)
+def test_an_info_that_repeats_the_task_is_no_effect_of_it():
+    with pytest.warns(UserWarning, match="change nothing"):
+        make(Deaf(), [1, -1]).learn(8)
 
 
 def test_an_environment_may_reuse_its_observation_array():

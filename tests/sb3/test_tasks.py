@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from rl_plugins import sb3
 from rl_plugins.envs import TaskCycle
-from tests.meta_support import Echo
+from tests.meta_support import Echo, Sign
 from tests.sb3.runs import each, tiny
 from tests.sb3.test_contract import META
 
@@ -109,11 +109,28 @@ def test_the_callback_logs_success_and_obeys_its_children(algorithm, tmp_path):
     assert np.load(tmp_path / "evaluations.npz")["successes"].tolist() == [[[1], [0]]] * 3
 
 
-class Named(gym.Wrapper):
+class Logged(gym.Wrapper):
     def reset(self, *, seed=None, options=None):
-        if "task" in (options or {}):
-            self.env.set_task(len(options["task"]))
-        return self.env.reset(seed=seed)
+        return self.env.reset(seed=seed, options=options)[0], {"task": (options or {}).get("task")}
+
+
+class Redrawn(gym.Wrapper):
+    """As Meta-World's registered environments are."""
+
+    redraws = True
+
+    def toggle_sample_tasks_on_reset(self, on):
+        self.redraws = on
+
+    def reset(self, **kwargs):
+        if self.redraws:
+            self.unwrapped.set_task(9)
+        return self.env.reset(**kwargs)
+
+
+class Named(gym.Wrapper):
+    def set_task(self, name):
+        self.unwrapped.set_task(len(name))
 
 
 class Strict(BySetTask):
@@ -122,8 +139,52 @@ class Strict(BySetTask):
 
 
 @pytest.mark.parametrize("kind", [DummyVecEnv, partial(SubprocVecEnv, start_method="fork")])
-def test_a_wrapper_that_translates_tasks_is_in_charge_of_the_setter(kind):
-    env = kind([lambda: Named(Strict())])
-    assert stored_tasks(tiny(sb3.VariBAD, env, train_tasks=["a", "bb"]).learn(12)) == {1, 2}
+def test_the_task_runs_under_wrappers_that_log_translate_or_redraw_it(kind):
+    def make():
+        return Logged(Named(Redrawn(Strict())))
+
+    env = kind([make])
+    assert stored_tasks(tiny(sb3.VariBAD, env, train_tasks=["a", "bb"], trial_episodes=2).learn(20)) == {1, 2}
     env.close()
-    assert TaskCycle(Named(Strict()), ["abc"]).reset()[0]["observation"][0] == 3
+    assert TaskCycle(make(), ["abc"]).reset()[0]["observation"][0] == 3
+
+
+def test_a_task_that_the_setter_cannot_take_is_refused():
+    for start in (
+        TaskCycle(Strict(), ["a"]).reset,
+        lambda: tiny(sb3.VariBAD, Strict(), train_tasks=["a"]).learn(4),
+    ):
+        with pytest.raises(ValueError, match=r"failed on the task 'a'.*set_task\(\) of its own"):
+            start()
+
+
+class Plain(Sign):
+    """A reset with no task runs ``then``. The start is random, and taking a task draws a number too."""
+
+    def __init__(self, then):
+        super().__init__()
+        self.then = then
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed, options=options or {"task": self.then(self.task)})
+        return self.np_random.random(1 + bool(options), np.float32)[-1:], {}
+
+
+def test_an_environment_that_loses_its_task_is_refused():
+    tiny(sb3.VariBAD, Plain(lambda task: task), train_tasks=[1, -1]).learn(4)
+    for then in (lambda task: 1, lambda task: task + 1):
+        with pytest.raises(ValueError, match="forgets its task"):
+            tiny(sb3.VariBAD, Plain(then), train_tasks=[1, -1]).learn(4)
+
+
+def test_the_callback_scores_all_the_frozen_episodes():
+    class Counting(Echo):
+        def step(self, action):
+            observation, _, *ends, _ = super().step(action)
+            return observation, self.episode, *ends, {"success": self.episode == 2}
+
+    callback = sb3.AdaptationCallback(Counting(), [1], 3, adaptation_episodes=1, eval_freq=4, verbose=0)
+    tiny(sb3.VariBAD, Echo(), train_tasks=[1]).learn(4, callback)
+    assert callback.evaluations_results[0].tolist() == [[4, 8, 12]] and callback.last_mean_reward == 10
+    with pytest.raises(ValueError, match="no episode to score"):
+        sb3.AdaptationCallback(Echo(), [1], 3, adaptation_episodes=3)

@@ -47,7 +47,8 @@ SMALL = {
 
 def train(algo, more="", settings="", env=None):
     default_env, small = SMALL[algo]
-    line = f"train --algo {algo} --env {env or default_env} -n 40 --seed 1 --eval-episodes 1 {more}"
+    episodes = 2 if algo == "pearl" else 1  # its first is unadapted
+    line = f"train --algo {algo} --env {env or default_env} -n 40 --seed 1 --eval-episodes {episodes} {more}"
     main(f"{line} --hyperparams {small} {settings}".split())
 
 

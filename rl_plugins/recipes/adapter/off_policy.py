@@ -108,8 +108,12 @@ class OffPolicyHost(Host):
         n_updates = self.recipe.updates_due(self._new_steps * self.problem.n_envs)
         self._new_steps = self._new_episodes = 0
         if n_updates > 0:
-            self.set_learning_rates()
-            self.recipe.update(n_updates, self.recipe.settings.batch_size)
+            self.update(n_updates)
+
+    def update(self, n_updates: int) -> None:
+        """The recipe's ``update``, at the scheduled learning rate."""
+        self.set_learning_rates()
+        self.recipe.update(n_updates, self.recipe.settings.batch_size)
 
     def learn_offline(self, data: Any, plan: OfflinePlan, logger: Any) -> None:
         recipe, replay = self.recipe, self.replay()
@@ -123,8 +127,7 @@ class OffPolicyHost(Host):
         try:
             with closing(plan.follow(recipe.offline_updates(plan.gradient_steps, plan.pessimism))) as updates:
                 for logs_are_due in updates:
-                    self.set_learning_rates()
-                    recipe.update(1, recipe.settings.batch_size)
+                    self.update(1)
                     for name, value in self.logs().items() if logs_are_due and logger is not None else ():
                         logger.log_scalar(name, value, step=recipe.progress.updates)
         finally:

@@ -36,7 +36,9 @@ class Contexts:
         for context, step, episode in zip(self.steps, steps.clone().unbind(0), episodes, strict=True):
             if plan.is_context(episode):
                 context.append(step)
-        return agent.observe((belief,), steps)[0] if agent.adapts_within_episodes else belief
+        if not agent.adapts_within_episodes:
+            return belief
+        return agent.observe((belief,), plan.with_context_marked(steps, episodes))[0]
 
     def at_start(self, agent: TaskAgent, plan: EpisodePlan, env: int, episode: int) -> Tensor:
         """The belief with which environment ``env`` starts that episode of its trial."""

@@ -20,7 +20,6 @@ from rl_plugins.recipes.adapter.trial_policy import (
     require_trial_length,
     upper_bound,
 )
-from rl_plugins.recipes.base.settings import COUNT, require
 from rl_plugins.recipes.parts.episode_plan import EpisodePlan
 
 _MARKS = (ENV_ID, *TRIAL_KEYS, "is_init")
@@ -123,20 +122,34 @@ class TrialHost(OffPolicyHost):
             self.recipe.keep(trial.key, torch.stack(trial.steps), trial.is_context)
             trial.steps = []
 
-    def finish(self) -> None:
+    def _store_unfinished_episodes(self) -> None:
         for trial in self._trials.values():
             self._store_episode(trial)
+
+    def update(self, n_updates: int) -> None:
+        if self.recipe.needs_unfinished_episodes(sum(len(trial.steps) for trial in self._trials.values())):
+            self._store_unfinished_episodes()
+        super().update(n_updates)
+
+    def finish(self) -> None:
+        self._store_unfinished_episodes()
         super().finish()
 
     # Evaluating
 
     @torch.no_grad()
-    def evaluate(self, env: EnvBase, n_episodes: int, sample_latent: bool = True) -> np.ndarray:
+    def evaluate(
+        self,
+        env: EnvBase,
+        n_episodes: int,
+        sample_latent: bool = True,
+        adaptation_episodes: int | None = None,
+    ) -> np.ndarray:
         """Returns, ``[task, episode]``, of the first whole trial on each task."""
-        require("n_episodes", n_episodes, COUNT)
+        plan = EpisodePlan.for_evaluation(n_episodes, adaptation_episodes)
         inspect_env(env)
         n, n_tasks, agent = env.batch_size.numel(), upper_bound(env, "task"), self.recipe.agent()
-        plan, contexts = EpisodePlan.for_evaluation(n_episodes), Contexts(n)
+        contexts = Contexts(n)
         data, state = env.reset(), agent.initial_state(n)
         offer_trial_length(env, n_episodes)  # the reset has started any batch of environments
         starts, never = np.ones(n, bool), torch.zeros(n, dtype=torch.bool)

@@ -353,6 +353,14 @@ class MetaRecipe(OffPolicyRecipe):
             return super().updates_due(new_steps)
         return steps // _TRANSITIONS_PER_UPDATE - (steps - new_steps) // _TRANSITIONS_PER_UPDATE
 
+    def needs_unfinished_episodes(self, n_steps: int) -> bool:
+        """Whether, before updates, the host is to ``keep`` the ``n_steps`` of episodes that are under way.
+
+        So updates never wait for an episode to end, and draw on at least half of the steps so far. Handing
+        over every step would give a compiled learner a new length of trial at each update.
+        """
+        return n_steps > len(self.replay)
+
     def update(
         self,
         n_updates: int,
@@ -471,17 +479,26 @@ class MetaRecipe(OffPolicyRecipe):
 
     # Under TorchRL
 
-    def evaluate(self, env: EnvBase, n_episodes: int = 3, *, sample_latent: bool = True) -> np.ndarray:
+    def evaluate(
+        self,
+        env: EnvBase,
+        n_episodes: int = 3,
+        *,
+        adaptation_episodes: int | None = None,
+        sample_latent: bool = True,
+    ) -> np.ndarray:
         """Returns, ``[task, episode]``, of one trial on each task, from the prior. It acts deterministically.
 
         Args:
             env: an environment over a ``TaskCycle`` of the test tasks. A batched one shares them out, if each
                 has its own ``start``.
+            adaptation_episodes: how many of the ``n_episodes`` adapt. The belief is frozen for the rest, as
+                in Meta-World's protocol. By default, all adapt.
             sample_latent: whether PEARL draws each episode's z, as in the paper, or takes the mean.
         """
         if not sample_latent and self.agent_class.adapts_within_episodes:
             raise ValueError(f"{type(self).__name__} draws no latent, so sample_latent would do nothing.")
-        return self.host.evaluate(env, n_episodes, sample_latent)
+        return self.host.evaluate(env, n_episodes, sample_latent, adaptation_episodes)
 
 
 def parameter_groups(parts: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -5,11 +5,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EvalCallback
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from tensordict import TensorDictBase
 from torch import nn
 
 from rl_plugins.recipes.base.meta import MetaRecipe
+from rl_plugins.recipes.parts.episode_plan import EpisodePlan
 from rl_plugins.sb3.common.policy import State
 from rl_plugins.sb3.common.views import NetworksView
 from rl_plugins.sb3.meta.collection import TrialCollection
@@ -76,18 +77,18 @@ class MetaAlgorithm(TrialCollection):
         self.recipe.check_networks()
         super()._prepare_buffer(resets)
 
-    def _init_callback(self, callback: Any, progress_bar: bool = False) -> BaseCallback:
-        callback = super()._init_callback(callback, progress_bar)
-        if _has_eval_callback(callback):
-            warnings.warn(
-                f"EvalCallback shows {self._name} no rewards, so it scores the policy unadapted, on "
-                "whichever task its environment has. Use AdaptationCallback.",
-                stacklevel=2,
+    def _setup_learn(self, total_timesteps: int, callback: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if _has_eval_callback(callback, set()):
+            raise TypeError(
+                f"EvalCallback shows {self._name} no rewards, so it would score the policy unadapted. Use "
+                "rl_plugins.sb3.AdaptationCallback(eval_env, test_tasks), which also keeps the best model."
             )
-        return callback
+        return super()._setup_learn(total_timesteps, callback, *args, **kwargs)
 
     def train(self, gradient_steps: int, batch_size: int) -> None:  # type: ignore[override]
         """Take ``gradient_steps`` updates, once there is something to sample."""
+        if self._trial is not None and self.recipe.needs_unfinished_episodes(self._trial.n_unfinished_steps):
+            self._trial.flush()
         self._update(
             gradient_steps, batch_size, None if self._vec_normalize_env is None else self._normalized
         )
@@ -121,7 +122,8 @@ class MetaAlgorithm(TrialCollection):
         """
         tasks = [AS_IT_IS if task is None else task]
         start = None if state is None else self.policy._read_state(self.policy.agent, state, 1)[0][0]
-        (trial,) = run_trials(self, env, tasks, n_episodes, deterministic, sample_latent, seed, start=start)
+        plan = EpisodePlan.for_evaluation(n_episodes)
+        (trial,) = run_trials(self, env, tasks, plan, deterministic, sample_latent, seed, start=start)
         with torch.no_grad():
             return tuple(x.cpu().numpy() for x in self._agent().episode_state(trial.belief[None], True))
 
@@ -146,8 +148,11 @@ class MetaAlgorithm(TrialCollection):
         return ["policy", "policy.optimizer"], []
 
 
-def _has_eval_callback(callback: Any) -> bool:
-    children = (
-        callback.callbacks if isinstance(callback, CallbackList) else [getattr(callback, "callback", None)]
-    )
-    return isinstance(callback, EvalCallback) or any(_has_eval_callback(x) for x in children if x is not None)
+def _has_eval_callback(value: Any, seen: set[int]) -> bool:
+    """Whether ``value`` is an ``EvalCallback``, or a callback or a collection of them that holds one."""
+    if isinstance(value, BaseCallback) and id(value) not in seen:
+        seen.add(id(value))
+        held = [x for name, x in vars(value).items() if name not in ("parent", "locals", "globals")]
+        return isinstance(value, EvalCallback) or any(_has_eval_callback(x, seen) for x in held)
+    members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return any(_has_eval_callback(x, seen) for x in members if isinstance(x, BaseCallback))

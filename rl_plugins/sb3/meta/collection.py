@@ -266,7 +266,7 @@ class TrialCollection(OffPolicy):
     def _store_transition(
         self, replay_buffer: Any, buffer_action: Any, new_obs: Any, *_: Any, **__: Any
     ) -> None:
-        """Stores nothing: the trial has the step, and calls the recipe's ``keep`` when the episode ends."""
+        """Stores nothing: the trial has the step, and gives it to the recipe's ``keep`` later."""
         self._last_obs = new_obs
 
     def _random_actions(self) -> np.ndarray:

@@ -30,7 +30,7 @@ def run_trials(
     model: TrialCollection,
     env: Any,
     tasks: Sequence[Any],
-    n_episodes: int,
+    plan: EpisodePlan,
     deterministic: bool,
     sample_latent: bool,
     seed: int | None,
@@ -38,8 +38,6 @@ def run_trials(
     start: torch.Tensor | None = None,
 ) -> list[Outcome]:
     """A trial on each task, from the belief ``start`` or the prior."""
-    if n_episodes < 1:
-        raise ValueError(f"n_episodes must be at least 1, got {n_episodes}.")
     if not sample_latent and model.policy.agent.adapts_within_episodes:
         raise ValueError(f"{type(model).__name__} draws no latent, so sample_latent would do nothing.")
     env, policy = model.trial_env(env), model.policy
@@ -47,7 +45,7 @@ def run_trials(
     if seed is not None:
         env.seed(seed)
     policy.set_training_mode(False)
-    finished, checked, plan = [], model._checked(env), EpisodePlan.for_evaluation(n_episodes)
+    finished, checked, n_episodes = [], model._checked(env), plan.total
     own_seed = int(seeds.integers(2**62))
     with _leaving_no_trace(model, env, own_seed):
         for first in range(0, len(tasks), env.num_envs):
@@ -93,6 +91,7 @@ def evaluate_adaptation(
     tasks: Sequence[Any] | None = None,
     n_episodes: int = 3,
     *,
+    adaptation_episodes: int | None = None,
     deterministic: bool = True,
     sample_latent: bool = True,
     seed: int | None = None,
@@ -105,21 +104,25 @@ def evaluate_adaptation(
         model: a ``PEARL`` or ``VariBAD`` model.
         env: an environment, a ``VecEnv`` (which runs several tasks at once) or a list of factories.
         tasks: what ``reset`` is given; for a list of factories, indices, by default all.
+        adaptation_episodes: how many of the ``n_episodes`` adapt. The belief is frozen for the rest, as in
+            Meta-World's protocol. By default, all adapt.
         deterministic: whether actions are the policy's mode.
         sample_latent: whether PEARL draws each episode's z, as in the paper, or takes the posterior's mean.
         seed: seeds the environment and the draws.
-        check_tasks: whether to play a few random episodes afterwards, and warn if ``env`` ignores its task.
+        check_tasks: whether to play a few random episodes afterwards, to see that ``env`` follows its task.
         return_successes: whether to return a pair, with 1 or 0 for each episode in the second array: whether
             ``info["success"]`` held at any step, or ``info["is_success"]`` at the last. NaN without either.
     """
-    tasks = listed_tasks(env, tasks)
-    trials = run_trials(model, env, tasks, n_episodes, deterministic, sample_latent, seed, check_tasks)
+    tasks, plan = listed_tasks(env, tasks), EpisodePlan.for_evaluation(n_episodes, adaptation_episodes)
+    trials = run_trials(model, env, tasks, plan, deterministic, sample_latent, seed, check_tasks)
     returns, successes = (np.array([trial[part] for trial in trials]) for part in (0, 1))
     return (returns, successes) if return_successes else returns
 
 
 class AdaptationCallback(EventCallback):
-    """Runs ``evaluate_adaptation`` on test tasks, and keeps the model with the best last episode.
+    """Runs ``evaluate_adaptation`` on test tasks, and keeps the model with the best score.
+
+    The score is the mean return of the last episode or, with ``adaptation_episodes``, of all the frozen ones.
 
     Args:
         eval_freq: steps of the training ``VecEnv`` between evaluations, as in SB3's ``EvalCallback``.
@@ -141,6 +144,7 @@ class AdaptationCallback(EventCallback):
         tasks: Sequence[Any] | None = None,
         n_episodes: int = 3,
         *,
+        adaptation_episodes: int | None = None,
         eval_freq: int = 10_000,
         best_model_save_path: str | Path | None = None,
         log_path: str | Path | None = None,
@@ -151,14 +155,14 @@ class AdaptationCallback(EventCallback):
         seed: int | None = 0,
         verbose: int = 1,
     ) -> None:
-        if eval_freq < 1 or n_episodes < 1:
-            raise ValueError(
-                f"eval_freq and n_episodes must be at least 1, got {eval_freq} and {n_episodes}."
-            )
+        if eval_freq < 1:
+            raise ValueError(f"eval_freq must be at least 1, got {eval_freq}.")
+        EpisodePlan.for_evaluation(n_episodes, adaptation_episodes)  # raises now, and not during training
         super().__init__(callback_on_new_best, verbose)
         self.eval_env, self.tasks, self.n_episodes = eval_env, listed_tasks(eval_env, tasks), n_episodes
         self.eval_freq, self.best_model_save_path, self.log_path = eval_freq, best_model_save_path, log_path
         self.deterministic, self.sample_latent, self.seed = deterministic, sample_latent, seed
+        self.adaptation_episodes = adaptation_episodes
         self.best_mean_reward = self.last_mean_reward = -np.inf
         self.evaluations_timesteps: list[int] = []
         self.evaluations_results: list[np.ndarray] = []
@@ -170,6 +174,12 @@ class AdaptationCallback(EventCallback):
     def _init_callback(self) -> None:
         if not isinstance(self.model, TrialCollection):
             raise TypeError(f"{type(self.model).__name__} does not adapt to tasks; use SB3's EvalCallback.")
+        is_blind = self.n_episodes == 1 and not self.model.policy.agent.adapts_within_episodes
+        if is_blind and self.best_model_save_path is not None:
+            raise ValueError(
+                f"{type(self.model).__name__} adapts between episodes, so one episode would pick the best "
+                "model unadapted. Evaluate for at least 2 (n_episodes, or --eval-episodes)."
+            )
         self.eval_env = self.model.trial_env(self.eval_env)
         if self.model.trains_on(self.eval_env):
             raise ValueError(
@@ -203,6 +213,7 @@ class AdaptationCallback(EventCallback):
             self.eval_env,
             self.tasks,
             self.n_episodes,
+            adaptation_episodes=self.adaptation_episodes,
             deterministic=self.deterministic,
             sample_latent=self.sample_latent,
             seed=self.seed,
@@ -228,7 +239,8 @@ class AdaptationCallback(EventCallback):
 
     def _record(self, returns: np.ndarray, successes: np.ndarray) -> None:
         means = returns.mean(0)
-        self.last_mean_reward = float(means[-1])
+        scored = slice(self.adaptation_episodes or -1, None)
+        self.last_mean_reward = float(means[scored].mean())
         self.evaluations_timesteps.append(self.num_timesteps)
         self.evaluations_results.append(returns)
         self.evaluations_successes.append(successes)
@@ -245,7 +257,7 @@ class AdaptationCallback(EventCallback):
                 print(f"Success rate by episode: {rates.round(2)}", flush=True)
             for episode, rate in enumerate(rates, 1):
                 self.logger.record(f"eval/success_rate_episode_{episode}", float(rate))
-            self.logger.record("eval/success_rate", float(rates[-1]))
+            self.logger.record("eval/success_rate", float(rates[scored].mean()))
         self.logger.record("eval/mean_reward", self.last_mean_reward)
         self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
         self.logger.dump(self.num_timesteps)

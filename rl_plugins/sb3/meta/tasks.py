@@ -5,7 +5,7 @@ import random
 import warnings
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from rl_plugins._util.spaces import module_name
-from rl_plugins._util.task_setting import TASK_SETTERS, TranslatingWrapper
+from rl_plugins._util.task_setting import give_task
 from rl_plugins.envs.env_family import EnvFamily
 from rl_plugins.sb3.common.env.masks import random_actions
 from rl_plugins.sb3.common.env.stepping import VecTrueSteps
@@ -66,13 +66,12 @@ def draw_task(function: Callable[..., Any]) -> Any:
 
 def give_tasks(env: VecEnv, tasks: Sequence[Any]) -> None:
     """Each environment's task from its next reset on, by every way in which it might take one."""
-    setters = [name for name in TASK_SETTERS if env.has_attr(name)][:1]
-    if setters and any(env.env_is_wrapped(TranslatingWrapper)):  # type: ignore[arg-type]
-        setters = []
-    for index, task in enumerate(tasks):
-        for name in setters * (task is not AS_IT_IS):
-            env.env_method(name, task, indices=index)
-    env.set_options([{} if task is AS_IT_IS else {"task": task} for task in tasks])
+    has_method = cache(env.has_attr)
+    options = [
+        {} if task is AS_IT_IS else give_task(task, has_method, partial(env.env_method, indices=index))
+        for index, task in enumerate(tasks)
+    ]
+    env.set_options(options)
 
 
 def overlap(first: VecEnv, second: VecEnv) -> bool:
@@ -86,7 +85,7 @@ def _members(env: VecEnv) -> set[int]:
 
 
 def check_task_protocol(env: VecTrueSteps, tasks: Sequence[Any], seed: int, mask_key: Any) -> None:
-    """Play the same random actions from the same seed, and warn if tasks change nothing or are not kept."""
+    """Play the same random actions from the same seed. Warn if tasks change nothing; raise if one is lost."""
     probed: list[Any] = []
     for task in tasks:
         if len(probed) < PROBED_TASKS and not any(_same(task, other) for other in probed):
@@ -104,14 +103,20 @@ def check_task_protocol(env: VecTrueSteps, tasks: Sequence[Any], seed: int, mask
             "If tasks differ only in a reward that random actions seldom reach, ignore this.",
             stacklevel=2,
         )
-    for task in probed[:2]:
-        given, again, kept = map(play, (task, task, AS_IT_IS))
-        if _same(given, again) and not _same(given, kept):
-            warnings.warn(
-                "The environment appears to forget its task: reset() without options must keep the last.",
-                stacklevel=2,
-            )
-            return
+    if _forgets_task(play, probed[:2]):
+        raise ValueError(
+            "The environment forgets its task, so only the first episode of a trial would run it. A reset() "
+            "without options must keep the last task, and must not draw a new one."
+        )
+
+
+def _forgets_task(play: Callable[[Any], list[Any]], pair: list[Any]) -> bool:
+    """Whether the episode after a plain ``reset`` is shown not to follow the task that was given before."""
+    given, again, kept = zip(*([play(task), play(task), play(AS_IT_IS)] for task in pair), strict=True)
+    if not _same(given, again) or _same(given, kept):
+        return False
+    # Taking a task may itself draw random numbers, so a difference from ``given`` is not yet proof.
+    return (_same(*kept) and not _same(*given)) or not _same(kept[-1], play(AS_IT_IS))
 
 
 def _play(env: VecTrueSteps, mask_key: Any, seed: int, tasks: list[Any], task: Any) -> list[Any]:

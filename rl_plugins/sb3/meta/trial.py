@@ -86,6 +86,11 @@ class Trial:
         return min(map(len, self.returns))
 
     @property
+    def n_unfinished_steps(self) -> int:
+        """How many steps ``flush`` would hand over."""
+        return sum(map(len, self._pending))
+
+    @property
     def agent(self) -> TaskAgent:
         """It acts on ``state``. Any z in that is drawn here, as soon as an episode has ended."""
         return self.make_agent().without_redraws()
@@ -136,6 +141,7 @@ class Trial:
     def _observe(self, actions: np.ndarray, rewards: np.ndarray, following: Any) -> None:
         after = {"observation": following, "reward": rewards[:, None].astype(np.float32)}
         step = TensorDict({"observation": self.observation, "action": actions, "next": after}, [len(actions)])
+        step = self.plan.with_context_marked(step, [len(finished) for finished in self.returns])
         self.state = self.agent.observe(self.state, step.clone())  # an extractor may work in place
 
     def _note_success(self, i: int, info: dict[str, Any]) -> None:
