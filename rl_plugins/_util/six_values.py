@@ -3,13 +3,14 @@
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
-
-_ADDED_BY_MAKE = (TimeLimit, OrderEnforcing, PassiveEnvChecker)
+from gymnasium.wrappers import PassiveEnvChecker, TimeLimit
 
 
 class CostInInfo(gym.Wrapper):
-    """Moves the cost of a six-value ``step`` to ``info["cost"]``. Five values pass as they are."""
+    """Moves the cost of a six-value ``step`` to ``info["cost"]``. Five values pass as they are.
+
+    The environment's public attributes can be read and assigned through it, as if it were not there.
+    """
 
     def step(self, action: Any) -> Any:
         outcome: Any = self.env.step(action)
@@ -18,17 +19,33 @@ class CostInInfo(gym.Wrapper):
         observation, reward, cost, terminated, truncated, info = outcome
         return observation, reward, terminated, truncated, {**info, "cost": cost}
 
+    def __getattr__(self, name: str) -> Any:
+        if _is_own(name):
+            raise AttributeError(name)
+        return getattr(self.env, name)
 
-def with_cost_in_info(env: gym.Env, *monitors: type) -> gym.Env:
-    """``env``, with a ``CostInInfo`` beneath ``gymnasium.make``'s wrappers and any ``monitors``.
+    def __setattr__(self, name: str, value: Any) -> None:
+        if _is_own(name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.env, name, value)
 
-    Those unpack five values, so the cost must move before they see a step. A second call changes nothing.
+
+def _is_own(name: str) -> bool:
+    return name == "env" or name.startswith("_") or hasattr(CostInInfo, name)
+
+
+def with_cost_in_info(env: gym.Env, *monitors: Any) -> gym.Env:
+    """``env``, with a ``CostInInfo`` beneath any ``monitors`` and those of Gymnasium's wrappers that need it.
+
+    Safety-Gymnasium's subclasses of those take six values themselves. A second call changes nothing.
     """
-    stock, outermost = (*_ADDED_BY_MAKE, *monitors), gym.Wrapper(env)
-    layer: Any = outermost
+    take_five = [TimeLimit.step, PassiveEnvChecker.step, *(kind.step for kind in monitors)]
+    lowest = outermost = gym.Wrapper[Any, Any, Any, Any](env)
+    layer: Any = env
     while isinstance(layer, gym.Wrapper):
-        inner = layer.env
-        if (layer is outermost or isinstance(layer, stock)) and not isinstance(inner, (*stock, CostInInfo)):
-            layer.env = CostInInfo(inner)
-        layer = inner
+        if isinstance(layer, CostInInfo):
+            return env
+        lowest, layer = layer if type(layer).step in take_five else lowest, layer.env
+    lowest.env = CostInInfo(lowest.env)
     return outermost.env

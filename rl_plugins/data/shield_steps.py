@@ -32,13 +32,16 @@ class ShieldSteps:
     def __len__(self) -> int:
         return min(self.n_added, self.capacity)
 
-    def add(self, step: Columns, violated: np.ndarray, ended: np.ndarray) -> None:
-        """Store one step of every environment."""
+    def add(
+        self, step: Columns, violated: np.ndarray, ended: np.ndarray, episodes: Sequence[int] | None = None
+    ) -> None:
+        """Store one step of every environment. ``episodes`` tell those apart, if environments take turns."""
         if not self.columns:
             size = sum(column[0].nbytes for column in step.values())
             self._allocate(step, int(np.clip(_MOST_BYTES // size, _FEWEST_STEPS, _MOST_STEPS)))
         for env, (is_violation, is_end) in enumerate(zip(violated.tolist(), ended.tolist(), strict=True)):
-            row, lead_up = self.n_added % self.capacity, self._lead_ups.setdefault(env, [])
+            episode = env if episodes is None else episodes[env]
+            row, lead_up = self.n_added % self.capacity, self._lead_ups.setdefault(episode, [])
             for key, column in self.columns.items():
                 column[row] = step[key][env]
             self.n_added += 1
@@ -47,7 +50,7 @@ class ShieldSteps:
             if is_violation:
                 self.keep(np.array(lead_up))
             if is_violation or is_end:
-                lead_up.clear()
+                del self._lead_ups[episode]
 
     def _allocate(self, like: Columns, capacity: int) -> None:
         self.capacity, n_rows = capacity, capacity + capacity // _STEPS_PER_KEPT

@@ -292,6 +292,14 @@ class ActionScale(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
+def forget_readings(networks: nn.Module) -> None:
+    """For a copy that only acts, and may be shared: its scales keep extreme readings only to measure more."""
+    for part in networks.modules():
+        if isinstance(part, _Moments):
+            part.lowest.zero_()
+            part.highest.zero_()
+
+
 def keep_scales_in_partial_load(networks: nn.Module, state: dict[str, Any], prefix: str) -> None:
     """A scale takes the lack of its keys for an older file. If weights lack too, it stays as it is."""
     if any(name not in state for name, _ in networks.named_parameters(prefix.removesuffix("."))):

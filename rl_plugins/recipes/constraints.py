@@ -60,6 +60,6 @@ class ConstraintSettings:
     constraints: Sequence[Limit | Budget] | None = setting(None, CONSTRAINTS, fixed=True)
 
 
-def constraints_of(settings: Any) -> Sequence[Limit | Budget]:
-    """Those of any algorithm's settings."""
-    return getattr(settings, "constraints", None) or ()
+def constraints_of(settings: Any, kind: Any = object) -> Sequence[Limit | Budget]:
+    """Those of any algorithm's settings, or those of one ``kind``."""
+    return [x for x in getattr(settings, "constraints", None) or () if isinstance(x, kind)]

@@ -188,7 +188,7 @@ class DQN(OffPolicyRecipe):
     def check_settings(self) -> None:
         if self.settings.dueling and self.settings.candidate_key is not None:
             raise ValueError("A dueling head needs a fixed set of actions; drop dueling or candidate_key.")
-        if self.settings.candidate_key and any(isinstance(x, Limit) for x in constraints_of(self.settings)):
+        if self.settings.candidate_key and constraints_of(self.settings, Limit):
             raise ValueError("A Limit needs a fixed set of actions. GPBoundedDQN's shield judges candidates.")
 
     def needs(self) -> Needs:

@@ -18,6 +18,7 @@ from rl_plugins.functional.tensors import require_shape
 from rl_plugins.modules import ActionShield, Agent, Alarm
 from rl_plugins.modules.agents.protocol import State
 from rl_plugins.modules.graph_checks import NOT_FINITE, checked
+from rl_plugins.modules.units import forget_readings
 
 EXAMPLE_BATCH = 2  # torch.export takes a size of 1 to be fixed
 File = str | os.PathLike[str]
@@ -59,7 +60,7 @@ class ExportedPolicy(nn.Module):
         return self._env_action(action), state, *(alarm if self._gives_alarm else ())
 
     def with_alarm(self) -> Self:
-        """The same policy, with three more outputs: its shield's ``margin``, ``intervened`` and ``no_safe_action``."""
+        """The same policy, with the three fields of its shield's ``Alarm`` as further outputs."""
         alarming = copy(self)
         alarming._gives_alarm = True
         return alarming
@@ -202,7 +203,7 @@ class ExportedShield(nn.Module):
             actions,
             takes_masks,
         )
-        self.requires_grad_(False).eval()
+        forget_readings(self.requires_grad_(False).eval())
 
     def forward(
         self, observation: Any, action: Tensor, action_masks: Tensor | None = None

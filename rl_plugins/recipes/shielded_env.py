@@ -58,9 +58,10 @@ class ShieldedEnv(gym.Wrapper):
         observations = spaces.flatten_space(observations) if self._is_flattened else observations
         actions = spaces.Discrete(int(actions.n)) if isinstance(actions, spaces.Discrete) else actions
         self._problem = Problem(observations, actions, 1, False, torch.device("cpu"))
-        self._constraints = Constraints(limits, observations, actions, self._problem.device, seed)
+        self._constraints = Constraints(limits, self._problem, False, None, seed)
         self._shielding: Any = self._constraints.shielding
-        self._observation = self._mask = None
+        self._observation: Any = None
+        self._mask: Any = None
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:  # type: ignore[override]
         observation, info = self.env.reset(**kwargs)
@@ -91,7 +92,9 @@ class ShieldedEnv(gym.Wrapper):
         )
 
     def check(self, observation: Any, action: Any, action_mask: Any = None) -> tuple[Any, Alarm]:
-        """The action to take in place of a proposed one, and the alarm. Nothing steps, and nothing is learnt."""
+        """The action to take in place of a proposed one, and the alarm. It steps and learns nothing."""
+        if action_mask is None and self._shielding.has_masks:
+            raise ValueError("This shield learned with its environment's action masks: pass action_mask too.")
         mask = None if action_mask is None else _as_mask(action_mask)
         action, _, alarm = self._shielded(self._batch_of(observation), action, mask, False)
         return action, _single(alarm)
@@ -105,10 +108,10 @@ class ShieldedEnv(gym.Wrapper):
     def export(self) -> ExportedShield:
         """The shield alone, as a module for ``torch.export`` and ONNX."""
         shield, problem = deepcopy(self._shielding.shield), self._problem
-        return ExportedShield(shield, problem.observation_space, self.action_space, self._mask is not None)
+        return ExportedShield(shield, problem.observation_space, self.action_space, self._shielding.has_masks)
 
     def save(self, path: File) -> None:
-        """Write the shield, and the steps that it learns from. If this fails, an earlier file is still whole."""
+        """Write the shield, and the steps that it learns from. If this fails, an older file stays whole."""
         with atomic_write(path) as file:
             torch.save({"format_version": FORMAT_VERSION, "shield": self._shielding.state_dict()}, file)
 
@@ -141,16 +144,14 @@ class ShieldedEnv(gym.Wrapper):
         if alarm.intervened.item() and isinstance(space, spaces.Discrete):
             action = int(taken.item()) + self._start
         elif alarm.intervened.item():
-            action = (taken if space.dtype.kind == "f" else taken.round())[0].clip(space.low, space.high)
-            action = np.asarray(action, space.dtype)
-            taken = action[None]
+            action = np.asarray(taken[0].clip(space.low, space.high), space.dtype)
         return action, taken, alarm
 
     def _batch_of(self, observation: Any) -> Any:
         space: Any = self._problem.observation_space
         if self._is_flattened:
             observation = spaces.flatten(self.observation_space, observation)
-        parts = dict(space.items()) if isinstance(space, spaces.Dict) else {None: space}
+        parts: Any = dict(space.items()) if isinstance(space, spaces.Dict) else {None: space}
         batch = {}
         for key, part in parts.items():
             value = np.array(observation if key is None else observation[key], part.dtype)
@@ -174,9 +175,9 @@ class _Reader(DatasetReader):
     def from_gymnasium(self, observations: Any) -> Any:
         if not self.env._is_flattened:
             return observations
-        space = self.env.observation_space
+        space: Any = self.env.observation_space
         rows = gym.vector.utils.iterate(gym.vector.utils.batch_space(space), observations)
-        return np.stack([spaces.flatten(space, row) for row in rows])
+        return np.array([spaces.flatten(space, row) for row in rows])
 
     def actions_from_gymnasium(self, actions: Any) -> Any:
         return np.asarray(actions) - self.env._start

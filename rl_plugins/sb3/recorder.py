@@ -84,6 +84,9 @@ class VecRecorder(VecEnvWrapper):
         if self._true_steps.has_masks:
             following[MASK_KEY] = self._true_steps.next_masks(dones, infos).numpy()
         following = self._info_entries(infos) | following
+        for env, info in enumerate(infos):
+            if "taken_action" in info:  # a ShieldedEnv may have replaced the proposed one
+                self._actions[env] = _recorded(info["taken_action"], self.action_space)
         step = {**self._current, "action": self._actions}
         self._steps.add(step | {("next", key): value for key, value in following.items()})
         self._arrive(observation, dones)

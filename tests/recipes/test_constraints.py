@@ -11,11 +11,15 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.wrappers import OrderEnforcing, TimeLimit
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torchrl.envs import GymWrapper, SerialEnv
 
 from rl_plugins import recipes, sb3
@@ -28,6 +32,7 @@ from rl_plugins.objectives.shield import ShieldLoss
 from rl_plugins.recipes import Budget, Limit, ShieldedEnv
 from rl_plugins.recipes.parts import shielding
 from rl_plugins.recipes.parts.prices import Prices
+from rl_plugins.recording import load_recording
 from tests.recipes.parity import Steps, assert_same_training, tensors
 
 BOX, DISCRETE = spaces.Box(10, 30, (1,)), spaces.Discrete(3)
@@ -181,7 +186,7 @@ def test_steps_that_led_to_a_violation_outlast_the_others(monkeypatch):
 
 
 def test_near_misses_raise_the_reserve_and_other_close_steps_lower_it():
-    part = shielding.Shielding([Limit("cost")], Ramp.observation_space, BOX, torch.device("cpu"))
+    part = shielding.Shielding([Limit("cost")], Ramp.observation_space, BOX, None, torch.device("cpu"))
     part.steps.n_added = 6000
     part.shield.reserve.fill_(0.2)
     part._adapt_reserve([0.2, 0.9, 0.3, -0.5], [0.05, 0.8, 0.25, -0.4])
@@ -357,7 +362,81 @@ def test_both_hosts_and_the_wrapper_take_six_values():
     assert (len(model._constraints.shielding.steps), len(recipe.constraints.shielding.steps)) == (32, 4)
 
 
+class TakesSix(TimeLimit):
+    """As Safety-Gymnasium's own time limit does."""
+
+    def step(self, action):
+        observation, reward, cost, terminated, truncated, info = self.env.step(action)
+        return observation, reward, cost, terminated, truncated, info
+
+
+def test_six_values_pass_their_own_wrappers_and_evaluation_and_hide_no_attribute():
+    model = model_of("SAC", DummyVecEnv([lambda: TakesSix(OrderEnforcing(SixValues()), 9)])).learn(2)
+    assert evaluate_policy(model, Monitor(SixValues()), 1)[0] != 0
+    assert len(recipe_of("SAC").evaluate(GymWrapper(SixValues()), 1)) == 1
+    model_of("SAC", env := DummyVecEnv([Ramp])).learn(2)
+    env.set_attr("unit", 3)
+    assert env.envs[0].unwrapped.unit == recipe_of("SAC", GymWrapper(Ramp(unit=3))).host.env.unit == 3
+
+
+def test_the_export_of_a_squashed_ppo_is_shielded_and_holds_no_readings():
+    model = with_known_critic(model_of("PPO", use_sde=True, policy_kwargs={"squash_output": True}))
+    model._constraints.shield.scale.measure(seen := torch.tensor([[123.0], [124.0]]))
+    action, exported = model.predict(seen.numpy(), deterministic=True)[0], model.export()
+    np.testing.assert_allclose(exported(seen, (), torch.ones(2).bool())[0], action, rtol=1e-5)
+    assert (action <= 15).all()
+    assert not any((x == 123).any() for x in exported.buffers())
+
+
+def test_a_shield_stores_a_logs_masks_and_keeps_the_dtype_of_its_space():
+    space = spaces.Dict(x=Ramp.observation_space, mask=spaces.MultiBinary(3))
+    model = sb3.DQN(
+        "MultiInputPolicy", (space, DISCRETE), action_mask_key="mask", constraints=BOTH[:1], **REPLAY
+    )
+    seen = {"x": np.array([[1], [2]]), "mask": np.array([[1, 1, 0], [1, 0, 0]])}
+    log = {"observations": seen, "next_observations": seen, "actions": [0, 0], "rewards": [0, 0]}
+    columns = model.learn_offline(log | {"infos": {"cost": [-1, -2]}}, 0)._constraints.shielding.steps.columns
+    np.testing.assert_equal(columns["next", "action_mask"][:2], seen["mask"])
+    assert columns["observation", "x"].dtype == np.float32
+
+
+def test_a_saved_shield_keeps_its_need_of_masks_and_its_bounds(tmp_path):
+    masked = Ramp(DISCRETE)
+    masked.action_masks = lambda: [1, 1, 0]
+    (env := ShieldedEnv(masked, BOTH[:1])).reset()
+    env.step(0)
+    env.save(tmp_path / "masked.pt")
+    (env := ShieldedEnv(masked, BOTH[:1])).load(tmp_path / "masked.pt")
+    assert env.export().takes_masks
+    ShieldedEnv(Ramp(), BOTH[:1]).save(tmp_path / "box.pt")
+    with pytest.raises(ValueError, match="other bounds"):
+        ShieldedEnv(Ramp(spaces.Box(-1, 1)), BOTH[:1]).load(tmp_path / "box.pt")
+
+
+def test_a_recording_holds_the_action_that_a_shielded_env_took(tmp_path):
+    shielded = ShieldedEnv(Ramp(), BOTH[:1])
+    env = sb3.VecRecorder(DummyVecEnv([lambda: with_known_critic(shielded)]), tmp_path / "steps", 1)
+    env.reset()
+    env.step(np.float32([[30]]))
+    env.close()
+    assert load_recording(tmp_path / "steps")["action"].item() / 10 - 2 == pytest.approx(
+        shielded.unwrapped.pushes[0]
+    )
+
+
 # Budgets
+
+
+def test_an_episode_counts_whole_when_workers_take_turns():
+    recipe, batches = recipe_of("SAC", constraints=BOTH[1:], total_frames=10), []
+    for worker in range(2):
+        env = GymWrapper(Ramp()).set_info_dict_reader(CostReader("energy"))
+        steps = env.rollout(5, TensorDictModule(lambda: torch.tensor([15.0]), [], ["action"]))
+        batches.append(steps.set(("collector", "traj_ids"), torch.full((5,), worker)).split(3))
+    for turn in zip(*batches, strict=True):
+        for batch in turn:
+            recipe.learn_from(batch)
+    assert recipe.logs()["budget/energy_mean"] == 2.5
 
 
 def test_a_price_has_worked_values():
@@ -426,6 +505,8 @@ def test_both_hosts_price_a_rollout_alike():
         (lambda: recipe_of("SAC", constraints=[Limit("fuel")]).trainer(4).train(), "info has no 'fuel'"),
         (lambda: recipe_of("PPO", GymWrapper(Ramp(unit=np.nan))).trainer(4).train(), "finite"),
         (lambda: model_of("PPO", Ramp(spaces.MultiBinary(2))), "needs Discrete actions or a bounded Box"),
+        (lambda: model_of("SAC", Ramp(spaces.Box(0, 3, dtype=int))), "a bounded Box of floats"),
+        (lambda: sb3.option_from(model_of("PPO", Ramp(DISCRETE)), deterministic=False), "bypass its shield"),
         (lambda: model_of("DQN").learn_offline(log_of(DISCRETE, 2), 1), "a log has none of those"),
         (lambda: model_of("SAC", constraints=None).predict([0], return_alarm=True), "Only a shield raises"),
         (lambda: sb3.OptionDQN("MlpPolicy", Ramp(DISCRETE), constraints=BOTH), "ShieldedEnv"),

@@ -84,6 +84,10 @@ def given_options():
     return [sb3.Option(towards_zero, is_near_zero, name="home"), sb3.Option(network, 0.25)]
 
 
+def constraints():
+    return [sb3.Limit("cost"), sb3.Budget("cost", -12)]
+
+
 REPLAY = {"buffer_size": 128, "learning_starts": 32, "batch_size": 8, "train_freq": 8, "gradient_steps": 1}
 ROLLOUTS = {"n_steps": 8, "batch_size": 16, "n_epochs": 1}
 GP = {**REPLAY, "gp_kwargs": {"capacity": 8}}
@@ -105,6 +109,7 @@ CASES = {
     "dqn_normalized": ("DQN", Line, REPLAY),
     "sac": ("SAC", SmoothLine, REPLAY),
     "xqc": ("XQC", SmoothLine, {**REPLAY, "policy_kwargs": {"net_arch": [4], "n_atoms": 11}}),
+    "dqn_constrained": ("DQN", Line, {**REPLAY, "constraints": constraints}),
     "ensemble_scales": ("BootstrappedDQN", Line, {**REPLAY, "n_members": 3}),
     "ensemble_shared": (
         "BootstrappedDQN",
@@ -134,7 +139,7 @@ def environment(case, folder=None):
 def trained(case):
     name, _, settings = CASES[case]
     settings = {"policy": "MlpPolicy", "policy_kwargs": {"net_arch": [4]}} | settings
-    settings |= {"options": settings["options"]()} if "options" in settings else {}
+    settings |= {name: settings[name]() for name in ("options", "constraints") if name in settings}
     return getattr(sb3, name)(env=environment(case), seed=0, device="cpu", **settings).learn(STEPS)
 
 
@@ -186,6 +191,8 @@ def outputs(case, model):
     found = {"first": first, "second": second, "steps": np.array(model.num_timesteps)}
     if isinstance(model, sb3.PEARL | sb3.VariBAD) or case.endswith("memory"):
         found["state"] = state[0]
+    if case.endswith("constrained"):
+        found["alarm"] = model.predict(seen, deterministic=True, return_alarm=True)[2]._asdict()
     questions = ["q_mean_std", "reward_bounds", "inspect_options"]
     questions += ["cost_bounds", "safety_values"] if getattr(model, "cost_key", None) else []
     found |= {x: dict(enumerate(getattr(model, x)(seen))) for x in questions if hasattr(model, x)}

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
@@ -90,6 +91,16 @@ def with_backup_noise(action: Tensor) -> Tensor:
     return (action + _BACKUP_NOISE * torch.randn_like(action)).clamp(-1, 1)
 
 
+def require_shieldable(actions: Any) -> None:
+    """Whole numbers in a Box would be rounded after the shield had judged them."""
+    is_continuous = isinstance(actions, spaces.Box) and np.dtype(actions.dtype).kind == "f"
+    if not (isinstance(actions, spaces.Discrete) or (is_continuous and actions.is_bounded())):
+        raise ValueError(
+            f"A Limit needs Discrete actions or a bounded Box of floats, got {actions}. Map one of those "
+            "to it, as with gymnasium.wrappers.TransformAction."
+        )
+
+
 class ActionShield(nn.Module):
     """Lets a proposed action pass if the worst margin to come reaches ``reserve``, and else replaces it.
 
@@ -100,7 +111,8 @@ class ActionShield(nn.Module):
         action_space: a ``Discrete``, or a ``Box`` in the units of the proposed actions.
     """
 
-    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+    def __init__(self, observation_space: spaces.Space, action_space: Any) -> None:
+        require_shieldable(action_space)
         super().__init__()
         self.scale = ObservationScale(observation_space)
         self.reserve = nn.Buffer(torch.tensor(LARGEST_RESERVE))
@@ -108,14 +120,12 @@ class ActionShield(nn.Module):
         size = spaces.flatdim(action_space)
         if isinstance(action_space, spaces.Discrete):
             self.critic, self.backup = _DiscreteCritic(observation_space, size), None
-        elif isinstance(action_space, spaces.Box) and action_space.is_bounded():
+        else:
             self.critic = _ContinuousCritic(observation_space, size)
             self.backup = _Backup(observation_space, size)
             low, high = (torch.tensor(x).flatten().float() for x in (action_space.low, action_space.high))
             self.centre, self.radius = nn.Buffer(high / 2 + low / 2), nn.Buffer(high / 2 - low / 2)
             self.shares = nn.Buffer(torch.linspace(0, 1, _N_CANDIDATES)[:, None], persistent=False)
-        else:
-            raise ValueError(f"A Limit needs Discrete actions or a bounded Box, got {action_space}.")
 
     def normalized(self, action: Tensor) -> Tensor:
         """A batch of actions as the critic takes them: indices, or vectors in [-1, 1]."""

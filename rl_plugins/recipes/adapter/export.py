@@ -12,6 +12,7 @@ from rl_plugins._util.pickles import portable_pickle
 from rl_plugins._util.spaces import mask_size
 from rl_plugins.modules import Agent, Alarm
 from rl_plugins.modules.graph_checks import NOT_FINITE, checked
+from rl_plugins.modules.units import forget_readings
 from rl_plugins.recipes.adapter.entries import Entries
 from rl_plugins.recipes.export import EXAMPLE_BATCH, ExportedPolicy, repeated, training_networks
 
@@ -29,7 +30,7 @@ class ExportedRecipe(ExportedPolicy):
         self.networks, self.recipe.problem.device = self.recipe.networks.cpu(), torch.device("cpu")
         self.takes_masks, self.state_names = entries.mask_key is not None, tuple(self._agent().state_layout())
         self.shield = recipe.constraints and deepcopy(recipe.constraints.shield)
-        self.cpu().requires_grad_(False).eval()
+        forget_readings(self.cpu().requires_grad_(False).eval())
 
     def _agent(self, raw: Any = None) -> Agent:
         return self.recipe.agent()

@@ -14,8 +14,8 @@ from rl_plugins._util.plain import plain_scalars
 from rl_plugins.data.finite import require_finite
 from rl_plugins.modules import Alarm
 from rl_plugins.recipes.adapter.entries import Entries
-from rl_plugins.recipes.adapter.infos import CostEntries
-from rl_plugins.recipes.adapter.policy import PROPOSED_ACTION, RecipePolicy, StatefulRecipePolicy
+from rl_plugins.recipes.adapter.infos import CostEntries, take_six_values
+from rl_plugins.recipes.adapter.policy import ALARM, PROPOSED_ACTION, RecipePolicy, StatefulRecipePolicy
 from rl_plugins.recipes.adapter.specs import inspect_env
 from rl_plugins.recipes.adapter.trainer import make_trainer
 from rl_plugins.recipes.base.run import Problem
@@ -46,8 +46,8 @@ class Host:
             getattr(settings, "use_masking", False),
             getattr(settings, "action_mask_key", None),
         )
-        self.costs = CostEntries(env, cost_keys := recipe.cost_keys(settings))
-        left_out = (*self.left_out, *cost_keys)
+        self.costs = CostEntries(env, recipe.cost_keys(settings))
+        left_out = (*self.left_out, *self.costs.from_info)
         self.entries = Entries(
             env, observation_keys, recipe.squashes_actions, uses_masks, mask_part, left_out
         )
@@ -140,8 +140,13 @@ class Host:
                 raise KeyError(
                     f"The batch has no {('next', key)!r}. Give the environment an info reader for it."
                 )
+        if (
+            self.recipe.constraints is not None
+            and (ids := batch.get(("collector", "traj_ids"), None)) is not None
+        ):
+            steps["episode"] = ids
         if self.policy.shield is not None:
-            steps.update(batch.select(*Alarm._fields, strict=False))
+            steps.update(batch.select(ALARM, strict=False))
             steps["taken_action"], steps["action"] = (
                 steps["action"],
                 batch.get(PROPOSED_ACTION, steps["action"]),
@@ -209,16 +214,14 @@ class Host:
         """Show any constraints such a step."""
         if (constraints := self.recipe.constraints) is None:
             return
-        if step["is_cut"].any():
+        following, episodes = step["next"], step["episode"].tolist() if "episode" in step else None
+        if episodes is None and step["is_cut"].any():
             constraints.on_reset(np.flatnonzero(step["is_cut"]).tolist())
-        following, part = step["next"], self.entries.mask_part
         reward, terminated, done = (following[key][:, 0] for key in ("reward", "terminated", "done"))
-        mask = following.get("action_mask") if part is None else following["observation"][part] != 0
-        alarm = Alarm(*(step[key] for key in Alarm._fields)) if step.keys() >= set(Alarm._fields) else None
-        outcome = (reward, following["observation"], terminated, done, mask, alarm)
-        self.recipe.keep_constraints(
-            TakenStep(step["observation"], step.get("taken_action"), *outcome), infos
-        )  # type: ignore[arg-type]
+        taken: Any = step.get("taken_action")
+        outcome = (reward, following["observation"], terminated, done, following.get("action_mask"))
+        alarm = Alarm(**step[ALARM]) if ALARM in step else None
+        self.recipe.keep_constraints(TakenStep(step["observation"], taken, *outcome, alarm, episodes), infos)
 
     def advance(self, reward: np.ndarray, done: np.ndarray, is_init: np.ndarray) -> None:
         """Count one step of every environment."""
@@ -267,6 +270,8 @@ class Host:
             mask_key is not None and mask_key not in env.full_observation_spec
         ):
             inspect_env(env, reads_masks=True)
+        if self.recipe.cost_keys(self.recipe.settings):
+            take_six_values(env)
         if self._is_env_lent and env is self.env:
             raise ValueError(
                 "The trainer is in the middle of this environment's episodes. Evaluate on another."

@@ -17,8 +17,12 @@ class CostEntries:
     """Has ``env`` give the costs ``keys`` under ``next``, and checks that a collector's batches have them."""
 
     def __init__(self, env: EnvBase, keys: Sequence[str]) -> None:
-        # How many values of each cost from an info have come, while all could stand for missing ones.
-        self._n_zeros = {key: 0 for key in keys if _add_reader(env, key)}
+        if keys:
+            take_six_values(env)
+        self.from_info = [key for key in keys if _add_reader(env, key)]
+        self._n_zeros = dict.fromkeys(
+            self.from_info, 0
+        )  # how many came, while all could stand for missing ones
         if missing := [key for key in keys if key not in env.full_observation_spec.keys(True, True)]:
             raise ValueError(
                 f"The settings read the cost {missing[0]!r}, but the environment's observation spec has no "
@@ -33,6 +37,14 @@ class CostEntries:
                 self._n_zeros[key] += costs.numel()
             else:
                 del self._n_zeros[key]
+
+
+def take_six_values(env: EnvBase) -> None:
+    """Let a single Gymnasium environment step as Safety-Gymnasium's do."""
+    if isinstance(env, TransformedEnv):
+        take_six_values(env.base_env)
+    elif isinstance(env, GymWrapper) and not env.batch_size:
+        wrap_gymnasium_env(env, with_cost_in_info)
 
 
 def _add_reader(env: EnvBase, key: str, is_copy: bool = False) -> bool:
@@ -60,6 +72,4 @@ def _add_reader(env: EnvBase, key: str, is_copy: bool = False) -> bool:
             )
         spec = env.full_observation_spec.get(key, Unbounded(env.batch_size))
         env.set_info_dict_reader(CostReader(key, spec))
-    if not env.batch_size:
-        wrap_gymnasium_env(env, with_cost_in_info)
     return not is_observed

@@ -9,8 +9,8 @@ from rl_plugins._util.batch import FlatBatch
 from rl_plugins._util.memory import require_memory
 from rl_plugins.data.rollouts import Rollout
 from rl_plugins.data.sizes import transition_bytes
-from rl_plugins.modules import Alarm
 from rl_plugins.recipes.adapter.host import Host
+from rl_plugins.recipes.adapter.policy import ALARM
 
 
 class OnPolicyHost(Host):
@@ -47,7 +47,7 @@ class OnPolicyHost(Host):
             for step, reward in zip(steps.unbind(0), rewards.numpy(), strict=True):
                 self.keep_constraints(arrays := step.numpy(), infos := self.infos_of(arrays))
                 reward[:, 0] = constraints.priced(reward[:, 0], infos)
-            steps = steps.exclude("taken_action", *Alarm._fields)
+            steps = steps.exclude("taken_action", "episode", ALARM)
         if "next_memory" in steps:
             steps.rename_key_("next_memory", ("next", "memory"))
         self._batches += (steps.exclude("is_cut").clone(),)  # a collector reuses its tensors

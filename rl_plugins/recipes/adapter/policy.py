@@ -16,7 +16,8 @@ from rl_plugins.modules import Alarm, Decision
 from rl_plugins.modules.agents.adapter import StatePrimer, is_exploring, read_carried
 from rl_plugins.recipes.adapter.entries import AGENT_ACTION, Entries
 
-PROPOSED_ACTION = "proposed_action"
+PROPOSED_ACTION, ALARM = "proposed_action", "shield_alarm"
+_ALARM_KEYS = [(ALARM, name) for name in Alarm._fields]
 
 
 class RecipePolicy(TensorDictModuleBase):
@@ -24,7 +25,7 @@ class RecipePolicy(TensorDictModuleBase):
 
     All that changes in training is a parameter or a buffer, so a collector's weight update carries it to
     any worker: the networks, any shield, how far training has come, and the recipe's ``acting_settings``.
-    With a shield, it also writes ``proposed_action``, in the agent's units, and the fields of an ``Alarm``.
+    With a shield, it also writes ``proposed_action``, in the agent's units, and a ``shield_alarm``.
     """
 
     def __init__(self, recipe: Any, entries: Entries) -> None:
@@ -42,7 +43,7 @@ class RecipePolicy(TensorDictModuleBase):
             *[AGENT_ACTION] * (entries.bounds is not None),
             *(key for key in self.column_keys if key not in self.state_keys),
             *(("next", key) for key in self.state_keys),
-            *(() if self.shield is None else (PROPOSED_ACTION, *Alarm._fields)),
+            *(() if self.shield is None else (PROPOSED_ACTION, *_ALARM_KEYS)),
         ]
         self.publish_progress()
 
@@ -75,7 +76,7 @@ class RecipePolicy(TensorDictModuleBase):
 
     def act(
         self, data: TensorDictBase, state: tuple[Tensor, ...], is_first: Tensor, deterministic: bool
-    ) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
+    ) -> tuple[tuple[Tensor, ...], dict[Any, Tensor]]:
         """Write the action into ``data``. Returns the next state and the columns, in one batch dimension."""
         if self.process != os.getpid():  # a copy, made by pickling or by a fork
             progress = self.recipe.progress
@@ -93,7 +94,8 @@ class RecipePolicy(TensorDictModuleBase):
         action, state, columns = self.decide(observation, state, is_first.to(device), deterministic, mask)
         if self.shield is not None:
             taken, alarm = self.shield(observation, action, mask, not deterministic)
-            action, columns = taken, columns | {PROPOSED_ACTION: action} | alarm._asdict()
+            said: Any = dict(zip(_ALARM_KEYS, alarm, strict=True))
+            action, columns = taken, columns | said | {PROPOSED_ACTION: action}
         self.entries.write_action(data, action.reshape((*data.shape, *action.shape[1:])).to(home))
         return tuple(part.to(home) for part in state), {key: x.to(home) for key, x in columns.items()}
 

@@ -139,7 +139,7 @@ class OffPolicyRecipe(Recipe):
 
     def check_offline(self, n_updates: int) -> None:
         """Raise if the recipe cannot take so many updates on a log. It runs before anything is stored."""
-        if n_updates and any(isinstance(x, Budget) for x in constraints_of(self.settings)):
+        if n_updates and constraints_of(self.settings, Budget):
             raise ValueError(
                 "A Budget follows the costs of the agent's own episodes, and a log has none of those. Store "
                 "the log with gradient_steps=0, and then train online."

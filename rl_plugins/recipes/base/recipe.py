@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
 from rl_plugins._util.batch import Batch, as_tensordict
+from rl_plugins._util.spaces import module_name
 from rl_plugins.learner import Learner, TargetUpdate, UpdateResult
 from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.modules import Agent, Alarm
@@ -156,7 +157,7 @@ class Recipe:
 
     def needs(self) -> Needs:
         """What the recipe reads of a step, beside the transition."""
-        has_limit = any(isinstance(x, Limit) for x in constraints_of(self.settings))
+        has_limit = bool(constraints_of(self.settings, Limit))
         return Needs(keeps_finals=has_limit, info_keys=self.cost_keys(self.settings))
 
     @classmethod
@@ -246,10 +247,8 @@ class Recipe:
                 f"{type(self).__name__} takes no constraints. For a Limit, wrap the environment in "
                 "rl_plugins.recipes.ShieldedEnv."
             )
-        actions, problem = self.problem.action_space, self.problem
-        if self.squashes_actions and isinstance(actions, spaces.Box):
-            actions = spaces.Box(-1, 1, actions.shape)
-        return Constraints(constraints, problem.observation_space, actions, problem.device, seed)
+        part = getattr(self.settings, "action_mask_key", None)
+        return Constraints(constraints, self.problem, self.squashes_actions, part and module_name(part), seed)
 
     def keep_constraints(self, step: TakenStep, infos: Infos) -> None:
         """With ``constraints``, the host calls this after each step, before it stores that."""

@@ -15,6 +15,8 @@ from gymnasium import spaces
 from rl_plugins.data.transitions import Column, Draw, Transitions
 from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.modules import ActionShield
+from rl_plugins.modules.safety.action_shield import require_shieldable
+from rl_plugins.recipes.base.run import Problem
 from rl_plugins.recipes.constraints import Budget, Limit
 from rl_plugins.recipes.offline.checking import Steps
 from rl_plugins.recipes.offline.storing import rows_of, trajectory_ends
@@ -29,24 +31,30 @@ class Constraints:
     """Has ``shielding`` if there is a ``Limit``, and ``prices`` if there is a ``Budget``.
 
     Args:
-        actions: in the form in which the agent proposes them.
+        squashes: whether the agent proposes continuous actions in [-1, 1].
+        mask_part: the part of a Dict observation that marks the valid actions, if there is one.
         seed: for the shield's first weights, which take none of the run's random numbers.
     """
 
     def __init__(
         self,
         constraints: Sequence[Limit | Budget],
-        observations: spaces.Space,
-        actions: spaces.Space,
-        device: torch.device,
+        problem: Problem,
+        squashes: bool,
+        mask_part: str | None,
         seed: int | None,
     ) -> None:
         limits = [x for x in constraints if isinstance(x, Limit)]
         budgets = [x for x in constraints if isinstance(x, Budget)]
+        actions = problem.action_space
+        if limits and squashes and isinstance(actions, spaces.Box):
+            require_shieldable(actions)
+            actions = spaces.Box(-1, 1, actions.shape)
         with torch.random.fork_rng(devices=[]):
             if seed is not None:
                 torch.default_generator.manual_seed(seed)
-            self.shielding = Shielding(limits, observations, actions, device) if limits else None
+            shape = (problem.observation_space, actions, mask_part, problem.device)
+            self.shielding = Shielding(limits, *shape) if limits else None
         self.prices = Prices(budgets) if budgets else None
         self._limit_keys, self._budget_keys = [x.key for x in limits], [x.key for x in budgets]
 
@@ -58,7 +66,7 @@ class Constraints:
         """Learn from a step of every environment. Raises, and keeps nothing of it, if a cost is amiss."""
         limited, budgeted = (_costs(keys, infos) for keys in (self._limit_keys, self._budget_keys))
         if self.prices is not None:
-            self.prices.on_step(step.reward, budgeted, step.done, response)
+            self.prices.on_step(step.reward, budgeted, step.done, response, step.episodes)
         if self.shielding is not None:
             self.shielding.on_step(step, limited, mode)
 
@@ -82,7 +90,9 @@ class Constraints:
         shielding.steps.cut([0])
         for row in np.arange(len(costs))[:, None]:
             own = [rows_of(part, row) for part in (*whole, steps["terminated"], done)]
-            shielding.store(TakenStep(*own, None if masks is None else masks[row]), costs[row])
+            shielding.store(
+                TakenStep._make([*own, None if masks is None else masks[row], None, None]), costs[row]
+            )
         shielding.relearn(len(costs), mode)
 
     # The rewards that the loss learns from
@@ -129,8 +139,8 @@ def require_shield_for(state: dict[str, Any] | None, constraints: Constraints | 
     """Raise if saved weights would lose their shield."""
     if "safety" in (state or {}) and (constraints is None or constraints.shielding is None):
         raise ValueError(
-            f"These weights learned behind a shield, on {list(state['safety']['limits'])}, and count on it to "  # type: ignore[index]
-            "replace their unsafe actions. Keep a Limit on each of those costs."
+            f"These weights learned behind a shield, on {list(state['safety']['limits'])}, and count on it "  # type: ignore[index]
+            "to replace their unsafe actions. Keep a Limit on each of those costs."
         )
 
 

@@ -62,15 +62,15 @@ class ViolationLog:
     def from_dict(cls, saved: dict[str, Any]) -> Self:
         return cls(**deepcopy(saved))
 
-    def note_violations(self, violated: np.ndarray, dones: np.ndarray) -> None:
-        """Count one step of every environment."""
+    def note_violations(
+        self, violated: np.ndarray, dones: np.ndarray, episodes: list[int] | None = None
+    ) -> None:
+        """Count one step of every environment. ``episodes`` stand for those, if environments take turns."""
         if not (any(violated.tolist()) or any(dones.tolist())):
             return
         self.violations += int(violated.sum())
-        envs, ended = (
-            {*self.violating_envs, *np.flatnonzero(violated).tolist()},
-            np.flatnonzero(dones).tolist(),
-        )
+        names = np.array(episodes or range(len(dones)))
+        envs, ended = {*self.violating_envs, *names[violated].tolist()}, names[dones != 0].tolist()
         if ended:
             latest = [*self.violating_episodes, *(env in envs for env in ended)]
             self.violating_episodes = latest[-_LOGGED_EPISODES:]

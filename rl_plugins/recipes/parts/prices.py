@@ -26,6 +26,7 @@ class _Control:
     """One budget's price, and running means of the episodes so far."""
 
     price: float = 0.0
+    unit: float = 0.0
     integral: float = 0.0
     episode_cost: float = 0.0
     squared_excess: float = 0.0
@@ -49,15 +50,15 @@ class _Control:
         self.reward_size += by_steps * (rewards / n_steps - self.reward_size)
         self.cost_size += by_steps * (sizes / n_steps - self.cost_size)
         self.squared_cost += by_steps * (squares / n_steps - self.squared_cost)
-        if not self.squared_cost:
-            return
+        if self.squared_cost:
+            self.unit = (self.reward_size or 1.0) * self.cost_size / self.squared_cost
         spread = max(math.sqrt(self.squared_excess), _LEAST_SPREAD * abs(budget))
         error = (self.episode_cost - budget) / spread + _SLACK if spread else 0.0
         step = _INTEGRAL * error * min(n_steps / response, 1)
         self.integral = min(max(self.integral + step, 0), _HIGHEST_LEVEL)
         level = min(max(self.integral + _PROPORTIONAL * error, 0), _HIGHEST_LEVEL)
         # At a level of log 2, a typical cost is worth a mean reward. The exponential reaches any other rate.
-        self.price = math.expm1(level) * (self.reward_size or 1.0) * self.cost_size / self.squared_cost
+        self.price = math.expm1(level) * self.unit
 
 
 class Prices:
@@ -65,12 +66,24 @@ class Prices:
 
     def __init__(self, budgets: Sequence[Budget]) -> None:
         self.budgets, self.controls = list(budgets), [_Control() for _ in budgets]
-        self._under_way: dict[int, list[list[float]]] = {}  # for each environment: a row for each budget
+        self._under_way: dict[int, list[list[float]]] = {}  # for each episode: a row for each budget
 
-    def on_step(self, rewards: np.ndarray, costs: np.ndarray, done: np.ndarray, response: int) -> None:
-        """``costs`` are ``[environments, budgets]``. A policy follows a price within ``response`` steps."""
-        steps = zip(rewards.tolist(), costs.tolist(), done.tolist(), strict=True)
-        for env, (reward, own, is_end) in enumerate(steps):
+    def on_step(
+        self,
+        rewards: np.ndarray,
+        costs: np.ndarray,
+        done: np.ndarray,
+        response: int,
+        episodes: Sequence[int] | None = None,
+    ) -> None:
+        """``costs`` are ``[environments, budgets]``. A policy follows a price within ``response`` steps.
+
+        ``episodes`` says which episode each step belongs to; by default, that of its environment.
+        """
+        steps = zip(
+            episodes or range(len(done)), rewards.tolist(), costs.tolist(), done.tolist(), strict=True
+        )
+        for env, reward, own, is_end in steps:
             rows = self._under_way.get(env) or self._under_way.setdefault(env, [[0.0] * 5 for _ in own])
             for row, cost in zip(rows, own, strict=True):
                 row[:] = row[0] + 1, row[1] + abs(reward), row[2] + cost, row[3] + abs(cost), row[4] + cost**2
@@ -98,10 +111,10 @@ class Prices:
         """``rewards`` less each budget's priced ``costs``, and shrunk to about the size that they had."""
         growth = 1 + sum(x.price * x.cost_size / (x.reward_size or 1.0) for x in self.controls)
         paid = sum(control.price * cost for control, cost in zip(self.controls, costs, strict=True))
-        return ((rewards - paid) / growth).astype(rewards.dtype, copy=False)
+        return ((rewards - paid) / growth).astype(np.float32, copy=False)
 
     def logs(self) -> dict[str, float]:
-        figures = {}
+        figures: dict[str, float] = {}
         for budget, control in zip(self.budgets, self.controls, strict=True):
             if control.n_episodes:
                 figures |= {f"{budget.key}_mean": control.episode_cost, f"{budget.key}_price": control.price}

@@ -25,6 +25,7 @@ from rl_plugins.learner import Learner, TargetUpdate
 from rl_plugins.learner.gradients import prefer_fast_steps
 from rl_plugins.learner.graph.cache import Mode, Pack, TracedPass, checked_mode
 from rl_plugins.learner.safety import LEARNING_RATE, TAU
+from rl_plugins.modules.graph_checks import NOT_FINITE
 from rl_plugins.modules.safety.action_shield import LARGEST_RESERVE, ActionShield, Alarm
 from rl_plugins.modules.safety.critic import updates_to_relearn
 from rl_plugins.objectives.base.networks import plain
@@ -49,6 +50,7 @@ class TakenStep(NamedTuple):
         action: what the environment was given, in the form in which the agent proposes actions.
         next_mask: the actions that are valid where the step led, if there are masks.
         alarm: what the shield said of the action, if that is known.
+        episodes: a number for each step's episode, where several environments take turns in one place.
     """
 
     observation: Any
@@ -59,6 +61,7 @@ class TakenStep(NamedTuple):
     done: np.ndarray
     next_mask: np.ndarray | None = None
     alarm: Alarm | None = None
+    episodes: list[int] | None = None
 
 
 class Shielding:
@@ -68,7 +71,12 @@ class Shielding:
     _traced: TracedPass | None = None
 
     def __init__(
-        self, limits: Sequence[Limit], observations: spaces.Space, actions: spaces.Space, device: torch.device
+        self,
+        limits: Sequence[Limit],
+        observations: spaces.Space,
+        actions: spaces.Space,
+        mask_part: str | None,
+        device: torch.device,
     ) -> None:
         self.keys, self.limits = [x.key for x in limits], np.array([x.limit for x in limits], np.float32)
         self.observation_space, self.action_space, self.device = observations, actions, device
@@ -77,6 +85,7 @@ class Shielding:
         self.optimizer = prefer_fast_steps(torch.optim.Adam(self.shield.parameters(), LEARNING_RATE))
         self.steps, self.log = ShieldSteps(), ViolationLog()
         self.edges, self.units = self.limits.copy(), np.ones_like(self.limits)
+        self.mask_part, self.has_masks = mask_part, False
         self.n_measured = self.n_judged = 0
         self.updates_due = 0.0
 
@@ -108,6 +117,8 @@ class Shielding:
             if self._traced is None or self._traced.mode != mode:
                 self._traced = TracedPass("the shield", self.shield, checked_mode(mode))
             taken, *alarm = self._traced(act, tensors, (exploring, *parts))
+        if math.isnan(sum(alarm[0].tolist())):
+            raise ValueError(NOT_FINITE)
         return taken, Alarm(*alarm)
 
     # Learning
@@ -115,7 +126,7 @@ class Shielding:
     def on_step(self, step: TakenStep, costs: np.ndarray, mode: Mode) -> None:
         """``costs`` are ``[environments, limits]``."""
         violated = self.store(step, costs)
-        self.log.note_violations(violated, step.done)
+        self.log.note_violations(violated, step.done, step.episodes)
         if step.alarm is not None:
             self.log.note_alarms(step.alarm)
         if (n := self.steps.n_added) < _FIRST_STEPS and not self.log.violations:
@@ -127,23 +138,23 @@ class Shielding:
     def store(self, step: TakenStep, costs: np.ndarray) -> np.ndarray:
         """Returns which of the steps broke a limit."""
         columns: dict[Any, Any] = {
-            **observation_leaves(self._arrays(step.observation)),
+            **observation_leaves(_arrays(step.observation, self.observation_space)),
             "action": step.action.reshape(len(costs), -1).astype(np.float32),
-            **observation_leaves(self._arrays(step.following), "next"),
+            **observation_leaves(_arrays(step.following, self.observation_space), "next"),
             _COSTS: costs,
             ("next", "terminated"): step.terminated.astype(bool),
         }
         if isinstance(space := self.action_space, spaces.Discrete):
-            mask = step.next_mask
-            columns["next", "action_mask"] = np.ones((len(costs), space.n), bool) if mask is None else mask
-        self.steps.add(columns, violated := (costs > self.limits).any(-1), step.done)
+            mask, self.has_masks = step.next_mask, self.has_masks or step.next_mask is not None
+            if self.mask_part is not None:
+                mask = step.following[self.mask_part] != 0
+            mask = np.ones((len(costs), space.n), bool) if mask is None else mask
+            columns["next", "action_mask"] = mask | ~mask.any(
+                -1, keepdims=True
+            )  # a final state may allow none
+        violated: Any = (costs > self.limits).any(-1)
+        self.steps.add(columns, violated, step.done, step.episodes)
         return violated
-
-    def _arrays(self, observation: Any) -> Any:
-        if isinstance(observation, dict):
-            parts = self.observation_space.items()  # type: ignore[attr-defined]
-            return {key: observation[key].reshape(-1, *part.shape) for key, part in parts}
-        return observation.reshape(-1, *self.observation_space.shape or ())
 
     def relearn(self, n_steps: int, mode: Mode) -> None:
         """Learn ``n_steps`` that the shield did not guard, and which so say nothing of its reserve."""
@@ -151,6 +162,7 @@ class Shielding:
         self._measure()
         self.train(updates_to_relearn(n_steps), mode)
 
+    @torch.inference_mode(False)  # a user's own loop may have turned it on
     def train(self, n_updates: int, mode: Mode) -> None:
         if not n_updates:
             return
@@ -223,6 +235,7 @@ class Shielding:
             "limits": dict(zip(self.keys, self.limits.tolist(), strict=True)),
             "scales": [self.edges.tolist(), self.units.tolist()],
             "counts": [self.n_measured, self.n_judged, self.updates_due],
+            "has_masks": self.has_masks,
             "log": self.log.as_dict(),
             **{name: getattr(self, name).state_dict() for name in ("shield", "target", "optimizer", "steps")},
         }
@@ -234,6 +247,14 @@ class Shielding:
                 f"The saved shield keeps limits on {list(state['limits'])}, and this one on {self.keys}. A "
                 "limit's value can change, but not which costs have one, or their order."
             )
+        own = self.shield.state_dict()
+        if any(
+            key in own and own[key].tolist() != state["shield"][key].tolist()
+            for key in ("centre", "radius")
+            if key in state["shield"]
+        ):
+            raise ValueError(f"The saved shield is for other bounds than those of {self.action_space}.")
+        self.has_masks = state["has_masks"]
         for name in ("shield", "target", "optimizer", "steps"):
             getattr(self, name).load_state_dict(state[name])
         self.edges, self.units = np.array(state["scales"], np.float32)
@@ -244,3 +265,11 @@ class Shielding:
             self.steps.keep(np.flatnonzero((costs > self.limits).any(-1)))
             self.shield.reserve.fill_(LARGEST_RESERVE)
             self.relearn(self.steps.n_added, False)
+
+
+def _arrays(observation: Any, space: Any) -> Any:
+    """A batch in the shapes and dtypes of ``space``, whatever a log or a wrapper made of those."""
+    if isinstance(observation, dict):
+        return {key: _arrays(observation[key], part) for key, part in space.items()}
+    dtype = observation.dtype if space.dtype.kind != "f" and observation.dtype.kind == "f" else space.dtype
+    return observation.reshape(-1, *space.shape).astype(dtype, copy=False)

@@ -29,8 +29,10 @@ from rl_plugins.learner import Learner
 from rl_plugins.learner.gradients import members
 from rl_plugins.learner.graph.cache import Mode, checked_mode
 from rl_plugins.modules import Agent, Alarm
+from rl_plugins.modules.safety.action_shield import require_shieldable
 from rl_plugins.recipes.base.recipe import Recipe, in_group
 from rl_plugins.recipes.base.settings import WHOLE_FROM_0
+from rl_plugins.recipes.constraints import Limit, constraints_of
 from rl_plugins.recipes.parts.constraints import Constraints, require_shield_for
 from rl_plugins.recipes.parts.units import leave_normalized
 from rl_plugins.recording import flush_recordings
@@ -180,6 +182,8 @@ class Algorithm(BaseAlgorithm):
         self._restore_normalization(self.env)
         self._follow_env_spaces()
         self.recipe.check_settings()
+        if self._original_spaces is not None and constraints_of(self, Limit):
+            require_shieldable(self._original_spaces[1])
         self._constraints = self.recipe.constraints = self.recipe.build_constraints(self.seed)
         if "action_mask_key" in self.policy_kwargs:
             raise ValueError(f"Pass action_mask_key to {type(self).__name__} itself, not in policy_kwargs.")
@@ -323,6 +327,8 @@ class Algorithm(BaseAlgorithm):
         env = served.env if served is not None and served.is_first_step else None
         if env is not None and self._normalize_like(env) and isinstance(env, VecNormalize):
             observation = env.normalize_obs(env.get_original_obs())
+        if env is not None and self.recipe.cost_keys(self):
+            take_six_values(env)
         served = served or self._served
         if action_masks is None and served is not None and self.use_masking:
             action_masks = served.read_masks()

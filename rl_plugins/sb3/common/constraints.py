@@ -45,8 +45,6 @@ class ConstrainedStep:
                 following = with_finals(following, infos, normalizer)
             if model._masks_from_env:
                 next_mask = model._checked_env.next_masks(dones, infos).numpy()
-            elif model._mask_key is not None:
-                next_mask = following[model._mask_key] != 0
         outcome = (original_reward(normalizer, rewards), following, terminated, dones, next_mask, self.alarm)
         with model._timed("optimizing"):
             model.recipe.keep_constraints(TakenStep(self.observation, self.taken, *outcome), infos)  # type: ignore[arg-type]
@@ -55,7 +53,7 @@ class ConstrainedStep:
 def shielded(
     model: Any, observation: Any, actions: np.ndarray, mask: Any, exploring: bool
 ) -> tuple[np.ndarray, Any, Alarm]:
-    """For a batch of the environment's actions: those to take, the same in the agent's form, and the alarm."""
+    """For a batch of proposed actions: those to take, the same in the agent's form, and the alarm."""
     policy, squashes = model.policy, model.recipe.squashes_actions
     proposed = policy.scale_action(actions) if squashes else actions
     mode = model.compile if exploring else False
@@ -89,7 +87,7 @@ def priced_rewards(model: Any, rewards: np.ndarray, infos: Any) -> np.ndarray:
 
 
 def true_observation(model: Any, tensors: Any) -> Any:
-    """A batch of the policy's tensors, as arrays from before ``VecNormalize``. Raises if it has clipped one."""
+    """A batch of the policy's tensors, as arrays from before ``VecNormalize``. Raises if one was clipped."""
     tensors = observation_tensors(tensors, model.observation_space, (-1,), "cpu")
     parts: Any = tensors if isinstance(tensors, dict) else {None: tensors}
     raw = {key: as_array(part) for key, part in parts.items()}

@@ -59,23 +59,25 @@ class OptionAlgorithm(Algorithm):
         action_masks: Any = None,
         *,
         option: int | str | Sequence[int] | None = None,
-    ) -> tuple[np.ndarray, State | None]:
+        return_alarm: bool = False,
+    ) -> Any:
         """The action, and the ``state`` to pass in at the next step, whose first part is the running option.
 
         Args:
             action_masks: marks the valid actions, as in sb3-contrib.
             option: the index or name of an option to run, or an index for each observation. It must be able
                 to start here or, by ``state``, be running and not certain to have ended.
+            return_alarm: an error here, since these algorithms have no shield.
         """
         inputs = (observation, state, episode_start, deterministic, action_masks)
         with self._options_acting_in(evaluated_env()):
             if option is None:
-                return super().predict(*inputs)
+                return super().predict(*inputs, return_alarm=return_alarm)
             self.policy.forced = torch.as_tensor(
                 index := option_index(self.option_names, option), device=self.device
             )
             try:
-                found: Any = super().predict(*inputs)
+                found: Any = super().predict(*inputs, return_alarm=return_alarm)
             finally:
                 self.policy.forced = None
         if (found[1][0] != index).any():

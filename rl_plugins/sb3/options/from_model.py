@@ -14,6 +14,7 @@ from rl_plugins._util.observations import count_observations
 from rl_plugins._util.spaces import mask_size
 from rl_plugins.modules import Option
 from rl_plugins.modules.options.option import Frozen, Head
+from rl_plugins.recipes.constraints import Limit, constraints_of
 from rl_plugins.sb3.common.algorithm import Algorithm
 from rl_plugins.sb3.common.io.export import ExportedPolicy, find_normalizer, training_parts
 from rl_plugins.sb3.common.io.statistics import normalization_statistics, normalized
@@ -53,6 +54,10 @@ def option_from(
     if deterministic and (getattr(model, "_expects_masks", False) or "Maskable" in type(model).__name__):
         raise ValueError(_NEEDS_MASKS)
     if not deterministic:
+        if constraints_of(model, Limit):
+            raise ValueError(
+                "The policy's own probabilities would bypass its shield. Pass deterministic=True."
+            )
         is_discrete = isinstance(model.action_space, spaces.Discrete | spaces.MultiDiscrete)
         if not (is_discrete and hasattr(policy, "get_distribution")):
             raise ValueError("deterministic=False needs a policy with probabilities over discrete actions.")

@@ -69,7 +69,7 @@ def adopted(model: OffPolicyAlgorithm, buffer: Any, sampling: Sampling, needs_co
     elif sampling.priorities or sampling.balanced or needs_columns:
         raise TypeError(
             f"A {type(buffer).__name__} cannot give {type(model).__name__} priorities, balance or columns of "
-            "its own. Do without those, or leave replay_buffer_class unset."
+            "its own, such as a Budget's costs. Do without those, or leave replay_buffer_class unset."
         )
     elif model.n_steps not in (1, getattr(buffer, "n_steps", 1)):
         warnings.warn(

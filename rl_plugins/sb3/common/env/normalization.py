@@ -93,8 +93,8 @@ def require_outermost(normalizer: Any, observation: Any, rewards: np.ndarray | N
     for what, found, normalized in pairs:
         if np.shape(found) != normalized.shape or not np.array_equal(found, normalized, equal_nan=True):
             raise ValueError(
-                f"A wrapper outside VecNormalize changes the {what}. A replay buffer holds them as they were "
-                "before VecNormalize, and so would miss that change: put VecNormalize outermost, as in "
+                f"A wrapper outside VecNormalize changes the {what}. Replay buffers and constraints take "
+                "them from before VecNormalize, and so would miss that: put VecNormalize outermost, as in "
                 "VecNormalize(VecFrameStack(env, n)). On the command line, replace frame_stack by "
                 "env_wrapper: [{gymnasium.wrappers.FrameStackObservation: {stack_size: n}}]."
             )

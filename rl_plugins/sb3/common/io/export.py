@@ -16,6 +16,7 @@ from rl_plugins._util.library_code import is_library_code
 from rl_plugins._util.pickles import portable_pickle
 from rl_plugins._util.spaces import mask_size
 from rl_plugins.modules import ActionShield, Agent, Alarm
+from rl_plugins.modules.units import forget_readings
 from rl_plugins.recipes.export import EXAMPLE_BATCH, ExportedPolicy, repeated, training_networks
 from rl_plugins.sb3.common.acting import LAST_PASS, forget_last_pass
 from rl_plugins.sb3.common.env.normalization import observation_normalizers
@@ -51,7 +52,7 @@ class ExportedModel(ExportedPolicy):
         self.state_names = tuple(self._make_agent(None).state_layout())
         self._statistics = normalization_statistics(normalizer, model.observation_space)
         check_custom_features(self.policy)
-        self.requires_grad_(False).eval()
+        forget_readings(self.requires_grad_(False).eval())
 
     def _agent(self, raw: Any = None) -> Agent:
         return self._make_agent(raw)
@@ -104,6 +105,11 @@ def exported(model: Any, given: Any) -> ExportedPolicy:
         module.cpu()
     own.device = torch.device("cpu")
     shield = model._constraints and deepcopy(model._constraints.shield)
+    if (
+        shield is not None and model.policy.squash_output
+    ):  # in an export, it gets actions before they are stretched
+        shield.centre.zero_()
+        shield.radius.fill_(1)
     return ExportedModel(own, normalizer, shield and shield.cpu())
 
 
