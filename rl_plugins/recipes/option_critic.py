@@ -1,8 +1,8 @@
 """Option-Critic (Bacon, Harb and Precup 2017) with a deliberation cost (Harb et al. 2018)."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -103,15 +103,9 @@ class OptionCriticSettings(OptionSettings):
 
 @dataclass
 class OptionState(State):
-    """What Option-Critic keeps beside its networks.
-
-    Attributes:
-        tuner: the fields of the ``DurationTuner``, once ``option_duration`` has had an update.
-        has_terminated: whether any episode has ended otherwise than by a time limit.
-    """
+    """``tuner`` holds the fields of the ``DurationTuner``, once ``option_duration`` has had an update."""
 
     tuner: dict[str, float] | None = None
-    has_terminated: bool = False
 
 
 class _DefaultNetworks(OptionCriticNetworks, Networks):
@@ -333,22 +327,5 @@ class OptionCritic(OptionRecipe):
             if (memory := self.networks.memory) is not None:
                 time = torch.arange(len(is_init), device=is_init.device).unsqueeze(-1)
                 steps.leaves["continues"] = (time % memory.sequence_length > 0) & ~is_init
-            with self.holding_gain(steps):
-                result = take_update(steps)
-            self.after_update(result, Rollout(steps))
+            self.after_update(take_update(steps), Rollout(steps))
         return {}
-
-    @contextmanager
-    def holding_gain(self, steps: FlatBatch) -> Iterator[None]:
-        """Q's gain stays as it is until an episode terminates.
-
-        Until then every target is bootstrapped, and nothing fixes Q's size: a gain that grows would raise
-        its own targets, and run away.
-        """
-        state = self.state
-        state.has_terminated = state.has_terminated or bool(steps.leaves["next", "terminated"].any())
-        held = [] if state.has_terminated else [x.log_gain.data for x in self.networks.heads()]
-        before = [gain.clone() for gain in held]
-        yield
-        for gain, value in zip(held, before, strict=True):
-            gain.copy_(value)
