@@ -40,7 +40,7 @@ nav:
       - dqn.md
       - sac.md
       - ppo.md
-  - Topics: [units.md, options.md, meta-rl.md, safety.md, gp.md, offline.md, environments.md, pictures.md]
+  - Topics: [units.md, options.md, meta-rl.md, constraints.md, safety.md, gp.md, offline.md, environments.md, pictures.md]
   - With SB3: [moving-from-sb3.md, sb3.md, command-line.md, export.md, long-runs.md]
   - With TorchRL: [recipes.md, composing.md, learner.md, stock-losses.md, host-faults.md]
   - Measurements: [speed.md, tracing.md, benchmarks.md]

@@ -31,6 +31,7 @@ def blocks(page, language):
     [
         "README.md",
         "docs/composing.md",
+        "docs/constraints.md",
         "docs/export.md",
         "docs/moving-from-sb3.md",
         "docs/offline.md",

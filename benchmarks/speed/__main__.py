@@ -7,7 +7,7 @@ import warnings
 
 import torch
 
-from benchmarks.speed import compiling, learn, pieces, profile, scaling, stock_losses
+from benchmarks.speed import compiling, constraints, learn, pieces, profile, scaling, stock_losses
 from benchmarks.speed.timing import Options
 
 TABLES = {
@@ -15,6 +15,7 @@ TABLES = {
     "profile": profile.main,
     "stock-losses": stock_losses.main,
     "pieces": pieces.main,
+    "constraints": constraints.main,
     "scaling": scaling.main,
     "compiling": compiling.main,
     "background": compiling.background,
