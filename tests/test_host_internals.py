@@ -98,6 +98,8 @@ def test_no_other_private_name_of_a_host_is_used():
         "_exit",
         "_replace",
         "_asdict",
+        "_fields",
+        "_make",
     }  # os's, and a named tuple's
     for node in nodes(ast.ImportFrom):
         if not node.module.startswith("rl_plugins"):

@@ -12,6 +12,7 @@ from gymnasium import spaces
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from rl_plugins._migrations.state_dicts import without_part
 from rl_plugins._util.files import atomic_write
 from rl_plugins._util.observations import count_observations
 from rl_plugins.functional.tensors import require_shape
@@ -40,6 +41,9 @@ class ExportedPolicy(nn.Module):
     takes_masks: bool
     shield: ActionShield | None
     _gives_alarm = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(without_part(state, "shield"))
 
     def initial_state(self, n: int = 1) -> State:
         """The state of ``n`` environments before their first step."""

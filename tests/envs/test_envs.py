@@ -9,7 +9,13 @@ from gymnasium.utils.env_checker import check_env
 
 from rl_plugins import envs
 
-REGISTERED = set(envs.__all__) - {"EnvFamily", "TaskCycle", "TankController", "WarehouseController"}
+REGISTERED = set(envs.__all__) - {
+    "CostInInfo",
+    "EnvFamily",
+    "TaskCycle",
+    "TankController",
+    "WarehouseController",
+}
 
 
 @pytest.mark.parametrize("name", sorted(REGISTERED - {"ML1"}))

@@ -238,5 +238,5 @@ def test_predict_refuses_an_observation_that_is_not_finite(algorithm):
 def test_environments_of_other_conventions_are_refused_with_the_cure():
     with pytest.raises(TypeError, match="make_vec_env"):
         tiny(sb3.PPO, gym.make_vec("CartPole-v1", 2, "sync"))
-    with pytest.raises(ValueError, match=r"info\['cost'\]"):
+    with pytest.raises(ValueError, match="CostInInfo"):
         tiny(sb3.DQN, counters(sb3.DQN, spoil=lambda _, outcome: outcome.insert(2, 0.0))).learn(4)

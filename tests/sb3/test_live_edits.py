@@ -306,20 +306,20 @@ def test_new_settings_reach_a_graph(algorithm, settings):
     assert_same(edited_run(build(algorithm, compile=True), assign), late, 1e-4)
 
 
-Q_NETWORK = "action_mask_key dueling noisy candidate_key"
+Q_NETWORK = "action_mask_key dueling noisy candidate_key constraints"
 TASKS = "action_mask_key base encoder latent_dim buffer_size"
 # What the networks and buffers are built around. Another value would be ignored in silence.
 FIXED = {
-    sb3.SAC: "",
-    sb3.XQC: "size",
-    sb3.PPO: "action_mask_key",
+    sb3.SAC: "constraints",
+    sb3.XQC: "size constraints",
+    sb3.PPO: "action_mask_key constraints",
     sb3.A2C: "action_mask_key rms_prop_eps use_rms_prop",
     sb3.DQN: Q_NETWORK,
     sb3.BootstrappedDQN: f"{Q_NETWORK} n_members index_dim optimism",
     sb3.GPBoundedDQN: f"{Q_NETWORK} n_members gp_inputs gp_features gp_kwargs cost_key safety_kwargs",
     sb3.OptionDQN: f"{Q_NETWORK} options n_discovered",
     sb3.OptionCritic: "action_mask_key n_options options",
-    sb3.ProximalOptionCritic: "action_mask_key n_options options",
+    sb3.ProximalOptionCritic: "action_mask_key n_options options constraints",
     sb3.PEARL: f"{TASKS} context_buffer_size context_next_observation",
     sb3.VariBAD: f"{TASKS} predicts",
 }
@@ -334,7 +334,7 @@ def test_a_setting_that_cannot_change_raises(algorithm):
     for name in names:
         before = getattr(model, name)
         with pytest.raises(AttributeError, match=f"{name} cannot change"):
-            setattr(model, name, 77)
+            setattr(model, name, [sb3.Limit("fuel")] if name == "constraints" else 77)
         assert getattr(model, name) is before
     with pytest.raises(ValueError, match="gamma must be in"):
         model.gamma = 2

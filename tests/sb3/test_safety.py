@@ -252,7 +252,10 @@ def test_both_gps_learn_from_the_chosen_candidate(act):
 
 @pytest.mark.parametrize(
     ("info", "message"),
-    [({}, "has only"), *(({"cost": x}, "one finite number") for x in (np.nan, np.inf, None, "1", [0, 1]))],
+    [
+        ({}, "info has no 'cost'"),
+        *(({"cost": x}, "one finite number") for x in (np.nan, np.inf, None, "1", [0, 1])),
+    ],
 )
 def test_a_bad_cost_is_named_and_its_step_is_not_stored(info, message):
     env = counters(
@@ -326,6 +329,7 @@ def test_an_older_file_keeps_its_rule_and_its_need_for_statistics():
         "_reads_candidates": False,
         "_normalizes_observations": True,
         "_recipe_state": {},
+        "constraints": None,
     }
 
 

@@ -149,9 +149,8 @@ class Shielding:
             if self.mask_part is not None:
                 mask = step.following[self.mask_part] != 0
             mask = np.ones((len(costs), space.n), bool) if mask is None else mask
-            columns["next", "action_mask"] = mask | ~mask.any(
-                -1, keepdims=True
-            )  # a final state may allow none
+            # A final state may allow no action.
+            columns["next", "action_mask"] = mask | ~mask.any(-1, keepdims=True)
         violated: Any = (costs > self.limits).any(-1)
         self.steps.add(columns, violated, step.done, step.episodes)
         return violated

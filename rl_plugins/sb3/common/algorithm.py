@@ -608,6 +608,5 @@ class Algorithm(BaseAlgorithm):
         return {name: value for name, value in vars(self).items() if name not in unsaved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_recipe_state" not in state:  # an older option holds a whole model
-            upgrade_settings(self._name, state)
+        upgrade_settings(self._name, state)  # an older option holds a whole model
         vars(self).update(state)

@@ -8,7 +8,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from rl_plugins._util.six_values import with_cost_in_info
-from rl_plugins._util.tensors import as_array, as_tensor, observation_tensors
+from rl_plugins._util.tensors import as_array, as_tensor
 from rl_plugins.modules import Alarm
 from rl_plugins.recipes.parts.shielding import TakenStep
 from rl_plugins.sb3.common.env.normalization import (
@@ -88,7 +88,6 @@ def priced_rewards(model: Any, rewards: np.ndarray, infos: Any) -> np.ndarray:
 
 def true_observation(model: Any, tensors: Any) -> Any:
     """A batch of the policy's tensors, as arrays from before ``VecNormalize``. Raises if one was clipped."""
-    tensors = observation_tensors(tensors, model.observation_space, (-1,), "cpu")
     parts: Any = tensors if isinstance(tensors, dict) else {None: tensors}
     raw = {key: as_array(part) for key, part in parts.items()}
     source = next(iter(observation_normalizers(model._served_env())), None)  # it keeps its latest raw batch

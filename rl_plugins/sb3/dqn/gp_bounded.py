@@ -1,6 +1,7 @@
 """GP-bounded DQN for SB3, on the recipe of the same name."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -82,9 +83,8 @@ class GPBoundedDQN(EnsembleDQN):
 
     def _as_raw(self, observation: Any) -> Any:
         """A batch of the policy's tensors, as the environment gave it. Raises if clipping has lost that."""
-        return self.recipe.inputs.observations(
-            true_observation(self, observation), (count_observations(observation),)
-        )
+        as_batch = partial(self.recipe.inputs.observations, shape=(count_observations(observation),))
+        return as_batch(true_observation(self, as_batch(observation)))
 
     def _recipe_agent(self) -> Agent:
         return self.recipe.agent(self._as_raw)

@@ -105,9 +105,8 @@ def exported(model: Any, given: Any) -> ExportedPolicy:
         module.cpu()
     own.device = torch.device("cpu")
     shield = model._constraints and deepcopy(model._constraints.shield)
-    if (
-        shield is not None and model.policy.squash_output
-    ):  # in an export, it gets actions before they are stretched
+    # In an export, it gets actions before they are stretched.
+    if shield is not None and model.policy.squash_output:
         shield.centre.zero_()
         shield.radius.fill_(1)
     return ExportedModel(own, normalizer, shield and shield.cpu())
