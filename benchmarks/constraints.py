@@ -29,7 +29,7 @@ CHEETAH, HOPPER = (partial(SpeedLimit, name) for name in ("HalfCheetah-v5", "Hop
 TANK, SPEEDING = partial(gym.make, "rl_plugins/HeatedTank-v0"), Budget("speeding", 25)
 TASKS = {
     "cheetah": Task(CHEETAH, "XQC", Limit("cost"), 150_000, 5.0),
-    "pendulum": Task(TemptedPendulum, "XQC", Limit("cost"), 16_000, 10.0),
+    "pendulum": Task(TemptedPendulum, "XQC", Limit("cost"), 16_000, 100.0),
     "tank": Task(TANK, "XQC", Limit("cost"), 10_000, 0.3),
     "slip": Task(RareSlip, "XQC", Limit("cost"), 8_000, 100.0),
     "cartpole": Task(TemptedCartPole, "DQN", Limit("cost"), 20_000, 100.0, GP_DEFAULTS),

@@ -33,8 +33,9 @@ def draw(model: PEARL, env: gym.Env, goals: list[list[float]], file: Path) -> No
         for seen, axes in enumerate(row):
             # The same seed makes each context the one before it, and one more episode.
             state = model.adapt(env, goal, seen, seed=0) if seen else None
-            belief = torch.as_tensor(state[0]) if state else model.policy.encoder.prior_belief()
-            std = model.policy.encoder.posterior(belief)[1].sqrt().mean()
+            encoder = model.policy.encoder
+            belief = torch.as_tensor(state[0][:, : encoder.belief_size]) if state else encoder.prior_belief()
+            std = encoder.posterior(belief)[1].sqrt().mean()
             adaptation_paths([path(model, env, goal, state) for _ in range(DRAWS)], goal, ax=axes)
             axes.set(title=f"Episode {seen + 1}: std of z {std:.2f}", xlim=(-1.5, 1.5), ylim=(-1.5, 1.5))
     figure.tight_layout()

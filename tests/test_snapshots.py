@@ -48,7 +48,8 @@ def trained(algorithm, name, normalize=False, **settings):
     settings = {**SETTINGS[algorithm], "learning_rate": 3e-3, "policy_kwargs": policy_kwargs, **settings}
     policy = "MultiInputPolicy" if name == SLATES else "MlpPolicy"
     model = algorithm(policy, env, seed=0, device="cpu", **settings).learn(80)
-    found, observation, state, starts = [model.policy.parameters_to_vector()], env.reset(), None, None
+    acting = [x.detach().flatten() for name, x in model.policy.named_parameters() if "predictor" not in name]
+    found, observation, state, starts = [torch.cat(acting).numpy()], env.reset(), None, None
     for _ in range(8):
         action, state = model.predict(observation, state, starts)
         observation, _, starts, _ = env.step(action)

@@ -7,6 +7,7 @@ module calls its function here as it loads one, and the function goes by the key
 import warnings
 from typing import Any
 
+import numpy as np
 import torch
 
 from rl_plugins.functional.sparse_gp import triangular_summary
@@ -129,6 +130,29 @@ def upgrade_task_policy(policy: Any, state: dict[str, Any], prefix: str) -> None
     if n_batches and (rms := (variance + mean.square()).sqrt()):
         own.update(rms=rms, mean_size=rms)
     state.update({f"{prefix}reward_units.{name}": value for name, value in own.items()})
+
+
+def upgrade_step_predictor(predictor: Any, state: dict[str, Any], prefix: str) -> None:
+    """Weights without one get an untrained one, which notices no change."""
+    if not any(name.startswith(f"{prefix}network.") for name in state):
+        state.update(predictor.state_dict(prefix=prefix))
+        state[f"{prefix}reward_moments.num_batches_tracked"] = torch.zeros(())
+
+
+def upgrade_task_optimizer(optimizer: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """The state of theirs lacks the last group, which is the predictor's."""
+    *older, last = optimizer.state_dict()["param_groups"]
+    if len(groups := state["param_groups"]) != len(older):
+        return state
+    return state | {"param_groups": [*groups, groups[0] | {name: last[name] for name in ("name", "params")}]}
+
+
+def upgrade_task_state(agent: Any, state: Any) -> tuple[Any, ...]:
+    """A belief that they saved is the encoder's alone, with no rival and no surprise."""
+    belief, *others = state
+    if np.shape(belief)[-1:] == (size := agent.encoder.belief_size,):
+        belief = np.pad(belief, [(0, 0)] * (np.ndim(belief) - 1) + [(0, agent.beliefs.belief_size - size)])
+    return belief, *others
 
 
 def upgrade_safety_critic(kind: Any, state: dict[str, Any], prefix: str) -> None:

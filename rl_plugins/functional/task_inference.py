@@ -13,6 +13,22 @@ def masked_sum(values: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask.unsqueeze(-1), values, 0).sum(-2)
 
 
+def windows_and_following(mask: Tensor, n: int, turn: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each context: the mask of a run of rows, the indices of the next ``n``, and which of them exist.
+
+    A run ends anywhere, and its length plus 1 is log-uniform. As ``turn`` counts up, the two follow a
+    low-discrepancy sequence, and so take no random numbers.
+    """
+    sizes, places = mask.sum(-1, keepdim=True), torch.arange(mask.shape[-1], device=mask.device)
+    index = torch.arange(sizes.numel(), device=mask.device).reshape(sizes.shape) + turn % 4096 * sizes.numel()
+    end = (index * 0.7548777 % 1 * sizes).long()
+    length = ((end + 2) ** (index * 0.5698403 % 1)).long() - 1
+    steps = end + torch.arange(n, device=mask.device)
+    inside = steps.clamp(max=mask.shape[-1] - 1)
+    window = (places >= end - length) & (places < end) & mask
+    return window, inside, (steps == inside) & mask.gather(-1, inside)
+
+
 def gaussian_factor_sums(mean: Tensor, variance: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """Σ 1/σ² and Σ μ/σ², which hold a product of Gaussians. More context adds to them."""
     require_shape("variance", variance, mean.shape)

@@ -16,6 +16,7 @@ from rl_plugins.modules.meta.context_encoders import (
 )
 from rl_plugins.modules.meta.context_features import ContextFeatures
 from rl_plugins.modules.meta.factor_encoders import FactorEncoder, RegressionEncoder
+from rl_plugins.modules.meta.step_predictor import StepPredictor
 from rl_plugins.modules.meta.task_latent import TaskBelief, TaskLatent
 from rl_plugins.modules.meta.trial_encoders import GRUTrialEncoder, TrialEncoder
 from rl_plugins.modules.normalized import NormalizedActor, NormalizedCritics
@@ -82,6 +83,7 @@ __all__ = [
     "SelectBound",
     "Shield",
     "StackedCritics",
+    "StepPredictor",
     "TaskBelief",
     "TaskLatent",
     "TrialEncoder",

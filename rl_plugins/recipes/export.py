@@ -17,6 +17,7 @@ from rl_plugins._util.files import atomic_write
 from rl_plugins._util.observations import count_observations
 from rl_plugins.functional.tensors import require_shape
 from rl_plugins.modules import ActionShield, Agent, Alarm
+from rl_plugins.modules.agents.belief import TaskAgent
 from rl_plugins.modules.agents.protocol import State
 from rl_plugins.modules.graph_checks import NOT_FINITE, checked
 from rl_plugins.modules.units import forget_readings
@@ -81,6 +82,12 @@ class ExportedPolicy(nn.Module):
         following = {"observation": after, "reward": reward.reshape(-1, 1).float()}
         transition = TensorDict(observation=before, action=self._agent_action(action), next=following)
         return agent.observe(tuple(state), transition)
+
+    def surprise(self, state: State) -> Tensor:
+        """For PEARL and VariBAD, the evidence that the task has changed: ``task_belief``'s last column."""
+        if not isinstance(agent := self._agent(), TaskAgent):
+            raise ValueError("This agent has no belief about its task, and so no surprise.")
+        return agent.surprise(state)
 
     def observer(self) -> "ExportedObserver":
         """``observe`` as a module, to export beside this one."""

@@ -120,7 +120,7 @@ def test_varibad_recomputes_each_episodes_belief_with_the_present_encoder(device
     env = cycle(point, GOALS)
     recipe = recipes.VariBAD(env, trial_episodes=3, **SMALL)
     source = collector(env, deepcopy(recipe.policy), 2, policy_device=device)
-    batches, agent = iter(source), recipe.agent()
+    batches, agent = iter(source), recipe.agent().for_one_task()
     first = next(batches).clone()
     with torch.no_grad():
         for parameter in agent.encoder.parameters():

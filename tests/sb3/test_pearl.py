@@ -163,7 +163,7 @@ def test_observing_in_ones_own_loop_gives_the_belief_of_adapt():
         state = model.observe(state, observation, action, reward, following)
         observation, ended = following, terminated or truncated
     expected = model.adapt(UNEVEN(), 2, 1, sample_latent=False, seed=0)[0]
-    assert np.abs(expected).min() > 0
+    assert np.abs(expected[:, :-1]).min() > 0
     np.testing.assert_allclose(state[0], expected, rtol=1e-4)
 
 
@@ -301,7 +301,9 @@ def test_separate_learning_rates(moving):
     moved = {
         name.split(".")[0] for name, x in after.items() if "moments" not in name and not x.equal(before[name])
     }
-    assert moved - {"critic_target"} == {moving.replace("ent_coef", "log_alpha")}
+    assert moved - {"critic_target", "predictor" * (moving == "actor")} == {
+        moving.replace("ent_coef", "log_alpha")
+    }
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,8 @@ def soft_outputs(model):
         stored = torch.cat([stores[name]["transitions"]["action"] for name in ("transitions", "context")])
     elif isinstance(model, sb3.VariBAD):
         state = model.adapt(gym.make("rl_plugins/Point-v0"), [0.5, 0.5], seed=0)
-        inputs.insert(1, model.policy.encoder.summary(torch.from_numpy(state[0])).expand(10, -1))
+        belief = torch.from_numpy(state[0][:, : model.policy.encoder.belief_size])
+        inputs.insert(1, model.policy.encoder.summary(belief).expand(10, -1))
         stored = buffer.state_dict()["transitions"]["transitions"]["action"]
     else:
         stored = buffer.actions

@@ -93,7 +93,7 @@ def test_training_is_the_same_in_any_units_of_reward(algorithm):
 def test_the_blind_baseline_keeps_the_prior():
     model = tiny(VariBAD, make_vec_env(Sign, 2), train_tasks=[-1, 1], encoder=None).learn(40)
     (belief,) = model.adapt(Sign(), 1)
-    assert model.policy.encoder.summary(torch.from_numpy(belief)).tolist() == [[0, 0, 1, 1]]
+    assert model.policy.encoder.summary(torch.from_numpy(belief[:, :1])).tolist() == [[0, 0, 1, 1]]
 
 
 class Narrow(RegressionEncoder):

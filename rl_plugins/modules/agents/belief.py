@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from tensordict import TensorDictBase
@@ -13,6 +13,8 @@ from rl_plugins.modules.agents.gaussian import TanhGaussianAgent
 from rl_plugins.modules.agents.protocol import Agent, Decision, Layout, Mask, State
 from rl_plugins.modules.agents.values import GreedyAgent
 from rl_plugins.modules.meta.belief_encoder import BeliefEncoder, as_encoder
+from rl_plugins.modules.meta.change import ChangeTest
+from rl_plugins.modules.meta.step_predictor import StepPredictor
 from rl_plugins.modules.meta.trial_encoders import TrialEncoder
 
 
@@ -46,10 +48,12 @@ class TaskAgent(Agent):
     Args:
         policy: from an observation, a latent, ``deterministic`` and a mask to an action. None where a later
             module acts on the latent.
+        predictor: with one, the task may change, and the belief is as ``ChangeTest`` keeps it.
     """
 
     encoder: BeliefEncoder
     policy: Callable[[Any, Tensor, bool, Mask], Tensor] | None = None
+    predictor: StepPredictor | None = None
     # Whether a step changes how the rest of its own episode is played.
     adapts_within_episodes: ClassVar[bool]
 
@@ -63,8 +67,24 @@ class TaskAgent(Agent):
         """The width of what the policy reads of the belief."""
         return encoder.latent_dim
 
+    @property
+    def beliefs(self) -> BeliefEncoder | ChangeTest:
+        """What makes, moves and reads the first part of the state."""
+        return self.encoder if self.predictor is None else ChangeTest(self.encoder, self.predictor)
+
+    def for_one_task(self) -> Self:
+        """The agent for a caller who knows that the task stays as it is."""
+        return replace(self, predictor=None)
+
+    def surprise(self, state: State) -> Tensor:
+        """The evidence that the task has changed. It exceeds 1 at the step where the belief is replaced."""
+        return state[0][..., -1]
+
     def state_layout(self) -> Layout:
-        return {"task_belief": ((self.encoder.belief_size,), self.encoder.prior_belief().dtype)}
+        return {"task_belief": ((self.beliefs.belief_size,), self.encoder.prior_belief().dtype)}
+
+    def _encoders_part(self, belief: Tensor) -> Tensor:
+        return belief[..., : self.encoder.belief_size]
 
     def observe(self, state: State, transition: TensorDictBase) -> State:
         """Takes one step for each belief, or a run of them. It skips those whose ``is_context`` is false."""
@@ -74,11 +94,11 @@ class TaskAgent(Agent):
         rows, is_context = self.encoder.features(transition), transition.get("is_context", None)
         rows = rows.unsqueeze(-2) if rows.ndim == belief.ndim else rows
         mask = None if is_context is None else is_context.reshape(rows.shape[:-1])
-        return self.encoder.update(belief.to(device), rows, mask).to(belief.device), *others
+        return self.beliefs.update(belief.to(device), rows, mask).to(belief.device), *others
 
     def belief_after(self, context: TensorDictBase, start: Tensor | None = None) -> Tensor:
         """The present encoder's belief from a trial's ``context``, after ``start`` or the prior."""
-        return self.observe((self.encoder.prior_belief() if start is None else start,), context)[0]
+        return self.observe((self.beliefs.prior_belief() if start is None else start,), context)[0]
 
     def episode_state(self, belief: Tensor, deterministic: bool) -> State:
         """The state for an episode that starts from ``belief``."""
@@ -110,7 +130,7 @@ class PosteriorSamplingAgent(TaskAgent):
 
     def draw(self, belief: Tensor, deterministic: bool) -> Tensor:
         """z for a new episode: a draw from the posterior, or its mean."""
-        mean, variance = self.encoder.posterior(belief)
+        mean, variance = self.encoder.posterior(self._encoders_part(belief))
         return mean if deterministic else self.encoder.sample(mean, variance)
 
     def episode_state(self, belief: Tensor, deterministic: bool) -> State:
@@ -155,6 +175,5 @@ class BayesAdaptiveAgent(TaskAgent):
         self, observation: Any, state: State, is_first: Tensor, deterministic: bool = False, mask: Mask = None
     ) -> Decision:
         assert self.policy is not None
-        return Decision(
-            self.policy(observation, self.encoder.summary(state[0]), deterministic, mask), state, {}
-        )
+        latent = self.encoder.summary(self._encoders_part(state[0]))
+        return Decision(self.policy(observation, latent, deterministic, mask), state, {})

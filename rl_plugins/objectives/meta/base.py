@@ -14,13 +14,16 @@ from torchrl.objectives.value import TD0Estimator
 
 from rl_plugins._migrations.state_dicts import upgrade_loss
 from rl_plugins.data.padding import real_steps
-from rl_plugins.functional.tensors import require_shape
-from rl_plugins.modules.meta.belief_encoder import BeliefEncoder
+from rl_plugins.functional.task_inference import windows_and_following
+from rl_plugins.functional.tensors import masked_reduce, require_shape
+from rl_plugins.modules.meta.belief_encoder import BeliefEncoder, as_encoder
+from rl_plugins.modules.meta.step_predictor import StepPredictor
 from rl_plugins.modules.moments import RunningMoments
 from rl_plugins.objectives.actor_critic.xqc import XQCLoss
 from rl_plugins.objectives.base.stock_n_step import suits_stock_loss
 from rl_plugins.objectives.base.time import memory_keys
 
+_PREDICTED_STEPS = 16
 # The losses that can be wrapped, each with the terms that train its Q functions.
 _CRITIC_TERMS: dict[type[LossModule], tuple[str, ...]] = {
     objectives.DQNLoss: ("loss",),
@@ -63,13 +66,18 @@ class TaskLoss(LossModule):
     _own_out_keys: ClassVar[tuple[str, ...]]
 
     def __init__(
-        self, loss: LossModule, encoder: BeliefEncoder, kl_coeff: float, normalize_rewards: bool
+        self,
+        loss: LossModule,
+        encoder: BeliefEncoder,
+        kl_coeff: float,
+        normalize_rewards: bool,
+        predictor: StepPredictor | None,
     ) -> None:
         critic_terms(loss)
         if not kl_coeff >= 0:
             raise ValueError(f"kl_coeff cannot be negative, got {kl_coeff}.")
         super().__init__()
-        self.loss, self.encoder = loss, encoder
+        self.loss, self.encoder, self.predictor = loss, encoder, predictor
         self.tensor_keys.priority = loss.tensor_keys.priority
         like = encoder.prior_belief()
         self.register_coeff_buffer("kl_coeff", float(kl_coeff), device=like.device, dtype=like.dtype)
@@ -102,7 +110,7 @@ class TaskLoss(LossModule):
 
     @property
     def out_keys(self) -> list[NestedKey]:
-        return [*self.loss.out_keys, *self._own_out_keys]
+        return [*self.loss.out_keys, *self._own_out_keys, *["loss_predictor"] * (self.predictor is not None)]
 
     @property
     def value_estimator(self) -> Any:
@@ -186,6 +194,19 @@ class TaskLoss(LossModule):
         if hasattr(self, "reward_moments"):
             reward = transitions["next", self.loss.tensor_keys.reward]
             self.reward_moments.track(reward, real_steps(transitions))
+
+    def _predictor_term(self, rows: Tensor, mask: Tensor) -> dict[str, Tensor]:
+        """From a run of each context, it predicts the steps that follow. This trains nothing else."""
+        if (predictor := self.predictor) is None:
+            return {}
+        rows, turn = rows.detach(), predictor.reward_moments.num_batches_tracked
+        window, steps, is_real = windows_and_following(mask, _PREDICTED_STEPS, turn)
+        with torch.no_grad():
+            mean, variance = as_encoder(self.encoder)(rows, window)
+        following = rows.take_along_dim(steps.unsqueeze(-1), -2)
+        predictor.track(following, is_real)
+        misfit = predictor(mean.detach(), variance.detach(), following)
+        return {"loss_predictor": masked_reduce(misfit, is_real, self.loss.reduction)}
 
     def _with_latent(self, transitions: TensorDictBase, latent: Tensor, following: Tensor) -> TensorDictBase:
         """The wrapped loss's batch. A latent is ``[task, 1 or transition, size]``."""

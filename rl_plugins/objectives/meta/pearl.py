@@ -11,6 +11,7 @@ from torchrl.objectives import LossModule
 
 from rl_plugins.functional.task_inference import kl_to_standard_normal
 from rl_plugins.modules.meta.belief_encoder import as_encoder
+from rl_plugins.modules.meta.step_predictor import StepPredictor
 from rl_plugins.objectives.base.contract import TemporalDifferenceLoss
 from rl_plugins.objectives.meta.base import TaskLoss, critic_terms
 
@@ -30,6 +31,7 @@ class PEARLLoss(TaskLoss):
         kl_coeff: λ, a buffer. An encoder without a bottleneck has no KL term.
         normalize_rewards: whether the critics' rewards are divided by their running root mean square. With
             ``ContextFeatures(standardize_reward=True)`` too, the rewards' units do not matter.
+        predictor: a ``StepPredictor`` to train beside the rest, by ``loss_predictor``.
 
     ``set_keys`` also takes the keys of ``loss``, whose reduction, masks and weights apply as they are.
 
@@ -56,17 +58,25 @@ class PEARLLoss(TaskLoss):
     _own_out_keys = ("loss_kl", "kl", "latent_abs_mean", "latent_variance")
 
     def __init__(
-        self, loss: LossModule, encoder: nn.Module, *, kl_coeff: float = 0.1, normalize_rewards: bool = False
+        self,
+        loss: LossModule,
+        encoder: nn.Module,
+        *,
+        kl_coeff: float = 0.1,
+        normalize_rewards: bool = False,
+        predictor: StepPredictor | None = None,
     ) -> None:
         # One that has a belief of its own stays as it is, and so keeps its place in a state_dict.
         own = encoder if hasattr(encoder, "prior_belief") else as_encoder(encoder)
-        super().__init__(loss, own, kl_coeff, normalize_rewards)  # type: ignore[arg-type]
+        super().__init__(loss, own, kl_coeff, normalize_rewards, predictor)  # type: ignore[arg-type]
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         transitions = self._transitions(tensordict)
         self._track_rewards(tensordict, transitions)
-        mean, variance = self._posterior(tensordict)
+        rows, mask = as_encoder(self.encoder).read(*self._context(tensordict))
+        mean, variance = as_encoder(self.encoder)(rows, mask)
+        self._require_tasks(mean.shape[:-1], tensordict)
         latent = self.encoder.sample(mean, variance).unsqueeze(-2)
         batch = self._with_latent(transitions, latent, latent)
         with _keeping_gradient(self.loss, self.tensor_keys.latent, batch):
@@ -82,16 +92,12 @@ class PEARLLoss(TaskLoss):
                 "kl": kl.detach().mean(),
                 "latent_abs_mean": mean.detach().abs().mean(),
                 "latent_variance": variance.detach().mean(),
+                **self._predictor_term(rows, mask),
             }
         )
 
-    def _posterior(self, data: TensorDictBase) -> tuple[Tensor, Tensor]:
-        mean, variance = as_encoder(self.encoder)(*self._context(data))
-        self._require_tasks(mean.shape[:-1], data)
-        return mean, variance
-
     def _expected_latent(self, data: TensorDictBase) -> Tensor:
-        return self._posterior(data)[0].unsqueeze(-2)
+        return as_encoder(self.encoder)(*self._context(data))[0].unsqueeze(-2)
 
 
 @contextmanager

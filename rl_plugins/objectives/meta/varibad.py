@@ -11,6 +11,7 @@ from torchrl.objectives import LossModule
 from rl_plugins.data.padding import real_steps
 from rl_plugins.functional.task_inference import gaussian_kl
 from rl_plugins.functional.tensors import masked_reduce, require_shape
+from rl_plugins.modules.meta.step_predictor import StepPredictor
 from rl_plugins.modules.meta.trial_encoders import TrialEncoder
 from rl_plugins.objectives.meta.base import TaskLoss
 
@@ -32,6 +33,7 @@ class VariBADLoss(TaskLoss):
         hindsight: the share of transitions that get one belief from later in their trial, for both their
             state and the next. They show how to act on a task that is known. It can be scheduled.
         normalize_rewards: whether the critics' rewards are divided by their running root mean square.
+        predictor: a ``StepPredictor`` to train beside the rest, by ``loss_predictor``.
 
     ``set_keys`` also takes the keys of ``loss``, whose reduction, masks and weights apply as they are.
 
@@ -73,12 +75,13 @@ class VariBADLoss(TaskLoss):
         kl_coeff: float = 0.1,
         hindsight: float = 0.25,
         normalize_rewards: bool = True,
+        predictor: StepPredictor | None = None,
     ) -> None:
         if not isinstance(encoder, TrialEncoder):
             raise TypeError(f"The encoder must be a TrialEncoder, not a {type(encoder).__name__}.")
         if not 0 <= hindsight < 1:
             raise ValueError(f"hindsight is a share, at least 0 and below 1; got {hindsight}.")
-        super().__init__(loss, encoder, kl_coeff, normalize_rewards)
+        super().__init__(loss, encoder, kl_coeff, normalize_rewards, predictor)
         like = self.kl_coeff
         self.register_coeff_buffer("hindsight", float(hindsight), device=like.device, dtype=like.dtype)
 
@@ -113,6 +116,7 @@ class VariBADLoss(TaskLoss):
                 "loss_kl": self.kl_coeff * masked_reduce(kl, is_pair.any(-1), self.loss.reduction),
                 "latent_abs_mean": masked_reduce(mean.abs().mean(-1), valid),
                 "latent_variance": masked_reduce(spread.square().mean(-1), valid),
+                **self._predictor_term(rows, mask),
             }
         )
 

@@ -97,7 +97,10 @@ class TrialTracker(TrialPrimer):
     def __init__(self, policy: TrialPolicy) -> None:
         recipe, space = policy.recipe, policy.entries.action.space
         action = ((), torch.long) if recipe.is_discrete else ((flatdim(space),), torch.get_default_dtype())
-        layout = recipe.agent().state_layout() | {LAST_ACTION: action, ENV_ID: ((1,), torch.long)}
+        layout = recipe.agent().for_one_task().state_layout() | {
+            LAST_ACTION: action,
+            ENV_ID: ((1,), torch.long),
+        }
         super().__init__(policy, list(layout), _Carried(layout))
         self.contexts: Contexts | None = None
         self.ids = torch.zeros(0)
@@ -108,7 +111,7 @@ class TrialTracker(TrialPrimer):
         recipe, transition = policy.recipe, transition.reshape(-1)
         assert self.contexts is not None
         following = self.contexts.after_step(
-            recipe.agent(),
+            recipe.agent().for_one_task(),
             recipe.episode_plan(),
             belief.reshape(len(transition), -1),
             policy.entries.transitions(transition),
@@ -131,7 +134,7 @@ class TrialTracker(TrialPrimer):
             data["trial_episode"].flatten().tolist(),
         )
         for env in range(n) if starts is None else starts.flatten().nonzero().flatten().tolist():
-            belief[env] = self.contexts.at_start(recipe.agent(), plan, env, episodes[env])
+            belief[env] = self.contexts.at_start(recipe.agent().for_one_task(), plan, env, episodes[env])
         data["task_belief"] = belief.reshape(*data.shape, -1)
         return data.set(ENV_ID, self.ids.reshape(*data.shape, 1).to(belief.device, copy=True))
 

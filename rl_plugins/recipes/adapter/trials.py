@@ -148,8 +148,8 @@ class TrialHost(OffPolicyHost):
         """Returns, ``[task, episode]``, of the first whole trial on each task."""
         plan = EpisodePlan.for_evaluation(n_episodes, adaptation_episodes)
         inspect_env(env)
-        n, n_tasks, agent = env.batch_size.numel(), upper_bound(env, "task"), self.recipe.agent()
-        contexts = Contexts(n)
+        n, n_tasks = env.batch_size.numel(), upper_bound(env, "task")
+        agent, contexts = self.recipe.agent().for_one_task(), Contexts(n)
         data, state = env.reset(), agent.initial_state(n)
         offer_trial_length(env, n_episodes)  # the reset has started any batch of environments
         starts, never = np.ones(n, bool), torch.zeros(n, dtype=torch.bool)

@@ -15,6 +15,7 @@ from torchrl.envs import EnvBase
 from torchrl.modules import MLP, MaskedCategorical, ProbabilisticActor
 from torchrl.objectives import LossModule
 
+from rl_plugins._migrations.state_dicts import upgrade_task_optimizer
 from rl_plugins._util.memory import require_memory
 from rl_plugins.data.sizes import transition_bytes
 from rl_plugins.learner import UpdateResult
@@ -26,6 +27,7 @@ from rl_plugins.modules import (
     NormalizedCritics,
     RewardScale,
     StackedCritics,
+    StepPredictor,
 )
 from rl_plugins.modules.agents.belief import LatentPolicy, TaskAgent
 from rl_plugins.modules.features import GaussianHead, Head, ObservationFeatures
@@ -200,7 +202,7 @@ class MetaRecipe(OffPolicyRecipe):
         for name, part in parts.items():
             setattr(networks, name, part)
         networks.log_alpha.data = self.first_log_alpha()
-        networks.optimizer = prefer_fast_steps(torch.optim.Adam(parameter_groups(parts)))
+        networks.optimizer = prefer_fast_steps(make_optimizer(parts, torch.optim.Adam))
         return networks
 
     def first_log_alpha(self) -> Tensor:
@@ -267,6 +269,7 @@ class MetaRecipe(OffPolicyRecipe):
             "critic_target": target_of(critic),
             "log_alpha": nn.Parameter(torch.zeros(())),
             "reward_units": RewardScale(),
+            "predictor": _predictor_for(encoder, n_actions),
         }
 
     @staticmethod
@@ -332,7 +335,7 @@ class MetaRecipe(OffPolicyRecipe):
         networks = self.networks
         epsilon = self.epsilon_for(self.settings.exploration_eps)
         policy = LatentPolicy(networks.actor, networks.critic, self.is_discrete, epsilon)
-        return self.agent_class(networks.encoder, policy)
+        return self.agent_class(networks.encoder, policy, networks.predictor)
 
     @staticmethod
     def epsilon_for(exploration_eps: float | None) -> float:
@@ -394,7 +397,8 @@ class MetaRecipe(OffPolicyRecipe):
 
     def loss_parts(self) -> dict[str, Any]:
         settings, networks = self.settings, self.networks
-        return {name: getattr(networks, name) for name in ("encoder", "actor", "critic", "critic_target")} | {
+        names = ("encoder", "predictor", "actor", "critic", "critic_target")
+        return {name: getattr(networks, name) for name in names} | {
             "log_alpha": networks.log_alpha if parse_ent_coef(settings.ent_coef)[1] else None,
             "base": settings.base,
             "scales_rewards": settings.reward_scale == "auto",
@@ -404,13 +408,18 @@ class MetaRecipe(OffPolicyRecipe):
         }
 
     def make_loss(  # type: ignore[override]
-        self, encoder: Any, scales_rewards: bool, mask_part: str | None, has_masks: bool, **parts: Any
+        self,
+        encoder: Any,
+        predictor: StepPredictor,
+        scales_rewards: bool,
+        mask_part: str | None,
+        has_masks: bool,
+        **parts: Any,
     ) -> TaskLoss:
         """The encoder's loss, around the base's."""
         mask_key = mask_in_batch(mask_part) or ("action_mask" if has_masks else None)
-        loss = self.loss_class(
-            self.make_base_loss(**parts, mask_key=mask_key), encoder, normalize_rewards=False
-        )
+        base = self.make_base_loss(**parts, mask_key=mask_key)
+        loss = self.loss_class(base, encoder, normalize_rewards=False, predictor=predictor)
         loss.set_keys(reward="critic_reward")
         if hasattr(encoder.features, "reward_moments"):
             encoder.features.reward_moments.is_frozen = not scales_rewards
@@ -501,8 +510,19 @@ class MetaRecipe(OffPolicyRecipe):
         return self.host.evaluate(env, n_episodes, sample_latent, adaptation_episodes)
 
 
-def parameter_groups(parts: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """For the optimizer of what ``make_networks`` returns."""
-    names = [name for name in ("critic", "encoder", "actor") if parts[name] is not None]
-    groups = [{"params": parts[name].parameters(), "name": name} for name in names]
-    return [*groups, {"params": [parts["log_alpha"]], "name": "ent_coef"}]
+def make_optimizer(parts: Mapping[str, Any], kind: Any, **options: Any) -> torch.optim.Optimizer:
+    """For what ``make_networks`` returns."""
+    weights = {x: parts[x].parameters() for x in ("critic", "encoder", "actor") if parts[x] is not None}
+    weights |= {"ent_coef": [parts["log_alpha"]], "predictor": parts["predictor"].parameters()}
+    optimizer = kind([{"params": params, "name": name} for name, params in weights.items()], **options)
+    optimizer.register_load_state_dict_pre_hook(upgrade_task_optimizer)
+    return optimizer
+
+
+def _predictor_for(encoder: BeliefEncoder, n_actions: int) -> StepPredictor:
+    """It predicts as much of a row as the belief can know of. Its weights take none of the run's draws."""
+    has_changes = len(encoder.features.in_keys) > 3
+    size = (encoder.in_features - n_actions - 1) // (1 + has_changes)
+    n_changes = size * (has_changes and getattr(encoder, "predicts", None) != "reward")
+    with torch.random.fork_rng(devices=[]):
+        return StepPredictor(size + n_actions, n_changes, encoder.latent_dim)

@@ -121,7 +121,7 @@ class MetaAlgorithm(TrialCollection):
         ``evaluate_adaptation``'s.
         """
         tasks = [AS_IT_IS if task is None else task]
-        start = None if state is None else self.policy._read_state(self.policy.agent, state, 1)[0][0]
+        start = self.policy._read_state(self.policy.agent, state, 1)[0][0]
         plan = EpisodePlan.for_evaluation(n_episodes)
         (trial,) = run_trials(self, env, tasks, plan, deterministic, sample_latent, seed, start=start)
         with torch.no_grad():
@@ -143,6 +143,11 @@ class MetaAlgorithm(TrialCollection):
                     stacklevel=2,
                 )
         return super().observe(state, observation, action, reward, next_observation)
+
+    def surprise(self, state: State) -> np.ndarray:
+        """For each environment, the evidence that its task has changed. Above 1, the belief starts anew."""
+        agent, n = self._agent(), len(np.atleast_2d(state[0]))
+        return agent.surprise(self.policy._read_state(agent, state, n)).cpu().numpy()
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []

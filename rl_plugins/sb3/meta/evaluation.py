@@ -37,7 +37,7 @@ def run_trials(
     check_tasks: bool = False,
     start: torch.Tensor | None = None,
 ) -> list[Outcome]:
-    """A trial on each task, from the belief ``start`` or the prior."""
+    """A trial on each task, from the prior; or from a deployed agent's belief ``start``."""
     if not sample_latent and model.policy.agent.adapts_within_episodes:
         raise ValueError(f"{type(model).__name__} draws no latent, so sample_latent would do nothing.")
     env, policy = model.trial_env(env), model.policy
@@ -52,7 +52,14 @@ def run_trials(
             chunk = list(tasks[first : first + env.num_envs])
             padded = chunk + chunk[-1:] * (env.num_envs - len(chunk))
             trial = Trial(
-                policy, model.recipe.agent, checked, padded, plan, sample_latent=sample_latent, start=start
+                policy,
+                model.recipe.agent,
+                checked,
+                padded,
+                plan,
+                sample_latent=sample_latent,
+                may_change=start is not None,
+                start=start,
             )
             while min(map(len, trial.returns[: len(chunk)])) < n_episodes:
                 trial.play(deterministic)

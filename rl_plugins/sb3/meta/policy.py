@@ -4,15 +4,15 @@ from typing import Any, ClassVar
 
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
-from torch import nn
+from torch import Tensor, nn
 
-from rl_plugins._migrations.state_dicts import upgrade_task_policy
-from rl_plugins.modules import BeliefEncoder
+from rl_plugins._migrations.state_dicts import upgrade_task_policy, upgrade_task_state
+from rl_plugins.modules import BeliefEncoder, StepPredictor
 from rl_plugins.modules.agents.belief import LatentPolicy, TaskAgent
-from rl_plugins.recipes.base.meta import MetaRecipe, parameter_groups
+from rl_plugins.recipes.base.meta import MetaRecipe, make_optimizer
 from rl_plugins.sb3.common.arguments import split_arguments
 from rl_plugins.sb3.common.env.masks import check_mask_key
-from rl_plugins.sb3.common.policy import AgentPolicy, Features, scale_for, set_mode
+from rl_plugins.sb3.common.policy import AgentPolicy, Features, State, scale_for, set_mode
 
 
 class TaskPolicy(AgentPolicy):
@@ -24,6 +24,7 @@ class TaskPolicy(AgentPolicy):
     encoder: BeliefEncoder
     actor: nn.Module | None
     critic: nn.Module
+    predictor: StepPredictor
     log_alpha: nn.Parameter
 
     def _build(self, owner: type, given: dict[str, Any]) -> None:
@@ -40,7 +41,7 @@ class TaskPolicy(AgentPolicy):
         for name, part in parts.items():
             setattr(self, name, part)
         options = {"lr": lr_schedule(1), **self.optimizer_kwargs}
-        self.optimizer = self.optimizer_class(parameter_groups(parts), **options)
+        self.optimizer = make_optimizer(parts, self.optimizer_class, **options)
 
     def _make_features(self) -> Features:
         space = self.observation_space
@@ -53,7 +54,10 @@ class TaskPolicy(AgentPolicy):
     @property
     def agent(self) -> TaskAgent:
         policy = LatentPolicy(self.actor, self.critic, self.is_discrete, self.epsilon)
-        return self.recipe_class.agent_class(self.encoder, policy)
+        return self.recipe_class.agent_class(self.encoder, policy, self.predictor)
+
+    def _read_state(self, agent: Any, state: State | None, n: int) -> tuple[Tensor, ...]:
+        return super()._read_state(agent, state and upgrade_task_state(agent, state), n)
 
     def set_training_mode(self, mode: bool) -> None:
         if self.training != mode:

@@ -35,6 +35,7 @@ class Trial:
         sample_latent: whether z is drawn, or is the posterior's mean.
         store: is given an environment's index, a run of its transitions, and whether they are context.
         info_reward_key: an entry of ``info`` to keep as ``critic_reward``.
+        may_change: whether the agent watches for a change of task, as it does when it is deployed.
         start: the belief to go on from, in place of the prior.
 
     Attributes:
@@ -50,15 +51,16 @@ class Trial:
     sample_latent: bool = True
     store: Callable[[int, TensorDictBase, bool], None] | None = None
     info_reward_key: str | None = None
+    may_change: bool = False
     start: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
-        policy, tasks, self.normalizer = self.policy, self.tasks, unwrap_vec_normalize(self.env)
+        tasks, self.normalizer = self.tasks, unwrap_vec_normalize(self.env)
         self._reset()
         self._adapts_within_episodes = self.agent.adapts_within_episodes
         self.returns: list[list[float]] = [[] for _ in tasks]
         self.successes: list[list[float]] = [[] for _ in tasks]
-        self._start = policy.encoder.prior_belief() if self.start is None else self.start
+        self._start = self.agent.beliefs.prior_belief() if self.start is None else self.start
         self.state = self._episode_state(self._start.repeat(len(tasks), 1))
         self._success = np.full(len(tasks), np.nan)
         self._running_return = np.zeros(len(tasks))
@@ -93,7 +95,8 @@ class Trial:
     @property
     def agent(self) -> TaskAgent:
         """It acts on ``state``. Any z in that is drawn here, as soon as an episode has ended."""
-        return self.make_agent().without_redraws()
+        agent = self.make_agent().without_redraws()
+        return agent if self.may_change else agent.for_one_task()
 
     @property
     def is_first(self) -> np.ndarray:

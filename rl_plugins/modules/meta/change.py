@@ -1,0 +1,58 @@
+"""Noticing that the task has changed, by Page's (1954) cumulative sum of log-likelihood ratios."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rl_plugins.modules.meta.belief_encoder import BeliefEncoder
+from rl_plugins.modules.meta.step_predictor import StepPredictor
+
+# All in nats. A step's share is bounded, so that a few wild readings decide nothing.
+_MOST_PER_STEP, _DRIFT = 2.0, 0.25
+_THRESHOLD, _GIVING_UP = 10.0, 3.0
+
+
+@dataclass(frozen=True)
+class ChangeTest:
+    """Keeps a rival beside the encoder's belief, which holds only the latest steps.
+
+    Both predict each step before they take it in, and the surprise sums how much better the rival does. If
+    it falls too far behind, the rival starts again from the prior. If it gets far enough ahead, it replaces
+    the belief. So even a false alarm only leaves a belief that has lately predicted better.
+
+    Its beliefs are the encoder's, the rival, and the surprise, in units of the threshold.
+    """
+
+    encoder: BeliefEncoder
+    predictor: StepPredictor
+
+    @property
+    def belief_size(self) -> int:
+        return 2 * self.encoder.belief_size + 1
+
+    def prior_belief(self) -> Tensor:
+        return self.encoder.prior_belief().new_zeros(self.belief_size)
+
+    def update(self, belief: Tensor, rows: Tensor, mask: Tensor | None) -> Tensor:
+        """As ``BeliefEncoder.update``."""
+        rows, mask = self.encoder.read(rows, mask)
+        for row, counts in zip(rows.split(1, -2), mask.split(1, -1), strict=True):
+            belief = torch.where(counts, self._step(belief, row), belief)
+        return belief
+
+    def _step(self, belief: Tensor, row: Tensor) -> Tensor:
+        pair, before = belief[..., :-1].unflatten(-1, (2, -1)), belief[..., -1:]
+        rows = row.unsqueeze(-3).expand(*pair.shape[:-1], 1, -1)
+        misfit, rivals_misfit = self.predictor(*self.encoder.posterior(pair), rows).unbind(-2)
+        gain = ((misfit - rivals_misfit).clamp(-_MOST_PER_STEP, _MOST_PER_STEP) - _DRIFT) / _THRESHOLD
+        surprise = torch.where(
+            self.predictor.is_trained, torch.where(_is_decided(before), 0, before) + gain, 0
+        )
+        own, rival = self.encoder.update(pair, rows).unbind(-2)
+        own, rival = torch.where(surprise > 1, rival, own), torch.where(_is_decided(surprise), 0, rival)
+        return torch.cat([own, rival, surprise], -1)
+
+
+def _is_decided(surprise: Tensor) -> Tensor:
+    return (surprise > 1) | (surprise <= -_GIVING_UP / _THRESHOLD)
