@@ -10,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from matplotlib.figure import Figure
 from stable_baselines3.common.callbacks import BaseCallback
 
 from benchmarks import common, hosts
@@ -65,6 +66,19 @@ def run(task: str, seed: int, **settings: Any) -> dict[str, Any]:
     return {"return": curve.points[-1]["return"], "seconds_to_3000": min(reached, default=None)}
 
 
+def draw(curves: Path, picture: Path) -> None:
+    """Walker2d's return against seconds, with a line for each run."""
+    figure = Figure(figsize=(6, 3.5), layout="constrained")
+    axes, runs = figure.subplots(), map(json.loads, curves.read_text().splitlines())
+    lines = {}
+    for each in (x for x in runs if x["task"] == "Walker2d-v5"):
+        seconds, returns = ([point[key] for point in each["points"]] for key in ("seconds", "return"))
+        (lines[each["agent"]],) = axes.plot(seconds, returns, f"C{list(AGENTS).index(each['agent'])}")
+    axes.set(xlabel="Seconds on one core", ylabel="Return on Walker2d-v5", xlim=0)
+    axes.legend(lines.values(), lines)
+    figure.savefig(picture, dpi=110)
+
+
 if __name__ == "__main__":
     parser = common.parser(__doc__, TASKS)
     parser.add_argument("--agent", choices=AGENTS, default="xqc")
@@ -72,5 +86,11 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=3600, help="stop a run after so long")
     parser.add_argument("--interval", type=int, default=10_000, help="steps between evaluations")
     parser.add_argument("--curves", type=Path, help="a file to which each run adds a line of JSON")
+    parser.add_argument("--plot", type=Path, help="draw the runs of --curves there, and train nothing")
     arguments = parser.parse_args()
-    common.report(arguments, run)
+    if arguments.plot is None:
+        common.report(arguments, run)
+    elif arguments.curves is None:
+        parser.error("--plot needs --curves.")
+    else:
+        draw(arguments.curves, arguments.plot)

@@ -252,7 +252,8 @@ class Recipe:
 
     def keep_constraints(self, step: TakenStep, infos: Infos) -> None:
         """With ``constraints``, the host calls this after each step, before it stores that."""
-        self.constraints.on_step(step, infos, self.settings.compile, self.response_steps())  # type: ignore[union-attr]
+        part: Any = self.constraints
+        part.on_step(step, infos, self.settings.compile, self.response_steps() if part.prices else 0)
 
     def agent_alarm(self, observation: Any, raw: Any, mask: Tensor | None, action: Tensor) -> Alarm:
         """For an agent with a shield inside, what that says of its ``action``. ``raw`` is unnormalized."""

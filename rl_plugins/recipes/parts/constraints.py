@@ -64,7 +64,7 @@ class Constraints:
 
     def on_step(self, step: TakenStep, infos: Infos, mode: Mode, response: int) -> None:
         """Learn from a step of every environment. Raises, and keeps nothing of it, if a cost is amiss."""
-        limited, budgeted = (_costs(keys, infos) for keys in (self._limit_keys, self._budget_keys))
+        limited, budgeted = _costs(self._limit_keys, infos), _costs(self._budget_keys, infos)
         if self.prices is not None:
             self.prices.on_step(step.reward, budgeted, step.done, response, step.episodes)
         if self.shielding is not None:

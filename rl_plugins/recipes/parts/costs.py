@@ -85,7 +85,8 @@ class ViolationLog:
 
     def head_updates_due(self, violated: np.ndarray) -> int:
         """After ``note_violations``: the extra updates for this step. They are spread over the next steps."""
-        self.pending_updates += violation_updates(sum(violated.tolist()), self.violations)
+        if n_new := sum(violated.tolist()):
+            self.pending_updates += violation_updates(n_new, self.violations)
         due = min(self.pending_updates, _MOST_UPDATES_PER_STEP * len(violated))
         self.pending_updates -= due
         return due

@@ -133,7 +133,8 @@ class Shielding:
             return
         self.updates_due += len(violated) * min(max(_EAGER_STEPS / n, 1 / _MOST_STEPS_PER_UPDATE), 1)
         regular, self.updates_due = divmod(self.updates_due, 1)
-        self.train(int(regular) + self.log.head_updates_due(violated), mode)
+        if n_updates := int(regular) + self.log.head_updates_due(violated):
+            self.train(n_updates, mode)
 
     def store(self, step: TakenStep, costs: np.ndarray) -> np.ndarray:
         """Returns which of the steps broke a limit."""
@@ -148,9 +149,10 @@ class Shielding:
             mask, self.has_masks = step.next_mask, self.has_masks or step.next_mask is not None
             if self.mask_part is not None:
                 mask = step.following[self.mask_part] != 0
-            mask = np.ones((len(costs), space.n), bool) if mask is None else mask
-            # A final state may allow no action.
-            columns["next", "action_mask"] = mask | ~mask.any(-1, keepdims=True)
+            if mask is None:
+                columns["next", "action_mask"] = np.ones((len(costs), space.n), bool)
+            else:  # a final state may allow no action
+                columns["next", "action_mask"] = mask | ~mask.any(-1, keepdims=True)
         violated: Any = (costs > self.limits).any(-1)
         self.steps.add(columns, violated, step.done, step.episodes)
         return violated
@@ -163,8 +165,6 @@ class Shielding:
 
     @torch.inference_mode(False)  # a user's own loop may have turned it on
     def train(self, n_updates: int, mode: Mode) -> None:
-        if not n_updates:
-            return
         if self.steps.n_added - self.n_measured >= min(self.n_measured / 8, _MOST_UNMEASURED):
             self._measure()
         if self._learner is None:
