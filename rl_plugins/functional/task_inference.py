@@ -17,7 +17,7 @@ def windows_and_following(mask: Tensor, n: int, turn: Tensor) -> tuple[Tensor, T
     """For each context: the mask of a run of rows, the indices of the next ``n``, and which of them exist.
 
     A run ends anywhere, and its length plus 1 is log-uniform. As ``turn`` counts up, the two follow a
-    low-discrepancy sequence, and so take no random numbers.
+    low-discrepancy sequence, and so take no random numbers. Padding comes last, as in the buffers.
     """
     sizes, places = mask.sum(-1, keepdim=True), torch.arange(mask.shape[-1], device=mask.device)
     index = torch.arange(sizes.numel(), device=mask.device).reshape(sizes.shape) + turn % 4096 * sizes.numel()

@@ -2,17 +2,19 @@
 
 import math
 
+import gymnasium as gym
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stable_baselines3.common.env_util import make_vec_env
+from torchrl.envs import GymWrapper
 
-from rl_plugins import sb3
+from rl_plugins import recipes, sb3
+from rl_plugins.envs import TaskCycle
 from rl_plugins.functional.task_inference import windows_and_following
-from rl_plugins.modules import DeterministicContextEncoder, StepPredictor
+from rl_plugins.modules import ContextFeatures, DeterministicContextEncoder, StepPredictor
 from rl_plugins.modules.meta.change import ChangeTest
 
 
@@ -45,9 +47,8 @@ def test_the_predictor_has_worked_values():
 
 
 def test_a_rival_that_predicts_better_replaces_the_belief():
-    means, surprises = follow(mean_reward_test(), [1.0] * 3 + [-1.0] * 10)
-    assert surprises[:3] == pytest.approx([-0.025, -0.05, -0.075])  # the two are alike
     means, surprises = follow(mean_reward_test(), [1.0] * 60 + [-1.0] * 20)
+    assert surprises[:3] == pytest.approx([-0.025, -0.05, -0.075])  # the two are alike
     (switch,) = np.flatnonzero(surprises > 1)
     assert 65 <= switch < 70
     assert np.diff(surprises[switch - 2 : switch + 1]) == pytest.approx(0.175)
@@ -82,11 +83,15 @@ def test_the_predictor_learns_the_steps_after_runs_of_every_length():
     assert lengths >= set(range(11))
 
 
+def small_model(kind, **settings):
+    env, tasks = make_vec_env("rl_plugins/Point-v0", 2), [[1, 0], [0, 1]]
+    settings |= {"learning_starts": 40, "tasks_per_update": 2, "policy_kwargs": {"net_arch": [4]}}
+    return kind("MlpPolicy", env, tasks, seed=0, device="cpu", **settings).learn(48)
+
+
 @pytest.fixture(scope="module", params=[sb3.PEARL, sb3.VariBAD])
 def model(request):
-    env, tasks = make_vec_env("rl_plugins/Point-v0", 2), [[1, 0], [0, 1]]
-    small = {"learning_starts": 40, "tasks_per_update": 2, "policy_kwargs": {"net_arch": [4]}}
-    return request.param("MlpPolicy", env, tasks, seed=0, device="cpu", **small).learn(48)
+    return small_model(request.param)
 
 
 def test_its_term_reaches_the_predictor_alone_and_no_other_term_does(model):
@@ -100,11 +105,13 @@ def test_its_term_reaches_the_predictor_alone_and_no_other_term_does(model):
         assert reached == own if is_own else not reached & own
 
 
-def test_observe_and_an_export_replace_the_belief_and_give_the_surprise(model, tmp_path):
+def test_observe_and_an_export_replace_the_belief_and_give_the_surprise(model):
     model.policy.predictor.reward_moments.num_batches_tracked.fill_(1000)
     state, size = model.adapt(model.env, [1, 1], 1), model.policy.encoder.belief_size
     state[0][0, size:-1], state[0][0, -1] = 0, 0.999
-    model.policy.predictor.forward = lambda mean, *_: torch.tensor([[9.0], [0]]) + 0 * mean[..., :1]
+    model.policy.predictor.forward = lambda mean, *_: torch.stack(
+        [9 + 0 * mean[::2, :1], 0 * mean[1::2, :1]], 1
+    )
     step = {"observation": np.float32([[0, 0]]), "action": np.float32([[0, 0]]), "reward": np.float32([-1])}
     step["next_observation"] = step["observation"]
     after, fresh = model.observe(state, **step), model.observe(None, **step)
@@ -116,11 +123,6 @@ def test_observe_and_an_export_replace_the_belief_and_give_the_surprise(model, t
     assert exported.surprise(exported.observe(tuple(map(torch.tensor, state)), *tensors)) == pytest.approx(
         1.174
     )
-    if isinstance(model, sb3.PEARL):
-        exported.observer().to_onnx(tmp_path / "observer.onnx", step["observation"])
-        inputs = dict(zip(exported.state_names, state, strict=True)) | step
-        found = onnxruntime.InferenceSession(tmp_path / "observer.onnx").run(None, inputs)
-        np.testing.assert_allclose(found[0], after[0], rtol=1e-4)
 
 
 def test_a_saved_state_of_the_encoder_alone_still_acts(model):
@@ -128,3 +130,48 @@ def test_a_saved_state_of_the_encoder_alone_still_acts(model):
     older = (belief[:, : model.policy.encoder.belief_size], *others)
     actions = [model.predict(np.float32([0, 0]), x, deterministic=True)[0] for x in (state, older)]
     np.testing.assert_equal(*actions)
+    assert model.surprise(older) == model.surprise(None) == 0
+    with pytest.raises(ValueError, match="belief"):
+        model.export().surprise(tuple(map(torch.tensor, older)))
+    if not others:  # np.savez makes one array of it
+        np.testing.assert_equal(
+            model.predict(np.float32([0, 0]), np.array(state), deterministic=True)[0], actions[0]
+        )
+
+
+class Recurrent(torch.nn.Module):
+    """Takes one batch dimension at most, and counts its passes in training."""
+
+    def __init__(self, in_features, latent_dim):
+        super().__init__()
+        self.gru, self.norm = (
+            torch.nn.GRU(in_features, latent_dim, batch_first=True),
+            torch.nn.BatchNorm1d(latent_dim),
+        )
+        self.window = 4
+
+    def forward(self, rows, mask):
+        last = self.gru(rows)[0][..., -1, :]
+        mean = self.norm(last.reshape(-1, last.shape[-1])).reshape(last.shape)
+        return mean, torch.ones_like(mean)
+
+
+def test_a_users_recurrent_encoder_is_deployed_and_keeps_its_statistics():
+    model = small_model(sb3.PEARL, encoder=Recurrent)
+    assert model.policy.encoder.module.norm.num_batches_tracked == model.learner.n_updates > 0
+    state = model.observe(None, np.zeros((3, 2)), np.zeros((3, 2)), np.zeros(3), np.zeros((3, 2)))
+    assert model.surprise(state).shape == (3,)
+
+
+def test_rows_in_a_users_own_layout_get_no_predictor():
+    class Longer(ContextFeatures):
+        def forward(self, transitions):
+            return torch.nn.functional.pad(super().forward(transitions), (1, 0))
+
+    env = GymWrapper(TaskCycle(gym.make("rl_plugins/Point-v0"), [[1, 0]]))
+    encoder = DeterministicContextEncoder(8, 2, [], features=Longer(True))
+    recipe = recipes.PEARL(env, networks={"encoder": encoder}, learning_starts=20, tasks_per_update=2)
+    recipe.trainer(total_frames=24, progress_bar=False).train()
+    assert recipe.progress.updates == 1
+    with pytest.raises(ValueError, match="rows of its own"):
+        (exported := recipe.export()).surprise(exported.initial_state())

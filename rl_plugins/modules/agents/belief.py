@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rl_plugins.functional.acting import mask_scores
+from rl_plugins.functional.tensors import require_shape
 from rl_plugins.modules.agents.gaussian import TanhGaussianAgent
 from rl_plugins.modules.agents.protocol import Agent, Decision, Layout, Mask, State
 from rl_plugins.modules.agents.values import GreedyAgent
@@ -78,7 +79,12 @@ class TaskAgent(Agent):
 
     def surprise(self, state: State) -> Tensor:
         """The evidence that the task has changed. It exceeds 1 at the step where the belief is replaced."""
-        return state[0][..., -1]
+        if self.predictor is None:
+            raise ValueError(
+                "Without a StepPredictor there is no surprise. An encoder with rows of its own has none."
+            )
+        require_shape("belief", belief := state[0], (*belief.shape[:-1], self.beliefs.belief_size))
+        return belief[..., -1]
 
     def state_layout(self) -> Layout:
         return {"task_belief": ((self.beliefs.belief_size,), self.encoder.prior_belief().dtype)}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rl_plugins.functional.tensors import require_shape
 from rl_plugins.modules.meta.belief_encoder import BeliefEncoder
 from rl_plugins.modules.meta.step_predictor import StepPredictor
 
@@ -37,19 +38,24 @@ class ChangeTest:
     def update(self, belief: Tensor, rows: Tensor, mask: Tensor | None) -> Tensor:
         """As ``BeliefEncoder.update``."""
         rows, mask = self.encoder.read(rows, mask)
+        require_shape("belief", belief, (*rows.shape[:-2], self.belief_size))
         for row, counts in zip(rows.split(1, -2), mask.split(1, -1), strict=True):
             belief = torch.where(counts, self._step(belief, row), belief)
         return belief
 
     def _step(self, belief: Tensor, row: Tensor) -> Tensor:
-        pair, before = belief[..., :-1].unflatten(-1, (2, -1)), belief[..., -1:]
-        rows = row.unsqueeze(-3).expand(*pair.shape[:-1], 1, -1)
-        misfit, rivals_misfit = self.predictor(*self.encoder.posterior(pair), rows).unbind(-2)
+        before, shape = belief[..., -1:], (*belief.shape[:-1], 2, -1)
+        # One batch dimension, since a user's encoder may take no more.
+        pair = belief[..., :-1].reshape(-1, self.encoder.belief_size)
+        rows = row.expand(shape).reshape(-1, 1, row.shape[-1])
+        misfit, rivals_misfit = (
+            self.predictor(*self.encoder.posterior(pair), rows).reshape(*shape[:-1], 1).unbind(-2)
+        )
         gain = ((misfit - rivals_misfit).clamp(-_MOST_PER_STEP, _MOST_PER_STEP) - _DRIFT) / _THRESHOLD
         surprise = torch.where(
             self.predictor.is_trained, torch.where(_is_decided(before), 0, before) + gain, 0
         )
-        own, rival = self.encoder.update(pair, rows).unbind(-2)
+        own, rival = self.encoder.update(pair, rows).reshape(*shape[:-1], pair.shape[-1]).unbind(-2)
         own, rival = torch.where(surprise > 1, rival, own), torch.where(_is_decided(surprise), 0, rival)
         return torch.cat([own, rival, surprise], -1)
 

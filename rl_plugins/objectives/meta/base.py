@@ -1,5 +1,7 @@
 """What PEARL's and VariBAD's losses share: an off-policy loss whose networks also read the task."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Self
 
@@ -7,7 +9,7 @@ import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase, unravel_key
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl import objectives
 from torchrl.objectives import LossModule, ValueEstimators
 from torchrl.objectives.value import TD0Estimator
@@ -16,7 +18,7 @@ from rl_plugins._migrations.state_dicts import upgrade_loss
 from rl_plugins.data.padding import real_steps
 from rl_plugins.functional.task_inference import windows_and_following
 from rl_plugins.functional.tensors import masked_reduce, require_shape
-from rl_plugins.modules.meta.belief_encoder import BeliefEncoder, as_encoder
+from rl_plugins.modules.meta.belief_encoder import BeliefEncoder
 from rl_plugins.modules.meta.step_predictor import StepPredictor
 from rl_plugins.modules.moments import RunningMoments
 from rl_plugins.objectives.actor_critic.xqc import XQCLoss
@@ -195,14 +197,14 @@ class TaskLoss(LossModule):
             reward = transitions["next", self.loss.tensor_keys.reward]
             self.reward_moments.track(reward, real_steps(transitions))
 
-    def _predictor_term(self, rows: Tensor, mask: Tensor) -> dict[str, Tensor]:
+    def _predictor_term(self, encoder: BeliefEncoder, rows: Tensor, mask: Tensor) -> dict[str, Tensor]:
         """From a run of each context, it predicts the steps that follow. This trains nothing else."""
         if (predictor := self.predictor) is None:
             return {}
         rows, turn = rows.detach(), predictor.reward_moments.num_batches_tracked
         window, steps, is_real = windows_and_following(mask, _PREDICTED_STEPS, turn)
-        with torch.no_grad():
-            mean, variance = as_encoder(self.encoder)(rows, window)
+        with torch.no_grad(), _as_in_acting(encoder):
+            mean, variance = encoder.posterior(encoder.update(None, rows, window))
         following = rows.take_along_dim(steps.unsqueeze(-1), -2)
         predictor.track(following, is_real)
         misfit = predictor(mean.detach(), variance.detach(), following)
@@ -225,3 +227,16 @@ class TaskLoss(LossModule):
         if (priority := batch.get(self.loss.tensor_keys.priority, None)) is not None:
             data.set(self.tensor_keys.priority, priority)
         return output.clone(False)
+
+
+@contextmanager
+def _as_in_acting(module: nn.Module) -> Iterator[None]:
+    """So that a pass moves no batch norm's statistics, and draws no dropout."""
+    training = [part for part in module.modules() if part.training]
+    try:
+        for part in training:
+            part.training = False
+        yield
+    finally:
+        for part in training:
+            part.training = True

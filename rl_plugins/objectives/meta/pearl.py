@@ -74,8 +74,9 @@ class PEARLLoss(TaskLoss):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         transitions = self._transitions(tensordict)
         self._track_rewards(tensordict, transitions)
-        rows, mask = as_encoder(self.encoder).read(*self._context(tensordict))
-        mean, variance = as_encoder(self.encoder)(rows, mask)
+        encoder = as_encoder(self.encoder)
+        rows, mask = encoder.read(*self._context(tensordict))
+        mean, variance = encoder(rows, mask)
         self._require_tasks(mean.shape[:-1], tensordict)
         latent = self.encoder.sample(mean, variance).unsqueeze(-2)
         batch = self._with_latent(transitions, latent, latent)
@@ -92,7 +93,7 @@ class PEARLLoss(TaskLoss):
                 "kl": kl.detach().mean(),
                 "latent_abs_mean": mean.detach().abs().mean(),
                 "latent_variance": variance.detach().mean(),
-                **self._predictor_term(rows, mask),
+                **self._predictor_term(encoder, rows, mask),
             }
         )
 

@@ -116,7 +116,7 @@ class VariBADLoss(TaskLoss):
                 "loss_kl": self.kl_coeff * masked_reduce(kl, is_pair.any(-1), self.loss.reduction),
                 "latent_abs_mean": masked_reduce(mean.abs().mean(-1), valid),
                 "latent_variance": masked_reduce(spread.square().mean(-1), valid),
-                **self._predictor_term(rows, mask),
+                **self._predictor_term(encoder, rows, mask),
             }
         )
 

@@ -410,7 +410,7 @@ class MetaRecipe(OffPolicyRecipe):
     def make_loss(  # type: ignore[override]
         self,
         encoder: Any,
-        predictor: StepPredictor,
+        predictor: StepPredictor | None,
         scales_rewards: bool,
         mask_part: str | None,
         has_masks: bool,
@@ -513,14 +513,18 @@ class MetaRecipe(OffPolicyRecipe):
 def make_optimizer(parts: Mapping[str, Any], kind: Any, **options: Any) -> torch.optim.Optimizer:
     """For what ``make_networks`` returns."""
     weights = {x: parts[x].parameters() for x in ("critic", "encoder", "actor") if parts[x] is not None}
-    weights |= {"ent_coef": [parts["log_alpha"]], "predictor": parts["predictor"].parameters()}
+    weights["ent_coef"] = [parts["log_alpha"]]
+    if parts["predictor"] is not None:
+        weights["predictor"] = parts["predictor"].parameters()
     optimizer = kind([{"params": params, "name": name} for name, params in weights.items()], **options)
     optimizer.register_load_state_dict_pre_hook(upgrade_task_optimizer)
     return optimizer
 
 
-def _predictor_for(encoder: BeliefEncoder, n_actions: int) -> StepPredictor:
+def _predictor_for(encoder: BeliefEncoder, n_actions: int) -> StepPredictor | None:
     """It predicts as much of a row as the belief can know of. Its weights take none of the run's draws."""
+    if type(encoder.features).forward is not ContextFeatures.forward:
+        return None  # its rows are laid out in a way of the user's own
     has_changes = len(encoder.features.in_keys) > 3
     size = (encoder.in_features - n_actions - 1) // (1 + has_changes)
     n_changes = size * (has_changes and getattr(encoder, "predicts", None) != "reward")

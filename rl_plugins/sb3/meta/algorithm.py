@@ -144,9 +144,9 @@ class MetaAlgorithm(TrialCollection):
                 )
         return super().observe(state, observation, action, reward, next_observation)
 
-    def surprise(self, state: State) -> np.ndarray:
-        """For each environment, the evidence that its task has changed. Above 1, the belief starts anew."""
-        agent, n = self._agent(), len(np.atleast_2d(state[0]))
+    def surprise(self, state: State | None) -> np.ndarray:
+        """For each environment, the evidence that its task has changed. Above 1, the belief was replaced."""
+        agent, n = self._agent(), 1 if state is None else len(np.atleast_2d(state[0]))
         return agent.surprise(self.policy._read_state(agent, state, n)).cpu().numpy()
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:

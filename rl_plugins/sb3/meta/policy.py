@@ -24,7 +24,7 @@ class TaskPolicy(AgentPolicy):
     encoder: BeliefEncoder
     actor: nn.Module | None
     critic: nn.Module
-    predictor: StepPredictor
+    predictor: StepPredictor | None
     log_alpha: nn.Parameter
 
     def _build(self, owner: type, given: dict[str, Any]) -> None:
@@ -57,7 +57,7 @@ class TaskPolicy(AgentPolicy):
         return self.recipe_class.agent_class(self.encoder, policy, self.predictor)
 
     def _read_state(self, agent: Any, state: State | None, n: int) -> tuple[Tensor, ...]:
-        return super()._read_state(agent, state and upgrade_task_state(agent, state), n)
+        return super()._read_state(agent, None if state is None else upgrade_task_state(agent, state), n)
 
     def set_training_mode(self, mode: bool) -> None:
         if self.training != mode:

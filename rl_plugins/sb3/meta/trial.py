@@ -62,6 +62,7 @@ class Trial:
         self.successes: list[list[float]] = [[] for _ in tasks]
         self._start = self.agent.beliefs.prior_belief() if self.start is None else self.start
         self.state = self._episode_state(self._start.repeat(len(tasks), 1))
+        self._settled = [self._start] * len(tasks)  # the beliefs from before each context
         self._success = np.full(len(tasks), np.nan)
         self._running_return = np.zeros(len(tasks))
         self._pending: list[list[tuple[Any, ...]]] = [[] for _ in tasks]
@@ -174,9 +175,12 @@ class Trial:
     def belief(self, i: int) -> torch.Tensor:
         """From environment ``i``'s whole context, since the encoder may have trained in the meantime."""
         if not self._context[i]:
-            return self._start
+            return self._settled[i]
         context = normalize_observations(torch.cat(self._context[i]), self.normalizer)  # type: ignore[arg-type]
-        return self.agent.belief_after(context, self._start)
+        belief = self.agent.belief_after(context, self._settled[i])
+        if self.may_change:  # nothing trains then, and the test for a change takes its steps one by one
+            self._settled[i], self._context[i] = belief, []
+        return belief
 
     @torch.no_grad()
     def _episode_state(self, belief: torch.Tensor) -> tuple[torch.Tensor, ...]:
