@@ -73,7 +73,10 @@ def test_a_model_and_its_buffer_open_whole_act_the_same_and_train_on(path):
     if hasattr(model, "load_replay_buffer"):
         model.load_replay_buffer(path.with_name("buffer.pkl"))
         assert_holds(cases.columns(model.replay_buffer), expected_beside(path, "stored"))
-    assert_holds(cases.outputs(path.parent.name, model), expected_beside(path, "outputs"), 1e-4)
+    outputs, expected = cases.outputs(path.parent.name, model), expected_beside(path, "outputs")
+    if isinstance(model, sb3.PEARL | sb3.VariBAD):  # an older belief has no rival and no surprise
+        outputs["outputs/state"] = outputs["outputs/state"][:, : expected["outputs/state"].shape[1]]
+    assert_holds(outputs, expected, 1e-4)
     before = cases.arrays(model.policy.state_dict())
     model.learn(16, reset_num_timesteps=False)
     assert any((before[name] != x).any() for name, x in cases.arrays(model.policy.state_dict()).items())

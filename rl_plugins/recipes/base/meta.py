@@ -529,4 +529,5 @@ def _predictor_for(encoder: BeliefEncoder, n_actions: int) -> StepPredictor | No
     size = (encoder.in_features - n_actions - 1) // (1 + has_changes)
     n_changes = size * (has_changes and getattr(encoder, "predicts", None) != "reward")
     with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # so that a file without one always opens alike
         return StepPredictor(size + n_actions, n_changes, encoder.latent_dim)
