@@ -98,7 +98,9 @@ class PEARLLoss(TaskLoss):
         )
 
     def _expected_latent(self, data: TensorDictBase) -> Tensor:
-        return as_encoder(self.encoder)(*self._context(data))[0].unsqueeze(-2)
+        mean, _ = as_encoder(self.encoder)(*self._context(data))
+        self._require_tasks(mean.shape[:-1], data)
+        return mean.unsqueeze(-2)
 
 
 @contextmanager
