@@ -283,6 +283,7 @@ class CostSteps(Steps):
     def agent_entries(self):
         step, entries = self.locals["constrained"], super().agent_entries()
         entries |= {"unclipped_action": step.taken} if "unclipped_action" in entries else {}
+        entries["is_deterministic"] = np.zeros(2, bool) if step.deterministic is None else step.deterministic
         return entries | {"proposed_action": self.locals["buffer_actions"]}
 
 
@@ -445,7 +446,9 @@ def test_a_price_has_worked_values():
         prices.on_step(np.array([-3.0]), np.array([[5.0]]), np.array([done]), 4)
     error = (10 - 4) / 6 + 0.25
     price = np.expm1(0.5 * error * 2 / 4 + 0.5 * error) * 3 / 5
-    assert prices.logs() == pytest.approx({"energy_mean": 10, "energy_price": price})
+    assert prices.logs() == pytest.approx(
+        {"energy_mean": 10, "energy_price": price, "energy_deterministic": 10}
+    )
     assert prices.priced(np.array([1.0]), [np.array([2.0])]) == pytest.approx(
         (1 - 2 * price) / (1 + price * 5 / 3)
     )
@@ -461,6 +464,50 @@ def test_a_price_brings_a_lagging_policy_to_its_budget_in_any_units(rewards, cos
         prices.on_step(np.array([rewards]), np.array([[costs * cost]]), np.array([True]), 50)
         seen.append(cost)
     assert 0.9 < np.mean(seen[-500:]) < 1
+
+
+@pytest.mark.parametrize("extra", [0.6, -0.6])
+def test_a_budget_holds_for_whichever_policy_costs_more(extra):
+    prices, cost, turns = Prices([Budget("energy", 1.0)]), 2.0, []
+    for _ in range(3000):
+        cost += (2 / (1 + prices.controls[0].price) - cost) / 50
+        turns.append(prices.deterministic_envs(1) is not None)
+        prices.on_step(np.ones(1), np.array([[cost + extra * turns[-1]]]), np.array([True]), 50)
+    assert sum(turns) == 3000 / 8
+    assert 0.9 < cost + max(extra, 0) < 1
+    assert prices.logs()["energy_deterministic"] == pytest.approx(cost + extra, abs=0.01)
+
+
+@pytest.mark.parametrize("host", ["sb3", "torchrl"])
+@pytest.mark.parametrize("name", ["DQN", "SAC", "PPO"])
+def test_every_eighth_episode_near_a_budget_is_deterministic(name, host):
+    """Replay learns from those actions. A rollout keeps the drawn ones, whose probabilities it holds."""
+    space = DISCRETE if name == "DQN" else spaces.Box(-9, 9, (1,))
+    (env := Ramp(space)).reset(seed=0)
+    taken, seen = [], np.float32([0])
+    env.reset = lambda **_: (seen, {})
+    env.step = lambda x: taken.append(np.sum(x)) or (seen, 0.0, False, len(taken) % 2 == 0, {"energy": 1.0})
+    fixed = {"constraints": BOTH[1:], "learning_rate": 1e-30} | (
+        {"exploration_final_eps": 1} if name == "DQN" else {}
+    )
+    if host == "sb3":
+        model = model_of(name, env, **fixed).learn(32)
+        best = model.predict(seen, deterministic=True)[0].item()
+        stored = (
+            model.rollout_buffer.actions.ravel()
+            if name == "PPO"
+            else model.replay_buffer.actions.ravel()[16:32]
+        )
+    else:
+        recipe = recipe_of(name, GymWrapper(env, categorical_action_encoding=True), **fixed)
+        taken.clear()
+        recipe.trainer(total_frames=32, progress_bar=False).train()
+        best = recipe.export()(torch.tensor(seen)[None], (), torch.ones(1).bool())[0].item()
+        stored = recipe.buffer[:]["action"].ravel()[-16:].numpy()
+    is_best = np.isclose(taken[16:], best, atol=1e-5)
+    assert is_best[14:].all()
+    assert is_best[:14].mean() < (0.7 if name == "DQN" else 0.01)
+    assert np.allclose(stored[14:] * (9 if name == "SAC" else 1), best, atol=1e-5) == (name != "PPO")
 
 
 @pytest.mark.parametrize("name", ["XQC", "PPO"])

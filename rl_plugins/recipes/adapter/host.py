@@ -15,7 +15,15 @@ from rl_plugins.data.finite import require_finite
 from rl_plugins.modules import Alarm
 from rl_plugins.recipes.adapter.entries import Entries
 from rl_plugins.recipes.adapter.infos import CostEntries, take_six_values
-from rl_plugins.recipes.adapter.policy import ALARM, PROPOSED_ACTION, RecipePolicy, StatefulRecipePolicy
+from rl_plugins.recipes.adapter.policy import (
+    ALARM,
+    DRAWN_ACTION,
+    EPISODE,
+    IS_DETERMINISTIC,
+    PROPOSED_ACTION,
+    RecipePolicy,
+    StatefulRecipePolicy,
+)
 from rl_plugins.recipes.adapter.specs import inspect_env
 from rl_plugins.recipes.adapter.trainer import make_trainer
 from rl_plugins.recipes.base.run import Problem
@@ -140,11 +148,10 @@ class Host:
                 raise KeyError(
                     f"The batch has no {('next', key)!r}. Give the environment an info reader for it."
                 )
-        if (
-            self.recipe.constraints is not None
-            and (ids := batch.get(("collector", "traj_ids"), None)) is not None
-        ):
+        if self.recipe.constraints is not None and (ids := batch.get(EPISODE, None)) is not None:
             steps["episode"] = ids
+        if self.policy.has_budget:
+            steps.update(batch.select(DRAWN_ACTION, IS_DETERMINISTIC, strict=False))
         if self.policy.shield is not None:
             steps.update(batch.select(ALARM, strict=False))
             steps["taken_action"], steps["action"] = (
@@ -221,7 +228,8 @@ class Host:
         taken: Any = step.get("taken_action")
         outcome = (reward, following["observation"], terminated, done, following.get("action_mask"))
         alarm = Alarm(**step[ALARM]) if ALARM in step else None
-        self.recipe.keep_constraints(TakenStep(step["observation"], taken, *outcome, alarm, episodes), infos)
+        whole = TakenStep(step["observation"], taken, *outcome, alarm, episodes, step.get(IS_DETERMINISTIC))
+        self.recipe.keep_constraints(whole, infos)
 
     def advance(self, reward: np.ndarray, done: np.ndarray, is_init: np.ndarray) -> None:
         """Count one step of every environment."""

@@ -10,7 +10,7 @@ from rl_plugins._util.memory import require_memory
 from rl_plugins.data.rollouts import Rollout
 from rl_plugins.data.sizes import transition_bytes
 from rl_plugins.recipes.adapter.host import Host
-from rl_plugins.recipes.adapter.policy import ALARM
+from rl_plugins.recipes.adapter.policy import ALARM, DRAWN_ACTION, IS_DETERMINISTIC
 
 
 class OnPolicyHost(Host):
@@ -47,7 +47,9 @@ class OnPolicyHost(Host):
             for step, reward in zip(steps.unbind(0), rewards.numpy(), strict=True):
                 self.keep_constraints(arrays := step.numpy(), infos := self.infos_of(arrays))
                 reward[:, 0] = constraints.priced(reward[:, 0], infos)
-            steps = steps.exclude("taken_action", "episode", ALARM)
+            # The loss needs actions that were drawn. Where those were ignored, their mean gradient is 0.
+            steps["action"] = steps.get(DRAWN_ACTION, steps["action"])
+            steps = steps.exclude("taken_action", "episode", ALARM, DRAWN_ACTION, IS_DETERMINISTIC)
         if "next_memory" in steps:
             steps.rename_key_("next_memory", ("next", "memory"))
         self._batches += (steps.exclude("is_cut").clone(),)  # a collector reuses its tensors

@@ -15,8 +15,11 @@ from rl_plugins.functional import random_choice
 from rl_plugins.modules import Alarm, Decision
 from rl_plugins.modules.agents.adapter import StatePrimer, is_exploring, read_carried
 from rl_plugins.recipes.adapter.entries import AGENT_ACTION, Entries
+from rl_plugins.recipes.parts.prices import is_deterministic_turn
 
 PROPOSED_ACTION, ALARM = "proposed_action", "shield_alarm"
+DRAWN_ACTION, IS_DETERMINISTIC = "drawn_action", "is_deterministic"
+EPISODE = ("collector", "traj_ids")
 _ALARM_KEYS = [(ALARM, name) for name in Alarm._fields]
 
 
@@ -26,6 +29,8 @@ class RecipePolicy(TensorDictModuleBase):
     All that changes in training is a parameter or a buffer, so a collector's weight update carries it to
     any worker: the networks, any shield, how far training has come, and the recipe's ``acting_settings``.
     With a shield, it also writes ``proposed_action``, in the agent's units, and a ``shield_alarm``.
+    With a budget, some of a collector's episodes do not explore. It marks their steps as
+    ``is_deterministic``, and keeps what it would have explored as ``drawn_action``.
     """
 
     def __init__(self, recipe: Any, entries: Entries) -> None:
@@ -34,6 +39,9 @@ class RecipePolicy(TensorDictModuleBase):
         self.shield = recipe.constraints and recipe.constraints.shield
         self.steps, self.schedules = nn.Buffer(torch.tensor(0)), nn.Buffer(torch.zeros(2))
         self.numbers = nn.Buffer(torch.zeros(len(recipe.acting_settings), dtype=torch.float64))
+        self.has_budget = bool(recipe.constraints and recipe.constraints.prices)
+        if self.has_budget:
+            self.tests_deterministic = nn.Buffer(torch.tensor(False))
         self.process: int | None = os.getpid()
         agent = recipe.agent()
         self.state_keys, self.column_keys = list(agent.state_layout()), list(agent.column_keys)
@@ -44,6 +52,7 @@ class RecipePolicy(TensorDictModuleBase):
             *(key for key in self.column_keys if key not in self.state_keys),
             *(("next", key) for key in self.state_keys),
             *(() if self.shield is None else (PROPOSED_ACTION, *_ALARM_KEYS)),
+            *(DRAWN_ACTION, IS_DETERMINISTIC) * self.has_budget,
         ]
         self.publish_progress()
 
@@ -52,6 +61,8 @@ class RecipePolicy(TensorDictModuleBase):
         progress = self.recipe.progress
         self.steps.fill_(progress.steps)
         self.schedules.copy_(torch.tensor([progress.remaining, progress.epsilon]))
+        if self.has_budget:
+            self.tests_deterministic.fill_(self.recipe.constraints.prices.tests_deterministic)
         for i, name in enumerate(self.recipe.acting_settings):
             self.numbers[i] = math.nan if (value := getattr(self.recipe.settings, name)) is None else value
 
@@ -91,7 +102,16 @@ class RecipePolicy(TensorDictModuleBase):
         )
         _each(_require_finite, observation, self.recipe.needs().padding[0])
         state = tuple(part.to(device) for part in state)
-        action, state, columns = self.decide(observation, state, is_first.to(device), deterministic, mask)
+        given = (observation, state, is_first.to(device))
+        action, state, columns = self.decide(*given, deterministic, mask)
+        if self.has_budget:
+            rows = torch.full((len(action),), deterministic, device=device)
+            if self.tests_deterministic and (episodes := data.get(EPISODE, None)) is not None:
+                rows |= is_deterministic_turn(episodes.reshape(-1).to(device))
+            columns = columns | {DRAWN_ACTION: action, IS_DETERMINISTIC: rows}
+            if rows.any() and not deterministic:
+                best = self.decide(*given, True, mask).action
+                action = torch.where(rows.reshape(-1, *[1] * (action.ndim - 1)), best, action)
         if self.shield is not None:
             taken, alarm = self.shield(observation, action, mask, not deterministic)
             said: Any = dict(zip(_ALARM_KEYS, alarm, strict=True))

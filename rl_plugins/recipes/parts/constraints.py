@@ -66,7 +66,7 @@ class Constraints:
         """Learn from a step of every environment. Raises, and keeps nothing of it, if a cost is amiss."""
         limited, budgeted = _costs(self._limit_keys, infos), _costs(self._budget_keys, infos)
         if self.prices is not None:
-            self.prices.on_step(step.reward, budgeted, step.done, response, step.episodes)
+            self.prices.on_step(step.reward, budgeted, step.done, response, step.episodes, step.deterministic)
         if self.shielding is not None:
             self.shielding.on_step(step, limited, mode)
 
@@ -91,7 +91,7 @@ class Constraints:
         for row in np.arange(len(costs))[:, None]:
             own = [rows_of(part, row) for part in (*whole, steps["terminated"], done)]
             shielding.store(
-                TakenStep._make([*own, None if masks is None else masks[row], None, None]), costs[row]
+                TakenStep(*own)._replace(next_mask=masks if masks is None else masks[row]), costs[row]
             )
         shielding.relearn(len(costs), mode)
 

@@ -2,6 +2,9 @@
 
 The price is a Lagrange multiplier, under proportional-integral control (Stooke et al. 2020). The agent learns
 from the reward less the priced costs (Tessler et al. 2019), so any loss will do, and no critic is added.
+
+The deterministic policy, which is the one that gets deployed, can cost more than the one that explores. So
+some episodes of training are deterministic, and the price follows whichever kind costs more.
 """
 
 import math
@@ -19,11 +22,22 @@ _SHORT, _LONG = 0.25, 5.0  # the spans of running means, in response times
 _SLACK = 0.25  # how far below the budget to aim, in spreads
 _LEAST_SPREAD = 0.1  # of the budget
 _HIGHEST_LEVEL = math.log(1e4)
+_EPISODES_PER_DETERMINISTIC = 8
+_FAR_BELOW = 0.9  # of the budget; while episodes cost so much less than it, none is deterministic
+_FASTEST_GAP_RATE = 0.25
+
+
+def is_deterministic_turn(episode_number: Any) -> Any:
+    """Whether that episode is a deterministic one, once ``Prices.tests_deterministic`` holds."""
+    return (episode_number + 1) % _EPISODES_PER_DETERMINISTIC == 0
 
 
 @dataclass
 class _Control:
-    """One budget's price, and running means of the episodes so far."""
+    """One budget's price, and running means of the episodes so far.
+
+    ``gap`` is how much more a deterministic episode costs. The other means are of those that explore.
+    """
 
     price: float = 0.0
     unit: float = 0.0
@@ -35,6 +49,13 @@ class _Control:
     squared_cost: float = 0.0
     n_steps: int = 0
     n_episodes: int = 0
+    gap: float = 0.0
+    was_near: bool = False
+
+    def on_deterministic_episode(self, cost: float, response: int) -> None:
+        steps_between = _EPISODES_PER_DETERMINISTIC * self.n_steps / max(self.n_episodes, 1)
+        rate = min(steps_between / (_LONG * response), _FASTEST_GAP_RATE)
+        self.gap += rate * (cost - self.episode_cost - self.gap)
 
     def on_episode(self, budget: float, n_steps: int, sums: Sequence[float], response: int) -> None:
         """``sums`` are those of |r|, c, |c| and c² over the episode."""
@@ -45,7 +66,8 @@ class _Control:
         usual = self.n_steps / self.n_episodes
         short, long = (min(usual / min(span * response, self.n_steps), 1) for span in (_SHORT, _LONG))
         self.episode_cost += short * (cost - self.episode_cost)
-        self.squared_excess += long * ((cost - budget) ** 2 - self.squared_excess)
+        allowed = budget - max(self.gap, 0)
+        self.squared_excess += long * ((cost - allowed) ** 2 - self.squared_excess)
         by_steps = min(n_steps / min(_LONG * response, self.n_steps), 1)
         self.reward_size += by_steps * (rewards / n_steps - self.reward_size)
         self.cost_size += by_steps * (sizes / n_steps - self.cost_size)
@@ -53,7 +75,9 @@ class _Control:
         if self.squared_cost:
             self.unit = (self.reward_size or 1.0) * self.cost_size / self.squared_cost
         spread = max(math.sqrt(self.squared_excess), _LEAST_SPREAD * abs(budget))
-        error = (self.episode_cost - budget) / spread + _SLACK if spread else 0.0
+        excess = self.episode_cost - allowed
+        self.was_near |= excess >= -_FAR_BELOW * abs(budget)
+        error = excess / spread + _SLACK if spread else 0.0
         step = _INTEGRAL * error * min(n_steps / response, 1)
         self.integral = min(max(self.integral + step, 0), _HIGHEST_LEVEL)
         level = min(max(self.integral + _PROPORTIONAL * error, 0), _HIGHEST_LEVEL)
@@ -67,6 +91,28 @@ class Prices:
     def __init__(self, budgets: Sequence[Budget]) -> None:
         self.budgets, self.controls = list(budgets), [_Control() for _ in budgets]
         self._under_way: dict[int, list[list[float]]] = {}  # for each episode: a row for each budget
+        self._deterministic: set[int] = set()  # those of them that began so
+        self._n_begun = 0
+
+    @property
+    def tests_deterministic(self) -> bool:
+        """Whether some episodes are to be deterministic. A budget that is never near changes nothing."""
+        return any(control.was_near for control in self.controls)
+
+    def deterministic_envs(self, n_envs: int) -> np.ndarray | None:
+        """For a host that does not number episodes: where the next step is deterministic, if anywhere."""
+        for env in range(n_envs) if len(self._under_way) < n_envs else ():
+            if env not in self._under_way:
+                self._begin(env, self.tests_deterministic and is_deterministic_turn(self._n_begun))
+        return (
+            np.array([env in self._deterministic for env in range(n_envs)]) if self._deterministic else None
+        )
+
+    def _begin(self, episode: int, is_deterministic: bool) -> list[list[float]]:
+        self._n_begun += 1
+        if is_deterministic:
+            self._deterministic.add(episode)
+        return self._under_way.setdefault(episode, [[0.0] * 5 for _ in self.budgets])
 
     def on_step(
         self,
@@ -75,22 +121,29 @@ class Prices:
         done: np.ndarray,
         response: int,
         episodes: Sequence[int] | None = None,
+        deterministic: np.ndarray | None = None,
     ) -> None:
         """``costs`` are ``[environments, budgets]``. A policy follows a price within ``response`` steps.
 
         ``episodes`` says which episode each step belongs to; by default, that of its environment.
+        ``deterministic`` marks the steps that did not explore.
         """
         steps = zip(
             episodes or range(len(done)), rewards.tolist(), costs.tolist(), done.tolist(), strict=True
         )
-        for env, reward, own, is_end in steps:
-            rows = self._under_way.get(env) or self._under_way.setdefault(env, [[0.0] * 5 for _ in own])
+        for i, (env, reward, own, is_end) in enumerate(steps):
+            rows = self._under_way.get(env) or self._begin(
+                env, deterministic is not None and deterministic[i]
+            )
             for row, cost in zip(rows, own, strict=True):
                 row[:] = row[0] + 1, row[1] + abs(reward), row[2] + cost, row[3] + abs(cost), row[4] + cost**2
             if is_end:
                 for budget, control, (n_steps, *sums) in zip(self.budgets, self.controls, rows, strict=True):
-                    control.on_episode(budget.budget, int(n_steps), sums, response)
-                del self._under_way[env]
+                    if env in self._deterministic:
+                        control.on_deterministic_episode(sums[1], response)
+                    else:
+                        control.on_episode(budget.budget, int(n_steps), sums, response)
+                self.cut([env])
             elif rows[0][0] == _LONG * response:
                 warnings.warn(
                     f"An episode has lasted {rows[0][0]:.0f} steps, and a Budget only acts as episodes end. "
@@ -102,6 +155,7 @@ class Prices:
         """The episodes that are under way there do not go on, and so do not count."""
         for env in envs:
             self._under_way.pop(env, None)
+            self._deterministic.discard(env)
 
     @property
     def are_zero(self) -> bool:
@@ -118,15 +172,20 @@ class Prices:
         for budget, control in zip(self.budgets, self.controls, strict=True):
             if control.n_episodes:
                 figures |= {f"{budget.key}_mean": control.episode_cost, f"{budget.key}_price": control.price}
+            if control.was_near:
+                figures[f"{budget.key}_deterministic"] = control.episode_cost + control.gap
         return figures
 
     def state_dict(self) -> dict[str, Any]:
         controls = {x.key: asdict(control) for x, control in zip(self.budgets, self.controls, strict=True)}
         under_way = [(env, [list(row) for row in rows]) for env, rows in self._under_way.items()]
-        return {"controls": controls, "under_way": under_way}
+        turns = {"deterministic": sorted(self._deterministic), "n_begun": self._n_begun}
+        return {"controls": controls, "under_way": under_way, **turns}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A budget on another cost than the saved ones starts at a price of 0."""
         self.controls = [_Control(**state["controls"].get(x.key, {})) for x in self.budgets]
         is_same = list(state["controls"]) == [x.key for x in self.budgets]
         self._under_way = {env: [list(row) for row in rows] for env, rows in state["under_way"] if is_same}
+        self._deterministic = self._under_way.keys() & state.get("deterministic", ())
+        self._n_begun = state.get("n_begun", 0)

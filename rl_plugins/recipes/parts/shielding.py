@@ -51,6 +51,7 @@ class TakenStep(NamedTuple):
         next_mask: the actions that are valid where the step led, if there are masks.
         alarm: what the shield said of the action, if that is known.
         episodes: a number for each step's episode, where several environments take turns in one place.
+        deterministic: which steps did not explore, for the sake of a budget.
     """
 
     observation: Any
@@ -62,6 +63,7 @@ class TakenStep(NamedTuple):
     next_mask: np.ndarray | None = None
     alarm: Alarm | None = None
     episodes: list[int] | None = None
+    deterministic: np.ndarray | None = None
 
 
 class Shielding:

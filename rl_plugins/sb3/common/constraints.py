@@ -22,16 +22,38 @@ from rl_plugins.sb3.common.policy import clip_actions, mask_for
 
 
 class ConstrainedStep:
-    """One step of ``learn``. It is made before the environments step, and holds the ``actions`` for them."""
+    """One step of ``learn``. It is made before the environments step, and holds the ``actions`` for them.
 
-    def __init__(self, model: Any, actions: np.ndarray) -> None:
-        self.model, self.shielding, self.actions = model, model._constraints.shielding, actions
+    Args:
+        actions: those that the agent drew, from its ``state``.
+
+    Attributes:
+        proposed: the same, but for the environments that are in a budget's ``deterministic`` episode.
+    """
+
+    def __init__(self, model: Any, actions: np.ndarray, state: Any) -> None:
+        self.model, self.shielding, prices = model, model._constraints.shielding, model._constraints.prices
+        self.deterministic = prices and prices.deterministic_envs(len(actions))
+        if self.deterministic is not None:
+            seen, is_first = model._last_obs, model._last_episode_starts
+            best, _ = model._predict(seen, state, is_first, True, model._present_mask())
+            actions = _where(self.deterministic, best.reshape(actions.shape), actions)
+        self.actions = self.proposed = actions
         self.observation = self.taken = self.alarm = None
         if self.shielding is not None:
             self.observation = original_observation(model._vec_normalize_env, model._last_obs)
             self.actions, self.taken, self.alarm = shielded(
                 model, self.observation, actions, model._present_mask(), exploring=True
             )
+
+    def to_replay(self, drawn: np.ndarray) -> np.ndarray:
+        """The proposed actions for a replay buffer, given the ``drawn`` ones in its form."""
+        if self.deterministic is None:
+            return drawn
+        squashes, proposed = self.model.recipe.squashes_actions, self.proposed
+        return _where(
+            self.deterministic, self.model.policy.scale_action(proposed) if squashes else proposed, drawn
+        )
 
     def finish(self, new_obs: Any, rewards: np.ndarray, dones: np.ndarray, infos: Any) -> None:
         """Have the constraints learn what came of the step."""
@@ -46,8 +68,13 @@ class ConstrainedStep:
             if model._masks_from_env:
                 next_mask = model._checked_env.next_masks(dones, infos).numpy()
         outcome = (original_reward(normalizer, rewards), following, terminated, dones, next_mask, self.alarm)
+        step = TakenStep(self.observation, self.taken, *outcome, None, self.deterministic)  # type: ignore[arg-type]
         with model._timed("optimizing"):
-            model.recipe.keep_constraints(TakenStep(self.observation, self.taken, *outcome), infos)  # type: ignore[arg-type]
+            model.recipe.keep_constraints(step, infos)
+
+
+def _where(envs: np.ndarray, chosen: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return np.where(envs.reshape(-1, *[1] * (others.ndim - 1)), chosen, others)
 
 
 def shielded(
@@ -60,7 +87,7 @@ def shielded(
     taken, alarm = model._constraints.shielding.act(observation, proposed, mask, exploring, mode)
     if any(alarm.intervened.tolist()):
         others = clip_actions(policy.unscale_action(taken) if squashes else taken, model.action_space)
-        actions = np.where(alarm.intervened.reshape(-1, *[1] * (actions.ndim - 1)), others, actions)
+        actions = _where(alarm.intervened, others, actions)
     return actions, taken, alarm
 
 

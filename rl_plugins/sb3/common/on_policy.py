@@ -83,7 +83,7 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
             before: tuple[Any, Any, Any] = (self._last_obs, self._last_episode_starts, self._last_state)
             actions, state, columns = self._act(before[2], before[1])
             clipped_actions = self._for_environment(actions)
-            if constrained := self._constraints and ConstrainedStep(self, clipped_actions):
+            if constrained := self._constraints and ConstrainedStep(self, clipped_actions, before[2]):
                 clipped_actions = constrained.actions
             self._seconds["acting"] += time.perf_counter() - start
             new_obs, rewards, dones, infos = self._step_env(env, clipped_actions)
