@@ -43,9 +43,9 @@ from rl_plugins.recipes import DQN
 from rl_plugins.recipes.adapter.entries import Entry, part_name
 from rl_plugins.recipes.adapter.specs import Specs, read_specs
 from rl_plugins.recipes.base.ensemble import EnsembleSettings
-from rl_plugins.recipes.base.meta import HIDDEN
 from rl_plugins.recipes.gp_bounded_dqn import GP_INTERVAL
 from rl_plugins.recipes.parts.ensemble import default_hidden
+from rl_plugins.recipes.parts.meta_networks import HIDDEN
 from rl_plugins.recipes.pearl import PEARL, PEARLSettings
 from rl_plugins.recipes.sac import NET_ARCH
 from rl_plugins.recipes.varibad import VariBADSettings

@@ -12,10 +12,9 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.distributions import Categorical
 from torchrl.envs import EnvBase
-from torchrl.modules import MLP, MaskedCategorical, ProbabilisticActor
+from torchrl.modules import MaskedCategorical, ProbabilisticActor
 from torchrl.objectives import LossModule
 
-from rl_plugins._migrations.state_dicts import upgrade_task_optimizer
 from rl_plugins._util.memory import require_memory
 from rl_plugins.data.sizes import transition_bytes
 from rl_plugins.learner import UpdateResult
@@ -23,20 +22,16 @@ from rl_plugins.learner.gradients import prefer_fast_steps
 from rl_plugins.modules import (
     BeliefEncoder,
     ContextFeatures,
-    NormalizedActor,
-    NormalizedCritics,
-    RewardScale,
-    StackedCritics,
     StepPredictor,
 )
 from rl_plugins.modules.agents.belief import LatentPolicy, TaskAgent
-from rl_plugins.modules.features import GaussianHead, Head, ObservationFeatures
+from rl_plugins.modules.features import ObservationFeatures
 from rl_plugins.objectives import DiscreteSACLoss, DQNLoss, SACLoss, XQCLoss
 from rl_plugins.objectives.actor_critic.xqc import ALPHA_INIT, ENTROPY_PER_ACTION
 from rl_plugins.objectives.base.networks import LiveNetwork
 from rl_plugins.objectives.meta.base import TaskLoss
 from rl_plugins.recipes.adapter.trials import TrialHost
-from rl_plugins.recipes.base.networks import Networks, target_of
+from rl_plugins.recipes.base.networks import Networks
 from rl_plugins.recipes.base.off_policy import OffPolicyRecipe
 from rl_plugins.recipes.base.recipe import in_group
 from rl_plugins.recipes.base.run import Needs
@@ -54,6 +49,7 @@ from rl_plugins.recipes.base.settings import (
 )
 from rl_plugins.recipes.dqn import mask_in_batch
 from rl_plugins.recipes.parts.episode_plan import EpisodePlan
+from rl_plugins.recipes.parts.meta_networks import HIDDEN, make_networks, make_optimizer
 from rl_plugins.recipes.sac import PENALTIES, SoftSettings, parse_ent_coef, tanh_gaussian_actor
 
 NetArch = Sequence[int] | dict[str, Sequence[int]] | None
@@ -61,7 +57,6 @@ NetArch = Sequence[int] | dict[str, Sequence[int]] | None
 EncoderChoice = str | Callable[..., nn.Module] | None
 Normalize = Callable[[TensorDictBase], TensorDictBase] | None  # SB3's VecNormalize, on a batch
 
-HIDDEN = (128, 128)
 _FALLING_RATE = Linear(2e-3, 1e-4)
 _TRANSITIONS_PER_UPDATE = 4
 _DISCRETE_ENTROPY_SHARE = 0.3
@@ -190,7 +185,8 @@ class MetaRecipe(OffPolicyRecipe):
             choices[name] != self.Settings.defaults()[name] for name in self.encoder_settings
         ):
             raise ValueError(f"{self.encoder_settings} shape the default encoder, and not your own.")
-        parts = self.make_networks(
+        parts = make_networks(
+            type(self),
             lambda: ObservationFeatures(self.problem.observation_space, scaled=True),
             self.problem.action_space,
             choices | {"net_arch": net_arch, "activation_fn": activation_fn, "n_critics": n_critics},
@@ -208,69 +204,6 @@ class MetaRecipe(OffPolicyRecipe):
     def first_log_alpha(self) -> Tensor:
         default = ALPHA_INIT if self.settings.base == "xqc" else 1.0
         return torch.tensor(parse_ent_coef(self.settings.ent_coef, default)[0]).log()
-
-    @classmethod
-    def make_networks(
-        cls,
-        make_features: Callable[[], Any],
-        action_space: spaces.Space,
-        choices: Mapping[str, Any],
-        encoder: Any = None,
-        actor: nn.Module | None = None,
-        critic: nn.Module | None = None,
-    ) -> dict[str, Any]:
-        """The weights by name, for either host. Each network that is not given gets features of its own."""
-        is_dqn, net_arch, activation = choices["base"] == "dqn", choices["net_arch"], choices["activation_fn"]
-        named_layers = net_arch if isinstance(net_arch, dict) else {}
-        if is_dqn and (choices["n_critics"] != 2 or "pi" in named_layers or actor is not None):
-            raise ValueError(
-                "DQN has one critic and no actor, so n_critics, an actor and net_arch['pi'] would do nothing."
-            )
-        if (callable(choices["encoder"]) or encoder is not None) and "encoder" in named_layers:
-            raise ValueError("Your encoder sets its own layers: net_arch['encoder'] would do nothing.")
-        hidden = {"pi": HIDDEN, "qf": HIDDEN, "encoder": cls.encoder_layers}
-        if unknown := sorted(set(named_layers) - set(hidden)):
-            raise ValueError(f"net_arch takes {tuple(hidden)}, not {unknown}.")
-        hidden |= named_layers if isinstance(net_arch, dict | None) else dict.fromkeys(hidden, net_arch)
-
-        features, n_actions = make_features(), spaces.flatdim(action_space)
-        is_discrete = isinstance(action_space, spaces.Discrete)
-        if encoder is None:
-            rows = cls.context_features(choices, features, n_actions if is_discrete else None)
-            own = {name: choices[name] for name in cls.encoder_settings}
-            encoder = cls.make_encoder(rows, features.size, n_actions, hidden["encoder"], activation, **own)
-        else:
-            encoder = cls.agent_class.checked_encoder(encoder)
-        width = features.size + cls.agent_class.latent_size(encoder)
-
-        def mlp(part: str, n_outputs: int) -> nn.Module:
-            return MLP(width, n_outputs, num_cells=list(hidden[part]), activation_class=activation)
-
-        if is_dqn:
-            values = mlp("qf", n_actions)
-        elif choices["base"] == "xqc":
-            values = NormalizedCritics(
-                width + n_actions, n_critics=choices["n_critics"], hidden=hidden["qf"], activation=activation
-            )
-            if actor is None:
-                layers = NormalizedActor(width, n_actions, hidden=hidden["pi"], activation=activation)
-                actor = Head(make_features(), layers)
-        else:
-            shape = (width, n_actions) if is_discrete else (width + n_actions, 1)
-            values = StackedCritics(*shape, choices["n_critics"], hidden=hidden["qf"], activation=activation)
-            if actor is None:
-                head, n_outputs = (Head, n_actions) if is_discrete else (GaussianHead, 2 * n_actions)
-                actor = head(make_features(), mlp("pi", n_outputs))
-        critic = Head(make_features(), values) if critic is None else critic
-        return {
-            "encoder": encoder,
-            "actor": actor,
-            "critic": critic,
-            "critic_target": target_of(critic),
-            "log_alpha": nn.Parameter(torch.zeros(())),
-            "reward_units": RewardScale(),
-            "predictor": _predictor_for(encoder, n_actions),
-        }
 
     @staticmethod
     def context_features(choices: Mapping[str, Any], features: nn.Module, n_actions: int | None) -> Any:
@@ -508,26 +441,3 @@ class MetaRecipe(OffPolicyRecipe):
         if not sample_latent and self.agent_class.adapts_within_episodes:
             raise ValueError(f"{type(self).__name__} draws no latent, so sample_latent would do nothing.")
         return self.host.evaluate(env, n_episodes, sample_latent, adaptation_episodes)
-
-
-def make_optimizer(parts: Mapping[str, Any], kind: Any, **options: Any) -> torch.optim.Optimizer:
-    """For what ``make_networks`` returns."""
-    weights = {x: parts[x].parameters() for x in ("critic", "encoder", "actor") if parts[x] is not None}
-    weights["ent_coef"] = [parts["log_alpha"]]
-    if parts["predictor"] is not None:
-        weights["predictor"] = parts["predictor"].parameters()
-    optimizer = kind([{"params": params, "name": name} for name, params in weights.items()], **options)
-    optimizer.register_load_state_dict_pre_hook(upgrade_task_optimizer)
-    return optimizer
-
-
-def _predictor_for(encoder: BeliefEncoder, n_actions: int) -> StepPredictor | None:
-    """It predicts as much of a row as the belief can know of. Its weights take none of the run's draws."""
-    if type(encoder.features).forward is not ContextFeatures.forward:
-        return None  # its rows are laid out in a way of the user's own
-    has_changes = len(encoder.features.in_keys) > 3
-    size = (encoder.in_features - n_actions - 1) // (1 + has_changes)
-    n_changes = size * (has_changes and getattr(encoder, "predicts", None) != "reward")
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)  # so that a file without one always opens alike
-        return StepPredictor(size + n_actions, n_changes, encoder.latent_dim)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from rl_plugins._migrations.state_dicts import upgrade_task_policy, upgrade_task_state
 from rl_plugins.modules import BeliefEncoder, StepPredictor
 from rl_plugins.modules.agents.belief import LatentPolicy, TaskAgent
-from rl_plugins.recipes.base.meta import MetaRecipe, make_optimizer
+from rl_plugins.recipes.base.meta import MetaRecipe
+from rl_plugins.recipes.parts.meta_networks import make_networks, make_optimizer
 from rl_plugins.sb3.common.arguments import split_arguments
 from rl_plugins.sb3.common.env.masks import check_mask_key
 from rl_plugins.sb3.common.policy import AgentPolicy, Features, State, scale_for, set_mode
@@ -37,7 +38,7 @@ class TaskPolicy(AgentPolicy):
         AgentPolicy.__init__(self, **inherited, squash_output=not self.is_discrete)
         self.action_mask_key = settings["action_mask_key"]
         check_mask_key(self.observation_space, self.action_space, self.action_mask_key)
-        parts = self.recipe_class.make_networks(self._make_features, self.action_space, settings)
+        parts = make_networks(self.recipe_class, self._make_features, self.action_space, settings)
         for name, part in parts.items():
             setattr(self, name, part)
         options = {"lr": lr_schedule(1), **self.optimizer_kwargs}
