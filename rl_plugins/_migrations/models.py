@@ -21,6 +21,7 @@ _TAKE_CONSTRAINTS = (
     "PPO",
     "ProximalOptionCritic",
 )
+_VIOLATION_COUNTS = ("violations", "pending_updates", "violating_envs", "violating_episodes")
 
 
 def unnamed_algorithm(settings: Set[str]) -> str | None:
@@ -45,6 +46,7 @@ def upgrade_settings(algorithm: str, settings: dict[str, Any]) -> None:
 
 def _upgrade_gp_bounded(settings: dict[str, Any]) -> None:
     settings.pop("_extremes", None)
+    settings.pop("_head_training", None)
     if (log := settings.pop("_safety_log", None)) is not None:
         settings["_recipe_state"].update(
             violations=log.violations,
@@ -62,3 +64,18 @@ def _upgrade_gp_bounded(settings: dict[str, Any]) -> None:
             "little. Build a new model, and give it this one's replay buffer.",
             stacklevel=2,
         )
+
+
+def upgraded_gp_parameters(model: Any, parameters: dict[str, Any]) -> dict[str, Any]:
+    """An older GPBoundedDQN trained its head and counted violations itself. Its shield saved no steps."""
+    counts = {
+        name: model._recipe_state.pop(name) for name in _VIOLATION_COUNTS if name in model._recipe_state
+    }
+    model._recipe_state.pop("alarms", None)
+    if "_constraints" in parameters or "safety_critic" not in parameters or model.cost_key is None:
+        return parameters
+    parameters, state = dict(parameters), model._constraints.shielding.state_dict()
+    for name in ("target", "optimizer"):
+        if name in state and f"_head_training.{name}" in parameters:
+            state[name] = parameters.pop(f"_head_training.{name}")
+    return parameters | {"_constraints": {"safety": state | {"log": state["log"] | counts}}}

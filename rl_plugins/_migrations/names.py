@@ -58,7 +58,8 @@ MOVED = {
     "rl_plugins.sb3.dqn.networks": "rl_plugins.modules.values.q_layout",
     "rl_plugins.sb3.dqn.algorithm:_Exploration": "types:SimpleNamespace",
     "rl_plugins.sb3.dqn.costs:SafetyLog": "types:SimpleNamespace",
-    "rl_plugins.sb3.dqn.head_training": "rl_plugins.recipes.parts.head_training",
+    "rl_plugins.sb3.dqn.head_training:HeadTraining": "types:SimpleNamespace",
+    "rl_plugins.recipes.parts.head_training:HeadTraining": "types:SimpleNamespace",
     "rl_plugins.sb3.dqn.buffers": "rl_plugins.sb3.common.buffers.replay_buffers",
     "rl_plugins.sb3.option_critic.collection:OptionCollection": (
         "rl_plugins.sb3.option_critic.base:OptionOnPolicy"

@@ -175,6 +175,11 @@ def upgrade_pickled_critic(kind: Any, state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
+def upgraded_violation_log(saved: dict[str, Any]) -> dict[str, Any]:
+    """An older one has an empty list, for what ``GPBoundedDQN`` counts."""
+    return {name: value for name, value in saved.items() if name != "safe_set_sizes"}
+
+
 def without_part(state: dict[str, Any], name: str) -> dict[str, Any]:
     """A pickled module's ``state``. One from before it had the submodule ``name`` has None there."""
     return state if name in state["_modules"] else {name: None} | state

@@ -1,4 +1,4 @@
-"""The loss that trains an ``ActionShield``."""
+"""The loss that trains a shield: an ``ActionShield``, or the head of a ``SafetyCritic``."""
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
 from rl_plugins.functional.acting import mask_scores
-from rl_plugins.functional.safety import safety_target
-from rl_plugins.modules.safety.action_shield import ActionShield, with_backup_noise
+from rl_plugins.functional.safety import safety_target, safety_values
+from rl_plugins.modules.safety.action_shield import with_backup_noise
 from rl_plugins.objectives.base.networks import LiveNetwork, plain
 
 _OVERESTIMATE_WEIGHT = 20.0
@@ -21,21 +21,32 @@ class ShieldLoss(LossModule):
     too high a value weighs 20 times as much, as in expectile regression. On all steps, that would turn the
     critic's own noise into a bias, which each backup would add to.
 
-    It reads ``observation``, ``action`` as ``shield.normalized`` gives it, ``led_to_violation`` and
-    ``safety_discount``; and under ``next``, ``observation``, ``margin``, ``terminated`` and any
-    ``action_mask``. Beside its terms, it returns each step's ``value`` and ``target``.
+    It reads ``observation``, ``action`` as an index or in [-1, 1], ``led_to_violation`` and
+    ``safety_discount``; and under ``next``, ``observation``, ``margin``, ``terminated``, any ``action_mask``,
+    and any ``action_margins``, which cap the values there. Beside its terms, it returns each step's
+    ``value``, ``target`` and ``error``.
+
+    Args:
+        scale: what observations pass through before ``critic`` and ``backup``.
+        backup: that policy, before a tanh. Without one, actions are discrete.
     """
 
-    def __init__(self, shield: ActionShield, target: nn.Module) -> None:
+    def __init__(
+        self,
+        critic: nn.Module,
+        target: nn.Module,
+        scale: nn.Module | None = None,
+        backup: nn.Module | None = None,
+    ) -> None:
         super().__init__()
-        self.scale, self.backup = shield.scale, shield.backup
-        inputs = ["observation"] if shield.backup is None else ["observation", "action"]
-        self.critic = LiveNetwork(shield.critic, inputs, ["values"], target)
+        self.scale, self.backup = nn.Identity() if scale is None else scale, backup
+        inputs = ["observation"] if backup is None else ["observation", "action"]
+        self.critic = LiveNetwork(critic, inputs, ["values"], target)
 
     def forward(self, steps: TensorDictBase) -> TensorDictBase:
         now, following = (self.scale(plain(x["observation"])) for x in (steps, steps["next"]))
         with torch.no_grad():
-            best = self._best_value(following, steps.get(("next", "action_mask"), None))
+            best = self._best_value(following, steps["next"])
             margin, terminated = steps["next", "margin"], steps["next", "terminated"]
             target = safety_target(margin, best, terminated, steps["safety_discount"])
         terms = {}
@@ -51,11 +62,14 @@ class ShieldLoss(LossModule):
         error = values - target.unsqueeze(-1)
         weight = torch.where(steps["led_to_violation"].unsqueeze(-1) & (error > 0), _OVERESTIMATE_WEIGHT, 1.0)
         terms["loss_critic"] = (weight * error.square()).sum(-1).mean()
-        return TensorDict(**terms, value=values.detach().amin(-1), target=target)
+        terms |= {"value": values.detach().amin(-1), "error": error.detach().abs().mean(-1)}
+        return TensorDict(**terms, target=target)
 
-    def _best_value(self, observation: Tensor, mask: Tensor | None) -> Tensor:
+    def _best_value(self, observation: Tensor, following: TensorDictBase) -> Tensor:
         critic: nn.Module = self.critic.target  # type: ignore[assignment]
         if self.backup is None:
-            return mask_scores(critic(observation).amin(-2), mask).amax(-1)
+            members, margins = critic(observation), following.get("action_margins", None)
+            values = members.amin(-2) if margins is None else safety_values(members, margins)
+            return mask_scores(values, following.get("action_mask", None)).amax(-1)
         action = self.backup(observation).tanh()
         return critic(observation, action.unsqueeze(-2)).amin(-2).squeeze(-1)

@@ -1,9 +1,9 @@
 """DQN with bounds on Q from a Gaussian process over rewards, and with safe exploration."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,24 +17,25 @@ from rl_plugins._util.tensors import as_tensor
 from rl_plugins.data.transitions import Column, Draw, Transitions
 from rl_plugins.functional.acting import mask_scores
 from rl_plugins.functional.bounds import BOUNDS, DEFAULT_BETA
-from rl_plugins.learner import UpdateResult
 from rl_plugins.modules import Agent, Alarm, CostModel, RewardModel, SafetyCritic
 from rl_plugins.modules.agents.protocol import as_given
-from rl_plugins.modules.safety.critic import MOST_HEAD_UPDATES
 from rl_plugins.objectives import DQNLoss
 from rl_plugins.recipes.adapter.off_policy import OffPolicyHost
 from rl_plugins.recipes.base.ensemble import EnsembleDQN, EnsembleNetworks, EnsembleSettings
 from rl_plugins.recipes.base.recipe import State, in_group
 from rl_plugins.recipes.base.run import Needs
 from rl_plugins.recipes.base.settings import FINITE, NUMBER, WEIGHT, Linear, Schedule, one_of, setting
-from rl_plugins.recipes.constraints import Limit
+from rl_plugins.recipes.constraints import Budget, Limit, constraints_of
 from rl_plugins.recipes.export import ExportedPolicy
-from rl_plugins.recipes.parts.costs import ViolationLog, read_costs
+from rl_plugins.recipes.offline.checking import Steps
+from rl_plugins.recipes.parts.constraints import Constraints, Infos
+from rl_plugins.recipes.parts.costs import LOGGED_STEPS, read_costs
 from rl_plugins.recipes.parts.ensemble import BOUND_RULES, SAFE_RULES
 from rl_plugins.recipes.parts.gp_feeding import GPFeeding, gp_figures
 from rl_plugins.recipes.parts.gp_inputs import GPInputs, gp_arguments
-from rl_plugins.recipes.parts.head_training import HeadTraining
+from rl_plugins.recipes.parts.gp_shielding import GPShielding
 from rl_plugins.recipes.parts.safe_acting import SafeActing
+from rl_plugins.recipes.parts.shielding import TakenStep
 
 _FALLING_RATE = Linear(2e-3, 1e-5)
 # The steps between two updates of a GP. A safe agent repeats a mistake until the GP has learnt it.
@@ -47,7 +48,8 @@ class GPBoundedDQNSettings(EnsembleSettings):
     """An ensemble's settings, and those of the GPs and of safe acting.
 
     Attributes:
-        constraints: one ``Limit``, which stands for ``cost_key`` and ``cost_limit``.
+        constraints: any number of ``Budget``, and one ``Limit``, which stands for ``cost_key`` and
+            ``cost_limit``.
         beta: the bounds' half-width in standard deviations.
         act: the head to act on: ``"mean"`` (middle), ``"optimistic"`` (upper) or ``"pessimistic"`` (lower).
             ``"safe"`` keeps to actions whose lower reward bound reaches ``safety_threshold``: it takes the
@@ -62,7 +64,7 @@ class GPBoundedDQNSettings(EnsembleSettings):
         cost_key: where ``info``, or under TorchRL ``next``, holds each step's cost, which gets a GP of its
             own. ``"shield"`` reads ``"cost"`` by default.
         cost_limit: a step is a violation if its cost exceeds this, by default 0. After a change, a shield
-            retrains its head on the replay buffer before it next acts.
+            retrains its head before it next acts.
         safety_kwargs: for the shield's ``SafetyCritic``: ``reserve``, ``n_members``, ``hidden``.
         n_members: bootstrapped members for each of the three heads.
         prior_scale: by default 0 for one member, and ``"auto"`` for several.
@@ -94,17 +96,15 @@ class GPBoundedDQNSettings(EnsembleSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.constraints:
-            limit, *others = self.constraints
-            if others or not isinstance(limit, Limit):
-                raise ValueError(
-                    "GPBoundedDQN keeps one Limit. DQN and BootstrappedDQN keep any constraints."
-                )
+        if limits := constraints_of(self, Limit):
+            if len(limits) > 1:
+                raise ValueError("GPBoundedDQN keeps one Limit. DQN and BootstrappedDQN keep any number.")
             if self.cost_key is not None or self.cost_limit is not None:
                 raise ValueError("A Limit stands for cost_key and cost_limit: pass one or the other.")
             if self.act not in (None, *SAFE_RULES):
                 raise ValueError(f"act={self.act!r} would not keep the Limit.")
-            self.constraints, self.cost_key, self.cost_limit = None, limit.key, limit.limit
+            self.constraints = constraints_of(self, Budget) or None
+            self.cost_key, self.cost_limit = astuple(limits[0])
         if self.act is None:  # whoever names a limit wants it kept; for costs, the shield does that best
             has_costs = self.cost_key is not None or self.cost_limit is not None or self.safety_kwargs
             self.act = "safe" if self.safety_threshold is not None else "shield" if has_costs else "mean"
@@ -133,8 +133,15 @@ class GPBoundedDQNSettings(EnsembleSettings):
 
 
 @dataclass
-class SafetyState(ViolationLog, State):
-    """A recipe's state, with the counts of violations."""
+class SafetyState(State):
+    """A recipe's state, with the number of safe actions at each of the latest steps."""
+
+    safe_set_sizes: list[int] = field(default_factory=list)
+
+    def safe_set_figures(self) -> dict[str, float]:
+        if not len(sizes := np.array(self.safe_set_sizes)):
+            return {}
+        return {"no_safe_action": float((sizes == 0).mean()), "safe_set_size": float(sizes.mean())}
 
 
 class _Host(OffPolicyHost):
@@ -149,18 +156,13 @@ class _Host(OffPolicyHost):
 
 
 class GPNetworks(EnsembleNetworks):
-    """An ensemble with a ``reward_model``, and any ``safety_critic`` and ``head_training``."""
+    """An ensemble with a ``reward_model``, and any ``safety_critic``."""
 
     def __init__(
         self, q_net: nn.Module, noisy: bool, rewards: RewardModel, critic: SafetyCritic | None
     ) -> None:
         super().__init__(q_net, noisy, bounded=True)
         self.reward_model, self.safety_critic = rewards, critic
-        self.head_training = None if critic is None or critic.head is None else HeadTraining(critic)
-        self.safety_head_target = self.head_training and self.head_training.target
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"head_training": None}
 
 
 class GPBoundedDQN(EnsembleDQN):
@@ -185,7 +187,6 @@ class GPBoundedDQN(EnsembleDQN):
     state: SafetyState
     bounded = True
     acting_settings = ("beta", "safety_threshold", "cost_limit")
-    _can_train = True
 
     # Networks
 
@@ -206,6 +207,12 @@ class GPBoundedDQN(EnsembleDQN):
         """As an ensemble's. A ``q_net`` of yours has ``3 * n_members`` heads: lower, middle, then upper."""
         q_net = super().build_networks(*args, **kwargs).q_net
         return GPNetworks(q_net, self.settings.noisy, *self.build_gps(self.settings.act == "shield"))
+
+    def build_constraints(self, seed: int | None) -> Constraints | None:
+        if (critic := self.networks.safety_critic) is None:
+            return super().build_constraints(seed)
+        shielding = GPShielding(self.settings.cost_key, critic, self.problem, self._layout.mask_key)
+        return Constraints(constraints_of(self.settings), self.problem, False, None, seed, shielding)
 
     # The parts only refer to the networks, so they are cheap to make, and always current.
 
@@ -229,13 +236,8 @@ class GPBoundedDQN(EnsembleDQN):
     @property
     def safety(self) -> SafeActing:
         """The part that judges actions."""
-        networks, retrain = self.networks, self.retrain_head if self._can_train else None
+        networks, retrain = self.networks, None if self.constraints is None else self.retrain_head
         return SafeActing(self.settings, self.inputs, networks.reward_model, networks.safety_critic, retrain)
-
-    def for_acting(self) -> Self:
-        acting = super().for_acting()
-        acting._can_train = False
-        return acting
 
     # Acting
 
@@ -272,7 +274,8 @@ class GPBoundedDQN(EnsembleDQN):
 
     def on_choice(self, columns: dict[str, Tensor], is_first: np.ndarray) -> None:
         if "n_safe" in columns:
-            self.state.note_safe_sets(columns["n_safe"].tolist())
+            self.state.safe_set_sizes += columns["n_safe"].tolist()
+            del self.state.safe_set_sizes[:-LOGGED_STEPS]
 
     # Storing
 
@@ -282,10 +285,11 @@ class GPBoundedDQN(EnsembleDQN):
 
     @classmethod
     def cost_keys(cls, settings: Any) -> tuple[str, ...]:
-        return () if settings.cost_key is None else (settings.cost_key,)
+        own = () if settings.cost_key is None else (settings.cost_key,)
+        return tuple(dict.fromkeys((*own, *super().cost_keys(settings))))
 
     def check_settings(self) -> None:
-        if self.settings.constraints:
+        if constraints_of(self.settings, Limit):
             raise ValueError(
                 "A saved GPBoundedDQN keeps its costs. For another limit, pass cost_limit to load."
             )
@@ -296,18 +300,11 @@ class GPBoundedDQN(EnsembleDQN):
             buffer.declare(costs=Column(None, np.float32, value=partial(read_costs, key)))
         super().declare_columns(buffer)
         self.feeding.adopt(buffer)
+        if key is not None:
+            self._shielding().adopt(buffer, self.compile_mode())
 
     def on_step(self) -> None:
-        """The GPs learn the step. A violation gives the head extra updates, so that it is not repeated."""
-        replay, state = self.replay, self.state
-        self.feeding.teach_if_due(replay)
-        if self.settings.cost_key is not None:
-            violated = replay.costs[replay.pos - 1] > np.float32(self.settings.cost_limit)
-            state.note_violations(violated, replay.dones[replay.pos - 1])
-            if self.networks.head_training is not None:
-                self.train_head(state.head_updates_due(violated))
-        if self.settings.act == "shield":  # a collector's workers cannot retrain it themselves
-            self.safety.refresh_head()
+        self.feeding.teach_if_due(self.replay)
         super().on_step()
 
     def export(self) -> ExportedPolicy:
@@ -316,26 +313,46 @@ class GPBoundedDQN(EnsembleDQN):
             self.safety.refresh_head()
         return super().export()
 
-    def on_reset(self) -> None:
-        self.state.violating_envs = []
-
     def on_training_end(self) -> None:
         self.feeding.teach(self.replay)
 
-    # Training
+    # Constraints
 
-    def update(self, n_updates: int, batch_size: int) -> list[UpdateResult]:
-        """Any safety head takes as many updates as Q."""
-        results = super().update(n_updates, batch_size)
-        self.train_head(n_updates)
-        return results
+    def _shielding(self) -> GPShielding:
+        """The part that keeps the limit, on the present ``cost_limit``."""
+        shielding: Any = self.constraints and self.constraints.shielding
+        shielding.set_limit(self.safety.critic.costs.limit)
+        return shielding
+
+    def keep_constraints(self, step: TakenStep, infos: Infos) -> None:
+        if self.settings.cost_key is not None:
+            self._shielding()
+        if self.settings.act == "shield":  # a collector's workers cannot retrain it themselves
+            self.safety.refresh_head()
+        observed = [info.get("reward_observed", True) for info in infos]
+        super().keep_constraints(step._replace(reward=np.where(observed, step.reward, 0)), infos)
+
+    def learn_constraints(self, steps: Steps) -> None:
+        """The GPs learn the whole dataset before the head does."""
+        self.feeding.flush(self.replay)
+        if self.settings.cost_key is not None:
+            self._shielding()
+        super().learn_constraints(steps)
+
+    def retrain_head(self) -> None:
+        """Teach the safety head a new ``cost_limit``. It runs by itself, before the head next judges."""
+        replay = self.replay
+        self._shielding().retrain(replay.buffer_size * replay.n_envs, self.compile_mode())
+
+    # Training
 
     def batch_at(self, replay: Transitions, draw: Draw) -> FlatBatch:
         """Each head's reward is its bound under the present GP. A member's three heads share its mask."""
         settings, feeding, device = self.settings, self.feeding, self.problem.device
         feeding.teach_if_due(replay)  # the user may have added steps
         batch = replay.batch_at(draw)
-        leaves, rewards = batch.leaves, feeding.head_rewards(replay, draw, settings.beta, settings.n_members)
+        rewards = feeding.head_rewards(replay, draw, settings.beta, settings.n_members, self.constraints)
+        leaves = batch.leaves
         leaves["next", "reward"] = as_tensor(rewards, device)
         leaves["bootstrap_mask"] = torch.cat([leaves["bootstrap_mask"]] * len(BOUNDS), -1)
         if self.acts_safely:
@@ -351,23 +368,8 @@ class GPBoundedDQN(EnsembleDQN):
             loss.set_keys(action_mask="safe_actions")
         return loss
 
-    def train_head(self, n_updates: int) -> None:
-        """Update the safety head, if there is one."""
-        if n_updates > 0 and (training := self.networks.head_training) is not None:
-            training.critic = self.safety.critic
-            training.run(self.replay, self.inputs, self.compile_mode(), n_updates)
-
-    def retrain_head(self) -> None:
-        """Teach the safety head a new ``cost_limit``. It runs by itself, before the head next judges."""
-        self.networks.head_training.retrain(self.replay, self.inputs, self.compile_mode())
-
     def offline_updates(self, n_updates: int, pessimism: float) -> Iterator[int]:
-        """The GPs learn the whole dataset. The head has an update for each new step, up to 6,000."""
-        replay, critic = self.replay, self.networks.safety_critic
-        is_untrained = critic is not None and critic.trained_limit.isnan()
-        n_new = (replay.size() if is_untrained else replay.n_unread) * replay.n_envs
-        self.feeding.flush(replay)
-        self.train_head(min(n_new, MOST_HEAD_UPDATES) - n_updates)
+        self.feeding.flush(self.replay)
         yield from super().offline_updates(n_updates, pessimism)
 
     # Asking. Each query takes what ``as_batch`` does, and gives tensors ``[n_obs, n_actions]``.
@@ -407,24 +409,11 @@ class GPBoundedDQN(EnsembleDQN):
         shape = torch.Size([count_observations(batch := self.as_batch(observations))])
         return self.inputs.observations(batch, shape), shape
 
-    # Logs and checkpoints
+    # Logs
 
     def logs(self) -> dict[str, Any]:
         self.feeding.teach(self.replay)
         figures = super().logs() | in_group("gp", gp_figures(self.networks.reward_model.gp))
-        safety = self.state.safe_set_figures()
         if (critic := self.networks.safety_critic) is not None:
             figures |= in_group("cost_gp", gp_figures(critic.costs.gp))
-            safety |= self.state.violation_figures()
-            if critic.head is not None:
-                safety |= {"reserve": float(critic.reserve), "error": float(critic.error)}
-        return figures | in_group("safety", safety)
-
-    def state_dict(self) -> dict[str, Any]:
-        training = self.networks.head_training
-        return super().state_dict() | {"head_optimizer": training and training.optimizer.state_dict()}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        if (training := self.networks.head_training) is not None:
-            training.optimizer.load_state_dict(state_dict["head_optimizer"])
+        return figures | in_group("safety", self.state.safe_set_figures())

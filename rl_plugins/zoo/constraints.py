@@ -72,5 +72,5 @@ def checked_for(algorithm: Any, given: Any) -> list[Constraint] | None:
 def kept_by(model: Any) -> list[Constraint]:
     """A model's constraints. GPBoundedDQN holds its ``Limit`` as ``cost_key`` and ``cost_limit``."""
     if (key := getattr(model, "cost_key", None)) is not None:
-        return [Limit(key, model.cost_limit)]
+        return [Limit(key, model.cost_limit), *constraints_of(model)]
     return list(constraints_of(model))

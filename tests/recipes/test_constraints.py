@@ -83,7 +83,9 @@ def few_updates(monkeypatch):
 
 def model_of(name, env=None, constraints=BOTH, **more):
     env = env or Ramp(DISCRETE if name == "DQN" else BOX)
-    more = SETTINGS[name] | {"policy_kwargs": {"net_arch": [4]}, "seed": 0, "device": "cpu"} | more
+    more = (
+        SETTINGS.get(name, REPLAY) | {"policy_kwargs": {"net_arch": [4]}, "seed": 0, "device": "cpu"} | more
+    )
     return getattr(sb3, name)("MlpPolicy", env, constraints=constraints, **more)
 
 
@@ -163,13 +165,14 @@ def test_the_loss_has_worked_values_and_each_term_reaches_its_own_network():
         next=following | {"terminated": torch.tensor([False, True, True])},
         batch_size=[3],
     )
-    outputs = ShieldLoss(shield, target)(steps)
+    loss = ShieldLoss(shield.critic, target, shield.scale, shield.backup)
+    outputs = loss(steps)
     assert outputs["target"].tolist() == pytest.approx([0.5, -1, -1])
     assert outputs["loss_critic"].item() == pytest.approx(2 * (0.25 + 20 + 1) / 3)
     shield.critic.layers[-1].weight.data.normal_()
     for term, network in (("loss_critic", shield.critic), ("loss_backup", shield.backup)):
         shield.zero_grad()
-        ShieldLoss(shield, target)(steps)[term].backward()
+        loss(steps)[term].backward()
         assert {x for x in shield.parameters() if x.grad is not None} == set(network.parameters())
     assert all(x.grad is None for x in target.parameters())
 
@@ -277,6 +280,18 @@ def test_the_gp_shield_takes_a_limit_and_gives_the_same_alarm():
         torch.tensor(seen), (torch.zeros(2).long(),), torch.ones(2).bool()
     )
     np.testing.assert_allclose(np.stack(exported), np.stack(alarm), atol=1e-5)
+
+
+def test_a_budget_prices_the_gps_bounds():
+    model = model_of("GPBoundedDQN", Ramp(DISCRETE), gp_kwargs={"capacity": 8, "fit_interval": None}).learn(
+        32
+    )
+    recipe, prices = model.recipe, model._constraints.prices
+    assert model.act == "shield" and model.constraints == BOTH[1:] and not prices.are_zero
+    draw = (replay := recipe.replay).draw(8)
+    bounds = recipe.feeding.head_rewards(replay, draw, model.beta, 1, None).numpy()
+    expected = prices.priced(bounds, [getattr(replay, "cost:energy")[draw.rows, draw.envs]])
+    np.testing.assert_allclose(recipe.batch_at(replay, draw).leaves["next", "reward"], expected)
 
 
 class CostSteps(Steps):
@@ -557,7 +572,10 @@ def test_both_hosts_price_a_rollout_alike():
         (lambda: model_of("DQN").learn_offline(log_of(DISCRETE, 2), 1), "a log has none of those"),
         (lambda: model_of("SAC", constraints=None).predict([0], return_alarm=True), "Only a shield raises"),
         (lambda: sb3.OptionDQN("MlpPolicy", Ramp(DISCRETE), constraints=BOTH), "ShieldedEnv"),
-        (lambda: sb3.GPBoundedDQN("MlpPolicy", Ramp(DISCRETE), constraints=BOTH), "keeps one Limit"),
+        (
+            lambda: sb3.GPBoundedDQN("MlpPolicy", Ramp(DISCRETE), constraints=[Limit("a"), Limit("b")]),
+            "keeps one Limit",
+        ),
         (lambda: ShieldedEnv(Ramp(), BOTH), "Only a learning agent can keep a Budget"),
         (lambda: ShieldedEnv(Ramp(), BOTH[:1]).check([np.nan], [20]), "needs a finite observation"),
         (lambda: ShieldedEnv(Ramp(DISCRETE), BOTH[:1]).check([0], 3), r"3 is not one of Discrete\(3\)"),

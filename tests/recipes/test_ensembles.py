@@ -70,7 +70,7 @@ def test_both_hosts_train_to_the_same_weights(name, make, settings, few_extra_up
         """Infinite and NaN buffers, such as a constraint's bounds, cannot show a difference."""
         modules = [(getattr(model, part), getattr(recipe.networks, part)) for part in parts]
         if has_costs:
-            modules.append((model._head_training.target, recipe.networks.safety_head_target))
+            modules.append((model._constraints.shielding.target, recipe.constraints.shielding.target))
         return [pair for both in modules for pair in zip(*map(tensors, both), strict=True)]
 
     finite = [pair for pair in pairs() if pair[0].isfinite().all()]
@@ -80,7 +80,7 @@ def test_both_hosts_train_to_the_same_weights(name, make, settings, few_extra_up
     observations = model._last_obs
     np.testing.assert_allclose(recipe.q_mean_std(observations), model.q_mean_std(observations), atol=1e-3)
     if has_costs:
-        assert recipe.state.violations > 0
+        assert recipe.logs()["safety/violations"] == model.recipe.logs()["safety/violations"] > 0
         np.testing.assert_allclose(recipe.safety_values(STATES), model.safety_values(STATES), atol=1e-3)
 
 
@@ -119,7 +119,7 @@ def test_a_shield_that_starts_from_arrays_never_violates():
     env = Slope()
     recipe = recipes.GPBoundedDQN(wrapped(lambda: env), cost_key="cost", seed=0, gp_kwargs={"capacity": 16})
     recipe.learn_offline(slope_log(25), 0)
-    assert trained(recipe, 40).state.violations == env.violations == 0
+    assert trained(recipe, 40).logs()["safety/violations"] == env.violations == 0
 
 
 def test_a_shield_resumes_exactly_from_plain_data(few_extra_updates):
@@ -130,8 +130,9 @@ def test_a_shield_resumes_exactly_from_plain_data(few_extra_updates):
     for recipe in (first, second):
         torch.manual_seed(0), np.random.seed(0)
         recipe.update(3, 8)
+        recipe.constraints.shielding.train(3, False)
     torch.testing.assert_close(first.networks.state_dict(), second.networks.state_dict(), equal_nan=True)
-    assert second.logs()["safety/violations"] == first.state.violations > 0
+    assert second.logs()["safety/violations"] == first.logs()["safety/violations"] > 0
     assert first.evaluate(wrapped(Slope), 2).tolist() == second.evaluate(wrapped(Slope), 2).tolist()
 
 

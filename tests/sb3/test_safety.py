@@ -2,6 +2,7 @@
 
 import io
 from functools import partial
+from pathlib import Path
 
 import cloudpickle
 import gpytorch
@@ -16,6 +17,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from rl_plugins import sb3
 from rl_plugins._migrations.models import upgrade_settings
+from tests.sb3 import saved_cases
 from tests.sb3.runs import assert_same, counters, stored, tiny, weights
 from tests.sb3.test_export import as_onnx, as_program, assert_plays_like_predict
 from tests.sb3.test_masks import Strict
@@ -29,6 +31,7 @@ both_rules = pytest.mark.parametrize("act", ["safe", "shield"])
 @pytest.fixture(autouse=True)
 def few_extra_updates(monkeypatch):
     monkeypatch.setattr("rl_plugins.learner.safety._UPDATES_PER_VIOLATION", 2)
+    monkeypatch.setattr("rl_plugins.modules.safety.critic._FEWEST_UPDATES", 2)
 
 
 class Slope(gym.Env):
@@ -106,23 +109,41 @@ def test_a_limit_is_kept_unless_act_says_otherwise(limits, act):
     assert model.act == model.policy.rule == act and not model.probe
 
 
-def test_a_new_limit_retrains_the_head_from_the_buffer_or_raises(tmp_path):
+def test_a_new_limit_retrains_the_head_on_the_steps_in_its_file(tmp_path, monkeypatch):
     model = fitted("shield", Slope(), cost_limit=2.0).learn_offline(slope_log(6), 0)
-    model.save(tmp_path / "model"), model.save_replay_buffer(tmp_path / "buffer")
-    loaded = sb3.GPBoundedDQN.load(tmp_path / "model", Slope(), cost_limit=0.5)
-    for use in (partial(loaded.predict, START), partial(loaded.safety_values, START), loaded.export):
-        with pytest.raises(ValueError, match="load_replay_buffer"):
-            use()
-    with pytest.raises(ValueError, match="load_replay_buffer"):
-        loaded.learn(4)
-    loaded.load_replay_buffer(tmp_path / "buffer")
+    model.save(tmp_path / "model")
+    monkeypatch.setattr("rl_plugins.modules.safety.critic._FEWEST_UPDATES", 150)
+    loaded = sb3.GPBoundedDQN.load(tmp_path / "model", cost_limit=0.5)
     with torch.inference_mode():
         assert (loaded.predict(np.tile(START, (50, 1)))[0] == 0).all()
     assert (loaded.safety_values(START)[0] > 0).tolist() == [True, False, False]
+    assert loaded._constraints.shielding.steps.n_kept == 24  # the steps that the new limit forbids
     model.cost_limit = 0.5
     exported = model.export()
     assert exported(torch.tensor(START[None]), exported.initial_state(), torch.ones(1).bool())[0] == 0
     assert model.safety_critic.trained_limit == 0.5
+
+
+def test_an_older_file_holds_no_steps_and_needs_its_buffer_for_a_new_limit():
+    folder = Path(__file__).parent / "saved" / "format_1_c5dacc7" / "gp_shield"
+    model = sb3.GPBoundedDQN.load(folder / "model.zip", saved_cases.environment("gp_shield"), cost_limit=0.5)
+    seen = model.observation_space.sample()
+    assert model.recipe.logs()["safety/violations"] > 0
+    for use in (partial(model.predict, seen), partial(model.safety_values, seen), model.export):
+        with pytest.raises(ValueError, match="load_replay_buffer"):
+            use()
+    with pytest.raises(ValueError, match="load_replay_buffer"):
+        model.learn(4)
+    model.load_replay_buffer(folder / "buffer.pkl")
+    model.predict(seen)
+    assert model.safety_critic.trained_limit == 0.5
+
+
+def test_a_new_model_learns_the_buffer_that_it_is_given(tmp_path):
+    (first := guarded(env=make_vec_env(Slope, 2)).learn(16)).save_replay_buffer(tmp_path / "buffer")
+    (second := guarded(env=make_vec_env(Slope, 2))).load_replay_buffer(tmp_path / "buffer")
+    np.testing.assert_equal(*(x._constraints.shielding.steps.columns for x in (first, second)))
+    assert second.safety_critic.trained_limit == 0
 
 
 def test_no_query_answers_for_a_reading_that_is_not_finite():

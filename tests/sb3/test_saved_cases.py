@@ -61,6 +61,7 @@ def test_a_model_and_its_buffer_open_whole_act_the_same_and_train_on(path):
     assert model.format_version == FORMAT_VERSION
     _, parameters, variables = load_from_zip_file(path, load_data=False, device="cpu")
     found, saved = cases.arrays(model.get_parameters()), cases.arrays(parameters)
+    saved = {name.replace("_head_training.", "_constraints/safety/"): x for name, x in saved.items()}
     assert_holds(found, {name: x for name, x in saved.items() if not MIGRATED.search(name)})
     for name in filter(MIGRATED.search, saved):
         for old, new in MOVED.items():

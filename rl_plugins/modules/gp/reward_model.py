@@ -107,7 +107,7 @@ class RewardModel(nn.Module):
             require_memory(
                 6 * 8 * n_numbers, f"Judging {self.n_actions} actions in {math.prod(shape)} states"
             )
-        return _beside(self._state(observation, shape), self._actions(observation, shape))
+        return beside(self._state(observation, shape), self._actions(observation, shape))
 
     def action_bounds(self, observation: Any, beta: float, shape: torch.Size) -> tuple[Tensor, Tensor]:
         """μ ± βσ of every action's reward, each ``[*shape, actions]``."""
@@ -117,10 +117,10 @@ class RewardModel(nn.Module):
             actions = checked(actions, actions.isfinite(), NOT_FINITE)
         size = max(_MOST_INPUTS // (actions.shape[-2] * self.gp.input_dim), 1)
         if torch.compiler.is_exporting() or math.prod(shape) <= size:
-            return reward_interval(*self.gp.predict(_beside(state, actions)), beta)
+            return reward_interval(*self.gp.predict(beside(state, actions)), beta)
         states, actions = state.flatten(0, -2), actions.flatten(0, -3)
         blocks = zip(states.split(size), actions.split(size), strict=True)
-        mean, std = torch.cat([torch.stack(self.gp.predict(_beside(*block))) for block in blocks], 1)
+        mean, std = torch.cat([torch.stack(self.gp.predict(beside(*block))) for block in blocks], 1)
         return reward_interval(mean.view(*shape, -1), std.view(*shape, -1), beta)
 
     def allowed_actions(
@@ -172,7 +172,7 @@ class RewardModel(nn.Module):
         return (state if state.is_floating_point() else state.float()).reshape(*shape, self.state_dim)
 
 
-def _beside(state: Tensor, actions: Tensor) -> Tensor:
+def beside(state: Tensor, actions: Tensor) -> Tensor:
     return torch.cat([state.unsqueeze(-2).expand(*actions.shape[:-1], -1), actions.to(state)], -1)
 
 

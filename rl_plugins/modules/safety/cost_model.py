@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rl_plugins._util.plain import plain_arguments
 from rl_plugins.functional.bounds import DEFAULT_BETA, require_beta, reward_interval
 from rl_plugins.functional.safety import margin_scale
-from rl_plugins.modules.gp.reward_model import RewardModel
+from rl_plugins.modules.gp.reward_model import RewardModel, beside
 
 _GRADED = 10.0  # the ratio of the greatest violation to the least
 
@@ -74,6 +74,18 @@ class CostModel(RewardModel):
     def _is_graded(self) -> bool:
         smallest, largest = self.second_least - self.limit, self.greatest - self.limit
         return bool(self.least == self.limit and largest > _GRADED * smallest)
+
+    def summary(self, observation: Any, shape: torch.Size) -> Tensor:
+        """All that ``action_inputs`` reads of some observations: the state, beside any candidates."""
+        return (
+            self.action_inputs(observation, shape) if self.candidate_dim else self._state(observation, shape)
+        )
+
+    def inputs_from(self, summary: Tensor) -> Tensor:
+        """``action_inputs``, from a ``summary``."""
+        if self.candidate_dim:
+            return summary
+        return beside(summary, self._actions(None, summary.shape[:-1]))
 
     def margin_of(self, costs: Tensor) -> Tensor:
         """The margins of ``costs``, in float32."""

@@ -23,7 +23,7 @@ _MILDEST_VIOLATION = -1.0
 _ERRORS_IN_RESERVE, _LARGEST_RESERVE = 30.0, 0.5
 _ROWS_AT_ONCE = 2**17
 _TRIES = 4  # of an action, before the head's output for it means anything
-_FEWEST_UPDATES, MOST_HEAD_UPDATES = 300, 6000  # to learn a new limit, or a dataset
+_FEWEST_UPDATES, _MOST_UPDATES = 300, 6000  # to learn a new limit, or a dataset
 _STALE = (
     "The cost limit has changed, and the safety head still looks ahead for the old one. Retrain it with "
     "SafetyLearner.retrain(lambda: buffer.sample(128)) before it acts."
@@ -32,7 +32,7 @@ _STALE = (
 
 def updates_to_relearn(n_steps: int) -> int:
     """How many updates a safety critic needs to learn so many steps, or to learn them under a new limit."""
-    return min(max(n_steps, _FEWEST_UPDATES), MOST_HEAD_UPDATES)
+    return min(max(n_steps, _FEWEST_UPDATES), _MOST_UPDATES)
 
 
 class Verdict(NamedTuple):
@@ -193,9 +193,13 @@ class SafetyCritic(nn.Module):
     @torch.no_grad()
     def loss_inputs(self, observation: Any, next_observation: Any, cost: Tensor) -> dict[NestedKey, Tensor]:
         """What ``SafetyLoss`` reads of some transitions, beside their actions, end flags and masks."""
-        shape = cost.shape
-        now, following = (self.costs.action_inputs(x, shape) for x in (observation, next_observation))
-        margin, expected = self.costs.margin_of(cost), self.costs.margins(following)[1]
+        now, following = (self.costs.action_inputs(x, cost.shape) for x in (observation, next_observation))
+        return self.loss_inputs_at(now, following, cost)
+
+    @torch.no_grad()
+    def loss_inputs_at(self, now: Tensor, following: Tensor, cost: Tensor) -> dict[NestedKey, Tensor]:
+        """The same, from both observations' ``action_inputs``. The GP may not have seen ``cost`` yet."""
+        margin, expected = self.costs.margin_of(cost).clamp(max=1), self.costs.margins(following)[1]
         # The slightest violation counts as a large one, or the head's error would hide it.
         margin = torch.where(cost > self.costs.limit, margin.clamp(_WORST_MARGIN, _MILDEST_VIOLATION), margin)
         return {

@@ -225,7 +225,7 @@ class Host:
         if episodes is None and step["is_cut"].any():
             constraints.on_reset(np.flatnonzero(step["is_cut"]).tolist())
         reward, terminated, done = (following[key][:, 0] for key in ("reward", "terminated", "done"))
-        taken: Any = step.get("taken_action")
+        taken: Any = step.get("taken_action", step["action"])
         outcome = (reward, following["observation"], terminated, done, following.get("action_mask"))
         alarm = Alarm(**step[ALARM]) if ALARM in step else None
         whole = TakenStep(step["observation"], taken, *outcome, alarm, episodes, step.get(IS_DETERMINISTIC))

@@ -149,8 +149,7 @@ class OffPolicyHost(Host):
         replay.cut_windows()
         store_steps(replay, steps)
         replay.publish()
-        if recipe.constraints is not None:
-            recipe.constraints.learn_dataset(steps, recipe.settings.compile)
+        recipe.learn_constraints(steps)
 
     def finish(self) -> None:
         self.recipe.on_training_end()

@@ -26,6 +26,7 @@ from rl_plugins.recipes.base import settings as base
 from rl_plugins.recipes.base.run import Needs, Problem, Progress
 from rl_plugins.recipes.constraints import Limit, constraints_of
 from rl_plugins.recipes.export import ExportedPolicy
+from rl_plugins.recipes.offline.checking import Steps
 from rl_plugins.recipes.offline.updates import LOG_INTERVAL, PESSIMISM, OfflinePlan
 from rl_plugins.recipes.parts.constraints import Constraints, Infos, require_shield_for
 from rl_plugins.recipes.parts.shielding import TakenStep
@@ -254,6 +255,11 @@ class Recipe:
         """With ``constraints``, the host calls this after each step, before it stores that."""
         part: Any = self.constraints
         part.on_step(step, infos, self.settings.compile, self.response_steps() if part.prices else 0)
+
+    def learn_constraints(self, steps: Steps) -> None:
+        """The host calls this with a dataset that it has stored."""
+        if self.constraints is not None:
+            self.constraints.learn_dataset(steps, self.settings.compile)
 
     def agent_alarm(self, observation: Any, raw: Any, mask: Tensor | None, action: Tensor) -> Alarm:
         """For an agent with a shield inside, what that says of its ``action``. ``raw`` is unnormalized."""

@@ -4,6 +4,7 @@ A shield (``shielding.py``) replaces unsafe actions, and the loss learns from th
 (``prices.py``) are taken from the rewards that the loss learns from.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -22,7 +23,7 @@ from rl_plugins.recipes.offline.checking import Steps
 from rl_plugins.recipes.offline.storing import rows_of, trajectory_ends
 from rl_plugins.recipes.parts.costs import read_costs
 from rl_plugins.recipes.parts.prices import Prices
-from rl_plugins.recipes.parts.shielding import Shielding, TakenStep
+from rl_plugins.recipes.parts.shielding import ActionShielding, Shielding, TakenStep
 
 Infos = list[dict[str, Any]]
 
@@ -34,6 +35,7 @@ class Constraints:
         squashes: whether the agent proposes continuous actions in [-1, 1].
         mask_part: the part of a Dict observation that marks the valid actions, if there is one.
         seed: for the shield's first weights, which take none of the run's random numbers.
+        shielding: a variant that keeps the recipe's limits, in place of a ``Limit`` among ``constraints``.
     """
 
     def __init__(
@@ -43,6 +45,7 @@ class Constraints:
         squashes: bool,
         mask_part: str | None,
         seed: int | None,
+        shielding: Shielding | None = None,
     ) -> None:
         limits = [x for x in constraints if isinstance(x, Limit)]
         budgets = [x for x in constraints if isinstance(x, Budget)]
@@ -54,9 +57,10 @@ class Constraints:
             if seed is not None:
                 torch.default_generator.manual_seed(seed)
             shape = (problem.observation_space, actions, mask_part, problem.device)
-            self.shielding = Shielding(limits, *shape) if limits else None
+            self.shielding = ActionShielding(limits, *shape) if limits else shielding
         self.prices = Prices(budgets) if budgets else None
-        self._limit_keys, self._budget_keys = [x.key for x in limits], [x.key for x in budgets]
+        self._limit_keys = [] if self.shielding is None else self.shielding.keys
+        self._budget_keys = [x.key for x in budgets]
 
     @property
     def shield(self) -> ActionShield | None:
@@ -80,7 +84,7 @@ class Constraints:
 
     def learn_dataset(self, steps: Steps, mode: Mode) -> None:
         """Teach the shield a log, whose continuous actions lie in [-1, 1]."""
-        if (shielding := self.shielding) is None:
+        if (shielding := self.shielding) is None or shielding.optimizer is None:
             return
         costs = np.stack([steps["infos"][key] for key in self._limit_keys], -1).astype(np.float32)
         actions, masks, done = steps["actions"], steps.get("next_action_masks"), trajectory_ends(steps)
@@ -88,11 +92,10 @@ class Constraints:
             actions = space.low + (actions + 1) / 2 * (space.high - space.low)
         whole = (steps["observations"], actions, steps["rewards"], steps["next_observations"])
         shielding.steps.cut([0])
-        for row in np.arange(len(costs))[:, None]:
-            own = [rows_of(part, row) for part in (*whole, steps["terminated"], done)]
-            shielding.store(
-                TakenStep(*own)._replace(next_mask=masks if masks is None else masks[row]), costs[row]
-            )
+        for rows in np.array_split(np.arange(len(costs)), math.ceil(len(costs) / shielding.batch_size)):
+            step = TakenStep(*(rows_of(part, rows) for part in (*whole, steps["terminated"], done)))
+            step = step._replace(next_mask=masks if masks is None else masks[rows], episodes=[0] * len(rows))
+            shielding.store(step, costs[rows])
         shielding.relearn(len(costs), mode)
 
     # The rewards that the loss learns from
@@ -108,12 +111,15 @@ class Constraints:
         columns = {key: Column(None, np.float32, value=partial(read_costs, key)) for key in self._budget_keys}
         buffer.declare(**{_column_name(key): column for key, column in columns.items()})
 
-    def rewards_at(self, replay: Transitions, draw: Draw) -> np.ndarray | None:
-        """For some stored steps, at the present prices; or None if they are the stored rewards."""
+    def rewards_at(self, replay: Transitions, draw: Draw, rewards: Any = None) -> np.ndarray | None:
+        """For some stored steps, at the present prices; or None if those change nothing.
+
+        ``rewards`` take the place of the stored ones, and may have further dimensions in front.
+        """
         if self.prices is None or self.prices.are_zero:
             return None
         costs = [getattr(replay, _column_name(key))[draw.rows, draw.envs] for key in self._budget_keys]
-        return self.prices.priced(replay.rewards[draw.rows, draw.envs], costs)
+        return self.prices.priced(replay.rewards[draw.rows, draw.envs] if rewards is None else rewards, costs)
 
     # Logs and files
 

@@ -6,9 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from rl_plugins._migrations.state_dicts import upgraded_violation_log
 from rl_plugins.learner.safety import violation_updates
 
-_LOGGED_EPISODES, _LOGGED_STEPS = 100, 1000
+_LOGGED_EPISODES, LOGGED_STEPS = 100, 1000
 _MOST_UPDATES_PER_STEP = 16
 _LARGEST = 3e38
 
@@ -37,22 +38,20 @@ def read_costs(key: str, infos: list[dict[str, Any]]) -> np.ndarray:
 
 @dataclass
 class ViolationLog:
-    """What a shield, or another rule of acting safely, keeps count of.
+    """What a shield keeps count of.
 
     Attributes:
         violations: since training began.
         pending_updates: the extra updates for violations that the safety head has yet to take.
         violating_envs: the environments whose present episode has had a violation.
         violating_episodes: whether each of the latest episodes had one.
-        safe_set_sizes: the number of safe actions at each of the latest steps, for a rule that counts them.
-        alarms: for one that does not, whether it intervened there, and whether no action was safe.
+        alarms: at each of the latest steps, whether it intervened, and whether no action was safe.
     """
 
     violations: int = 0
     pending_updates: int = 0
     violating_envs: list[int] = field(default_factory=list)
     violating_episodes: list[bool] = field(default_factory=list)
-    safe_set_sizes: list[int] = field(default_factory=list)
     alarms: list[tuple[bool, bool]] = field(default_factory=list)
 
     def as_dict(self) -> dict[str, Any]:
@@ -60,7 +59,7 @@ class ViolationLog:
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> Self:
-        return cls(**deepcopy(saved))
+        return cls(**deepcopy(upgraded_violation_log(saved)))
 
     def note_violations(
         self, violated: np.ndarray, dones: np.ndarray, episodes: list[int] | None = None
@@ -76,12 +75,9 @@ class ViolationLog:
             self.violating_episodes = latest[-_LOGGED_EPISODES:]
         self.violating_envs = sorted(envs.difference(ended))
 
-    def note_safe_sets(self, sizes: list[int]) -> None:
-        self.safe_set_sizes = (self.safe_set_sizes + sizes)[-_LOGGED_STEPS:]
-
     def note_alarms(self, alarm: Any) -> None:
         self.alarms += zip(alarm.intervened.tolist(), alarm.no_safe_action.tolist(), strict=True)
-        del self.alarms[:-_LOGGED_STEPS]
+        del self.alarms[:-LOGGED_STEPS]
 
     def head_updates_due(self, violated: np.ndarray) -> int:
         """After ``note_violations``: the extra updates for this step. They are spread over the next steps."""
@@ -99,8 +95,3 @@ class ViolationLog:
     def alarm_figures(self) -> dict[str, float]:
         shares = np.mean(self.alarms, 0).tolist() if self.alarms else []
         return dict(zip(("intervened", "no_safe_action"), shares, strict=False))
-
-    def safe_set_figures(self) -> dict[str, float]:
-        if not len(sizes := np.array(self.safe_set_sizes)):
-            return {}
-        return {"no_safe_action": float((sizes == 0).mean()), "safe_set_size": float(sizes.mean())}

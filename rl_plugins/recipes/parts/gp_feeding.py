@@ -9,6 +9,7 @@ from rl_plugins.data.reward_bounds import posterior_bounds
 from rl_plugins.data.transitions import Draw, Transitions
 from rl_plugins.functional.bounds import head_rewards
 from rl_plugins.modules import RewardGP, RewardModel, SafetyCritic
+from rl_plugins.recipes.parts.constraints import Constraints
 from rl_plugins.recipes.parts.gp_inputs import GPInputs
 
 
@@ -52,12 +53,20 @@ class GPFeeding:
         if self.critic is not None:
             self.critic.costs.gp.flush()
 
-    def head_rewards(self, replay: Transitions, draw: Draw, beta: float, n_members: int) -> Tensor:
-        """μ - βσ, the reward and μ + βσ of the drawn steps, as ``[batch, 3 * n_members]`` on the CPU."""
+    def head_rewards(
+        self, replay: Transitions, draw: Draw, beta: float, n_members: int, constraints: Constraints | None
+    ) -> Tensor:
+        """μ - βσ, the reward and μ + βσ of the drawn steps, as ``[batch, 3 * n_members]`` on the CPU.
+
+        All three are priced by any budgets of ``constraints``.
+        """
         index = (draw.rows, draw.envs)
         seen = self.inputs.inputs_at(self.rewards, replay, *index)
         reward, observed = (torch.from_numpy(x[index]) for x in (replay.rewards, replay.reward_observed))
         bounds = posterior_bounds(self.rewards.gp, seen, beta, reward, observed)
+        priced = constraints and constraints.rewards_at(replay, draw, bounds.movedim(-1, 0).numpy())
+        if priced is not None:
+            bounds = torch.from_numpy(priced).movedim(0, -1)
         if replay.normalizer is not None:
             bounds = torch.from_numpy(replay.normalizer.normalize_reward(bounds.numpy())).float()
         return head_rewards(

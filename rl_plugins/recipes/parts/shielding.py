@@ -1,9 +1,12 @@
-"""Keeping limits: an ``ActionShield``, and how it learns from each step that is taken.
+"""Keeping limits: how a shield learns from each step that is taken.
 
 1. ``on_step`` stores the step with the action that was taken, and takes the updates that are due: many at
    first and after a violation, and later one in eight steps.
 2. A batch holds the steps that are new, some that led to violations, and a uniform sample of the rest.
-3. The new steps show how far the shield's promises hold, which moves its reserve (``_adapt_reserve``).
+3. Each update shows how far the shield can be trusted, which moves its reserve.
+
+``Shielding`` is that procedure. ``ActionShielding`` follows it for an ``ActionShield``, and ``GPShielding``
+(``gp_shielding.py``) for a ``SafetyCritic``.
 """
 
 import math
@@ -13,12 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from gymnasium import spaces
-from tensordict import TensorDict
-from torch import Tensor
+from tensordict import NestedKey, TensorDict
+from torch import Tensor, nn
 
 from rl_plugins._util.batch import FlatBatch
 from rl_plugins._util.tensors import as_array, as_tensor, observation_leaves
-from rl_plugins.data.shield_steps import ShieldSteps
+from rl_plugins.data.shield_steps import Columns, ShieldSteps
 from rl_plugins.functional.outliers import n_wild
 from rl_plugins.functional.safety import margin_scale, safety_discount
 from rl_plugins.learner import Learner, TargetUpdate
@@ -34,13 +37,13 @@ from rl_plugins.recipes.base.networks import target_of
 from rl_plugins.recipes.constraints import Limit
 from rl_plugins.recipes.parts.costs import ViolationLog
 
-_BATCH_SIZE, _MOST_NEW, _N_KEPT = 128, 32, 24
+_NEW_SHARE, _KEPT_SHARE = 1 / 4, 3 / 16  # of a batch, at most
 _FIRST_STEPS = 32  # before the first update, unless a violation comes sooner
 _EAGER_STEPS, _MOST_STEPS_PER_UPDATE = 4000, 8
 _MOST_UNMEASURED = 1024
 _SMALLEST_RESERVE, _RESERVE_RISE = 0.01, 0.1
 _RESERVE_FALL, _FAST_FALL_STEPS = 1e-3, 3000
-_COSTS = ("next", "costs")
+COSTS = ("next", "costs")
 
 
 class TakenStep(NamedTuple):
@@ -66,11 +69,27 @@ class TakenStep(NamedTuple):
     deterministic: np.ndarray | None = None
 
 
-class Shielding:
-    """The ``shield``, its target and optimizer, and the ``steps`` that it learns from."""
+class BatchRows(NamedTuple):
+    """Where a batch has the steps that no update has seen yet, and where those that were drawn uniformly."""
 
+    new: slice
+    uniform: slice
+
+
+class Shielding:
+    """The ``steps`` that a shield learns from, its updates, and its ``log`` of violations.
+
+    A variant says what judges actions, and gives that to ``trains``. One that trains nothing only counts.
+
+    Attributes:
+        shield: the module that a host runs after the agent. None if the agent keeps to safe actions itself.
+    """
+
+    shield: Any = None
+    optimizer: Any = None
+    batch_size = 128
     _learner: Learner | None = None
-    _traced: TracedPass | None = None
+    _saved: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -82,19 +101,152 @@ class Shielding:
     ) -> None:
         self.keys, self.limits = [x.key for x in limits], np.array([x.limit for x in limits], np.float32)
         self.observation_space, self.action_space, self.device = observations, actions, device
-        self.shield = ActionShield(observations, actions).to(device).eval()
-        self.target = target_of(self.shield.critic)
-        self.optimizer = prefer_fast_steps(torch.optim.Adam(self.shield.parameters(), LEARNING_RATE))
         self.steps, self.log = ShieldSteps(), ViolationLog()
-        self.edges, self.units = self.limits.copy(), np.ones_like(self.limits)
         self.mask_part, self.has_masks = mask_part, False
         self.n_measured = self.n_judged = 0
         self.updates_due = 0.0
 
+    def trains(self, networks: nn.Module, critic: nn.Module) -> None:
+        """Give ``networks`` an ``optimizer``, and the ``critic`` among them a ``target``."""
+        self.target, self._saved = target_of(critic), ("target", "optimizer", "steps")
+        self.optimizer = prefer_fast_steps(torch.optim.Adam(networks.parameters(), LEARNING_RATE))
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_learner", "_traced")}
 
-    # Acting
+    # What a variant defines
+
+    def features(self, observation: Any) -> Any:
+        """What to store of a batch of observations."""
+        return observation
+
+    def measure(self) -> None:
+        """Bring any scales up to date with the steps that came after the first ``n_measured``."""
+
+    def loss_inputs(self, steps: Columns) -> dict[NestedKey, Tensor]:
+        """What the loss reads of some stored ``steps``. Their costs become margins."""
+        raise NotImplementedError
+
+    def make_loss(self) -> ShieldLoss:
+        raise NotImplementedError
+
+    def adapt_reserve(self, outputs: dict[str, Tensor], rows: BatchRows) -> None:
+        """From the loss's ``outputs`` on a batch."""
+        raise NotImplementedError
+
+    def on_new_limits(self) -> None:
+        """Runs once ``limits`` differ from those under which the steps were stored."""
+        self.steps.keep(np.flatnonzero((self.steps.columns[COSTS][: len(self.steps)] > self.limits).any(-1)))
+
+    # Learning
+
+    def on_step(self, step: TakenStep, costs: np.ndarray, mode: Mode) -> None:
+        """``costs`` are ``[environments, limits]``."""
+        violated = self.store(step, costs)
+        self.log.note_violations(violated, step.done, step.episodes)
+        if step.alarm is not None:
+            self.log.note_alarms(step.alarm)
+        if not (n := self.steps.n_added) or (n < _FIRST_STEPS and not self.log.violations):
+            return
+        self.updates_due += len(violated) * min(max(_EAGER_STEPS / n, 1 / _MOST_STEPS_PER_UPDATE), 1)
+        regular, self.updates_due = divmod(self.updates_due, 1)
+        if n_updates := int(regular) + self.log.head_updates_due(violated):
+            self.train(n_updates, mode)
+
+    def store(self, step: TakenStep, costs: np.ndarray) -> np.ndarray:
+        """Returns which of the steps broke a limit."""
+        violated: Any = (costs > self.limits).any(-1)
+        if self.optimizer is None:
+            return violated
+        columns: dict[Any, Any] = {
+            **observation_leaves(self.features(_arrays(step.observation, self.observation_space))),
+            "action": step.action.reshape(len(costs), -1).astype(np.float32),
+            **observation_leaves(self.features(_arrays(step.following, self.observation_space)), "next"),
+            COSTS: costs,
+            ("next", "terminated"): step.terminated.astype(bool),
+        }
+        if isinstance(space := self.action_space, spaces.Discrete):
+            mask, self.has_masks = step.next_mask, self.has_masks or step.next_mask is not None
+            if self.mask_part is not None:
+                mask = step.following[self.mask_part] != 0
+            if mask is None:
+                columns["next", "action_mask"] = np.ones((len(costs), space.n), bool)
+            else:  # a final state may allow no action
+                columns["next", "action_mask"] = mask | ~mask.any(-1, keepdims=True)
+        self.steps.add(columns, violated, step.done, step.episodes)
+        return violated
+
+    def relearn(self, n_steps: int, mode: Mode) -> None:
+        """Learn ``n_steps`` that the shield did not guard, and which so are not new to it."""
+        self.n_judged = self.steps.n_added
+        self._measure()
+        self.train(updates_to_relearn(n_steps), mode)
+
+    @torch.inference_mode(False)  # a user's own loop may have turned it on
+    def train(self, n_updates: int, mode: Mode) -> None:
+        steps, size = self.steps, self.batch_size
+        if steps.n_added - self.n_measured >= min(self.n_measured / 8, _MOST_UNMEASURED):
+            self._measure()
+        if self._learner is None:
+            loss = self.make_loss()
+            self._learner = Learner(loss, self.optimizer, target_updater=TargetUpdate(loss, tau=TAU))
+        self._learner.compile = mode
+        for _ in range(n_updates):
+            new = steps.rows_since(max(self.n_judged, steps.n_added - int(size * _NEW_SHARE)))
+            self.n_judged, kept = steps.n_added, steps.kept_rows()
+            kept = kept[np.random.randint(len(kept), size=int(size * _KEPT_SHARE))] if len(kept) else kept
+            n_chosen = len(new) + len(kept)
+            rows = np.concatenate([new, kept, np.random.randint(len(steps), size=size - n_chosen)])
+            batch = self.loss_inputs(steps.at(rows) | {"led_to_violation": rows >= steps.capacity})
+            outputs = self._learner.update(FlatBatch(batch, (size,))).outputs
+            self.adapt_reserve(outputs, BatchRows(slice(len(new)), slice(n_chosen, None)))
+
+    def _measure(self) -> None:
+        self.measure()
+        self.n_measured = self.steps.n_added
+
+    # Logs and files
+
+    def logs(self) -> dict[str, float]:
+        return self.log.violation_figures() | self.log.alarm_figures()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "limits": dict(zip(self.keys, self.limits.tolist(), strict=True)),
+            "counts": [self.n_measured, self.n_judged, self.updates_due],
+            "has_masks": self.has_masks,
+            "log": self.log.as_dict(),
+            **{name: getattr(self, name).state_dict() for name in self._saved},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The limits stay as they are, and may differ from the saved ones."""
+        if list(state["limits"]) != self.keys:
+            raise ValueError(
+                f"The saved shield keeps limits on {list(state['limits'])}, and this one on {self.keys}. A "
+                "limit's value can change, but not which costs have one, or their order."
+            )
+        self._restore(state)
+        if list(state["limits"].values()) != self.limits.tolist() and len(self.steps):
+            self.on_new_limits()
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        for name in self._saved:
+            getattr(self, name).load_state_dict(state[name])
+        self.n_measured, self.n_judged, self.updates_due = state["counts"]
+        self.has_masks, self.log = state["has_masks"], ViolationLog.from_dict(state["log"])
+
+
+class ActionShielding(Shielding):
+    """An ``ActionShield`` judges, and replaces the actions that the agent proposes."""
+
+    _traced: TracedPass | None = None
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.shield = ActionShield(self.observation_space, self.action_space).to(self.device).eval()
+        self.edges, self.units = self.limits.copy(), np.ones_like(self.limits)
+        self.trains(self.shield, self.shield.critic)
 
     def act(
         self, observation: Any, action: np.ndarray, mask: Any, exploring: bool, mode: Mode = False
@@ -123,98 +275,36 @@ class Shielding:
             raise ValueError(NOT_FINITE)
         return taken, Alarm(*alarm)
 
-    # Learning
-
-    def on_step(self, step: TakenStep, costs: np.ndarray, mode: Mode) -> None:
-        """``costs`` are ``[environments, limits]``."""
-        violated = self.store(step, costs)
-        self.log.note_violations(violated, step.done, step.episodes)
-        if step.alarm is not None:
-            self.log.note_alarms(step.alarm)
-        if (n := self.steps.n_added) < _FIRST_STEPS and not self.log.violations:
-            return
-        self.updates_due += len(violated) * min(max(_EAGER_STEPS / n, 1 / _MOST_STEPS_PER_UPDATE), 1)
-        regular, self.updates_due = divmod(self.updates_due, 1)
-        if n_updates := int(regular) + self.log.head_updates_due(violated):
-            self.train(n_updates, mode)
-
-    def store(self, step: TakenStep, costs: np.ndarray) -> np.ndarray:
-        """Returns which of the steps broke a limit."""
-        columns: dict[Any, Any] = {
-            **observation_leaves(_arrays(step.observation, self.observation_space)),
-            "action": step.action.reshape(len(costs), -1).astype(np.float32),
-            **observation_leaves(_arrays(step.following, self.observation_space), "next"),
-            _COSTS: costs,
-            ("next", "terminated"): step.terminated.astype(bool),
-        }
-        if isinstance(space := self.action_space, spaces.Discrete):
-            mask, self.has_masks = step.next_mask, self.has_masks or step.next_mask is not None
-            if self.mask_part is not None:
-                mask = step.following[self.mask_part] != 0
-            if mask is None:
-                columns["next", "action_mask"] = np.ones((len(costs), space.n), bool)
-            else:  # a final state may allow no action
-                columns["next", "action_mask"] = mask | ~mask.any(-1, keepdims=True)
-        violated: Any = (costs > self.limits).any(-1)
-        self.steps.add(columns, violated, step.done, step.episodes)
-        return violated
-
-    def relearn(self, n_steps: int, mode: Mode) -> None:
-        """Learn ``n_steps`` that the shield did not guard, and which so say nothing of its reserve."""
-        self.n_judged = self.steps.n_added
-        self._measure()
-        self.train(updates_to_relearn(n_steps), mode)
-
-    @torch.inference_mode(False)  # a user's own loop may have turned it on
-    def train(self, n_updates: int, mode: Mode) -> None:
-        if self.steps.n_added - self.n_measured >= min(self.n_measured / 8, _MOST_UNMEASURED):
-            self._measure()
-        if self._learner is None:
-            loss = ShieldLoss(self.shield, self.target)
-            self._learner = Learner(loss, self.optimizer, target_updater=TargetUpdate(loss, tau=TAU))
-        self._learner.compile = mode
-        for _ in range(n_updates):
-            new = self.steps.rows_since(self.n_judged)[-_MOST_NEW:]
-            self.n_judged = self.steps.n_added
-            outputs = self._learner.update(self._batch(new)).outputs
-            if len(new):
-                self._adapt_reserve(*(outputs[name][: len(new)].tolist() for name in ("value", "target")))
-
-    def _measure(self) -> None:
-        """Bring the scales of observations and of margins up to date."""
+    def measure(self) -> None:
+        """The scales of observations and of margins."""
         steps = self.steps
         if len(rows := steps.rows_since(self.n_measured)):
             self.shield.scale.measure(plain(TensorDict(steps.at(rows), device=self.device)["observation"]))
-        self.n_measured = steps.n_added
-        costs = torch.from_numpy(steps.columns[_COSTS][np.append(np.arange(len(steps)), steps.kept_rows())])
+        costs = torch.from_numpy(steps.columns[COSTS][np.append(np.arange(len(steps)), steps.kept_rows())])
         limits = torch.from_numpy(self.limits)
         least = costs.kthvalue(1 + n_wild(len(costs)), 0).values
         edges, units = margin_scale(limits, least, costs.where(costs > least, math.inf).amin(0))
         self.edges, self.units = edges.numpy(), units.numpy()
 
-    def _batch(self, new: np.ndarray) -> FlatBatch:
-        steps, kept = self.steps, self.steps.kept_rows()
-        kept = kept[np.random.randint(len(kept), size=_N_KEPT)] if len(kept) else kept
-        rows = np.concatenate(
-            [new, kept, np.random.randint(len(steps), size=_BATCH_SIZE - len(new) - len(kept))]
-        )
-        leaves = steps.at(rows)
-        costs = leaves.pop(_COSTS)
+    def loss_inputs(self, steps: Columns) -> dict[NestedKey, Tensor]:
+        costs = steps.pop(COSTS)
         # The slightest violation counts as the largest, or the critic's error would hide it.
         margins = np.where(costs > self.limits, -1, ((self.edges - costs) / self.units).clip(0, 1))
-        leaves["next", "margin"] = margins.min(-1)
-        leaves["led_to_violation"] = rows >= steps.capacity
-        leaves["safety_discount"] = np.full(_BATCH_SIZE, safety_discount(steps.n_added), np.float32)
-        tensors = {key: as_tensor(x, self.device) for key, x in leaves.items()}
-        tensors["action"] = self.shield.normalized(tensors["action"])
-        return FlatBatch(tensors, (_BATCH_SIZE,))
+        steps["next", "margin"] = margins.min(-1)
+        steps["safety_discount"] = np.full(len(costs), safety_discount(self.steps.n_added), np.float32)
+        tensors = {key: as_tensor(x, self.device) for key, x in steps.items()}
+        return tensors | {"action": self.shield.normalized(tensors["action"])}
 
-    def _adapt_reserve(self, values: list[float], targets: list[float]) -> None:
-        """A near miss raises the reserve, and any other step close to it lowers it, by ever less.
+    def make_loss(self) -> ShieldLoss:
+        return ShieldLoss(self.shield.critic, self.target, self.shield.scale, self.shield.backup)
+
+    def adapt_reserve(self, outputs: dict[str, Tensor], rows: BatchRows) -> None:
+        """Among the new steps, a near miss raises it, and any other step close to it lowers it, by ever less.
 
         In a near miss, the margin to come falls through half of the reserve. This is adaptive conformal
         inference (Gibbs and Candès 2021), on an event that is more frequent than a violation.
         """
+        values, targets = (as_array(outputs[name])[rows.new].tolist() for name in ("value", "target"))
         reserve = float(self.shield.reserve)
         fall = _RESERVE_FALL * min(_FAST_FALL_STEPS / self.steps.n_added, 1)
         for value, target in zip(values, targets, strict=True):
@@ -224,30 +314,20 @@ class Shielding:
                 reserve *= 1 - fall
         self.shield.reserve.fill_(min(max(reserve, _SMALLEST_RESERVE), LARGEST_RESERVE))
 
-    # Logs and files
+    def on_new_limits(self) -> None:
+        """It learns them from its steps at once."""
+        super().on_new_limits()
+        self.shield.reserve.fill_(LARGEST_RESERVE)
+        self.relearn(self.steps.n_added, False)
 
     def logs(self) -> dict[str, float]:
-        return (
-            self.log.violation_figures() | self.log.alarm_figures() | {"reserve": float(self.shield.reserve)}
-        )
+        return super().logs() | {"reserve": float(self.shield.reserve)}
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "limits": dict(zip(self.keys, self.limits.tolist(), strict=True)),
-            "scales": [self.edges.tolist(), self.units.tolist()],
-            "counts": [self.n_measured, self.n_judged, self.updates_due],
-            "has_masks": self.has_masks,
-            "log": self.log.as_dict(),
-            **{name: getattr(self, name).state_dict() for name in ("shield", "target", "optimizer", "steps")},
-        }
+        scales = [self.edges.tolist(), self.units.tolist()]
+        return super().state_dict() | {"shield": self.shield.state_dict(), "scales": scales}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Under other limits than the saved ones, the shield learns them from its steps at once."""
-        if list(state["limits"]) != self.keys:
-            raise ValueError(
-                f"The saved shield keeps limits on {list(state['limits'])}, and this one on {self.keys}. A "
-                "limit's value can change, but not which costs have one, or their order."
-            )
+    def _restore(self, state: dict[str, Any]) -> None:
         own = self.shield.state_dict()
         if any(
             key in own and own[key].tolist() != state["shield"][key].tolist()
@@ -255,17 +335,9 @@ class Shielding:
             if key in state["shield"]
         ):
             raise ValueError(f"The saved shield is for other bounds than those of {self.action_space}.")
-        self.has_masks = state["has_masks"]
-        for name in ("shield", "target", "optimizer", "steps"):
-            getattr(self, name).load_state_dict(state[name])
+        self.shield.load_state_dict(state["shield"])
         self.edges, self.units = np.array(state["scales"], np.float32)
-        self.n_measured, self.n_judged, self.updates_due = state["counts"]
-        self.log = ViolationLog.from_dict(state["log"])
-        if list(state["limits"].values()) != self.limits.tolist() and len(self.steps):
-            costs = self.steps.columns[_COSTS][: len(self.steps)]
-            self.steps.keep(np.flatnonzero((costs > self.limits).any(-1)))
-            self.shield.reserve.fill_(LARGEST_RESERVE)
-            self.relearn(self.steps.n_added, False)
+        super()._restore(state)
 
 
 def _arrays(observation: Any, space: Any) -> Any:

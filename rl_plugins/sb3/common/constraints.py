@@ -38,10 +38,11 @@ class ConstrainedStep:
             seen, is_first = model._last_obs, model._last_episode_starts
             best, _ = model._predict(seen, state, is_first, True, model._present_mask())
             actions = _where(self.deterministic, best.reshape(actions.shape), actions)
-        self.actions = self.proposed = actions
-        self.observation = self.taken = self.alarm = None
+        self.actions = self.proposed = self.taken = actions
+        self.observation = self.alarm = None
         if self.shielding is not None:
             self.observation = original_observation(model._vec_normalize_env, model._last_obs)
+        if model._constraints.shield is not None:
             self.actions, self.taken, self.alarm = shielded(
                 model, self.observation, actions, model._present_mask(), exploring=True
             )

@@ -116,8 +116,7 @@ class Offline(OffPolicy):
             self._masks_from_env = True
         replay.cut_trajectories(buffer := self._own_buffer())
         store_steps(buffer, steps)
-        if self._constraints is not None:
-            self._constraints.learn_dataset(steps, self.compile)
+        self.recipe.learn_constraints(steps)
         return steps
 
 

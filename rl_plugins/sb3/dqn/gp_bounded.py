@@ -5,28 +5,22 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from torch import Tensor
 
 from rl_plugins import recipes
+from rl_plugins._migrations.models import upgraded_gp_parameters
 from rl_plugins._util.observations import count_observations
 from rl_plugins.modules import Agent, RewardModel
 from rl_plugins.recipes.gp_bounded_dqn import NO_COSTS
 from rl_plugins.recipes.gp_bounded_dqn import GPBoundedDQNSettings as Settings
-from rl_plugins.recipes.parts.head_training import HeadTraining
 from rl_plugins.sb3.common.acting import Choice
 from rl_plugins.sb3.common.constraints import true_observation
 from rl_plugins.sb3.common.io.export import ExportedPolicy
 from rl_plugins.sb3.common.policy import Observation, State
 from rl_plugins.sb3.common.settings import arguments, takes_settings
-from rl_plugins.sb3.common.views import NetworksView
 from rl_plugins.sb3.dqn.ensemble import EnsembleDQN
-
-
-class _Networks(NetworksView):
-    @property
-    def head_training(self) -> HeadTraining | None:
-        return self.model._head_training
 
 
 class GPBoundedDQN(EnsembleDQN):
@@ -49,7 +43,6 @@ class GPBoundedDQN(EnsembleDQN):
     safety_critic: Any
     cost_key: str | None
     _name = "GPBoundedDQN"
-    _networks_view = _Networks
     _has_head: bool  # it stays so if act changes
     _reads_candidates: bool  # false only in an older file
 
@@ -65,12 +58,12 @@ class GPBoundedDQN(EnsembleDQN):
         super().__init__(**arguments(locals()))
 
     def _setup_model(self) -> None:
+        self.safety_critic = None  # the checks come before it is built
         self._check_setup()
         vars(self).setdefault("_has_head", self.act == "shield")
         if self.cost_key is not None:
             self.set_random_seed(self.seed)  # the head is built before SB3 does this
         self.reward_model, self.safety_critic = self.recipe.build_gps(self._has_head, self._reads_candidates)
-        self._head_training = HeadTraining(self.safety_critic) if self._has_head else None
         if self.recipe.acts_safely:
             self.recipe.safety.check_rule()
         super()._setup_model()
@@ -155,18 +148,19 @@ class GPBoundedDQN(EnsembleDQN):
         self._teach_gps()
         return super().get_parameters()
 
+    def _set_parameters(self, parameters: Any, exact_match: bool, device: torch.device | str) -> None:
+        super()._set_parameters(upgraded_gp_parameters(self, parameters), exact_match, device)
+
     def save_replay_buffer(self, path: Any) -> None:
         self._teach_gps()
         super().save_replay_buffer(path)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "safety_critic", "_head_training"]
+        return [*super()._excluded_save_params(), "safety_critic"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         state_dicts, variables = super()._get_torch_save_params()
-        costs = ["safety_critic"] * (self.cost_key is not None)
-        head = ["_head_training.target", "_head_training.optimizer"] * self._has_head
-        return [*state_dicts, "reward_model.gp", *costs, *head], variables
+        return [*state_dicts, "reward_model.gp", *["safety_critic"] * (self.cost_key is not None)], variables
 
 
 def _arrays(tensors: Iterable[Tensor]) -> tuple[np.ndarray, ...]:
