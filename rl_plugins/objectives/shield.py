@@ -59,11 +59,15 @@ class ShieldLoss(LossModule):
             inputs = TensorDict(observation=now, action=with_backup_noise(before_tanh.tanh()).unsqueeze(-2))
             safest = self.critic.outputs(inputs, "fixed")["values"].amin(-2)
             terms["loss_backup"] = _SATURATION_PENALTY * before_tanh.square().mean() - safest.mean()
-        error = values - target.unsqueeze(-1)
-        weight = torch.where(steps["led_to_violation"].unsqueeze(-1) & (error > 0), _OVERESTIMATE_WEIGHT, 1.0)
-        terms["loss_critic"] = (weight * error.square()).sum(-1).mean()
-        terms |= {"value": values.detach().amin(-1), "error": error.detach().abs().mean(-1)}
-        return TensorDict(**terms, target=target)
+        errors = self.squared_errors(values, target.unsqueeze(-1), steps["led_to_violation"].unsqueeze(-1))
+        terms["loss_critic"] = errors.sum(-1).mean()
+        error = (values.detach() - target.unsqueeze(-1)).abs().mean(-1)
+        return TensorDict(**terms, value=values.detach().amin(-1), target=target, error=error)
+
+    def squared_errors(self, values: Tensor, target: Tensor, led_to_violation: Tensor) -> Tensor:
+        """The weighted error of each member's value, ``[steps, members]``."""
+        error = values - target
+        return torch.where(led_to_violation & (error > 0), _OVERESTIMATE_WEIGHT, 1.0) * error.square()
 
     def _best_value(self, observation: Tensor, following: TensorDictBase) -> Tensor:
         critic: nn.Module = self.critic.target  # type: ignore[assignment]
@@ -73,3 +77,17 @@ class ShieldLoss(LossModule):
             return mask_scores(values, following.get("action_mask", None)).amax(-1)
         action = self.backup(observation).tanh()
         return critic(observation, action.unsqueeze(-2)).amin(-2).squeeze(-1)
+
+
+class SafetyHeadLoss(ShieldLoss):
+    """For the head of a ``SafetyCritic``, whose reserve grows with its error.
+
+    Fitting the steps that led to violations would raise that error everywhere, until no action passes. So
+    such a step counts only while a member gives it a positive value although its target is negative.
+    """
+
+    def squared_errors(self, values: Tensor, target: Tensor, led_to_violation: Tensor) -> Tensor:
+        false_promise = torch.where(target < 0, values.relu(), 0)
+        return torch.where(
+            led_to_violation, _OVERESTIMATE_WEIGHT * false_promise.square(), (values - target).square()
+        )

@@ -13,7 +13,7 @@ from rl_plugins._util.tensors import as_array, as_tensor, as_tensors
 from rl_plugins.data.shield_steps import Columns
 from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.modules import SafetyCritic
-from rl_plugins.objectives.shield import ShieldLoss
+from rl_plugins.objectives.shield import SafetyHeadLoss
 from rl_plugins.recipes.base.run import Problem
 from rl_plugins.recipes.constraints import Limit
 from rl_plugins.recipes.parts.shielding import COSTS, BatchRows, Shielding, TakenStep
@@ -52,8 +52,8 @@ class GPShielding(Shielding):
         found["next", "margin"] = found["next", "margin"].squeeze(-1)
         return batch | found | {"action": batch["action"].squeeze(-1).long()}
 
-    def make_loss(self) -> ShieldLoss:
-        return ShieldLoss(self.critic.head, self.target)
+    def make_loss(self) -> SafetyHeadLoss:
+        return SafetyHeadLoss(self.critic.head, self.target)
 
     def adapt_reserve(self, outputs: dict[str, Tensor], rows: BatchRows) -> None:
         """It follows the head's error, which the steps before violations would overstate."""
