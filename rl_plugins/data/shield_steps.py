@@ -33,13 +33,17 @@ class ShieldSteps:
         return min(self.n_added, self.capacity)
 
     def add(
-        self, step: Columns, violated: np.ndarray, ended: np.ndarray, episodes: Sequence[int] | None = None
+        self,
+        step: Columns,
+        violated: Sequence[bool],
+        ended: Sequence[bool],
+        episodes: Sequence[int] | None = None,
     ) -> None:
         """Store one step of every environment. ``episodes`` tell those apart, if environments take turns."""
         if not self.columns:
             size = sum(column[0].nbytes for column in step.values())
             self._allocate(step, int(np.clip(_MOST_BYTES // size, _FEWEST_STEPS, _MOST_STEPS)))
-        for env, (is_violation, is_end) in enumerate(zip(violated.tolist(), ended.tolist(), strict=True)):
+        for env, (is_violation, is_end) in enumerate(zip(violated, ended, strict=True)):
             episode = env if episodes is None else episodes[env]
             row, lead_up = self.n_added % self.capacity, self._lead_ups.setdefault(episode, [])
             for key, column in self.columns.items():
@@ -74,6 +78,12 @@ class ShieldSteps:
 
     def kept_rows(self) -> np.ndarray:
         return self.capacity + np.arange(min(self.n_kept, self.capacity // _STEPS_PER_KEPT))
+
+    def draw_kept(self, n: int) -> np.ndarray:
+        """``n`` of the ``kept_rows``, if there are any."""
+        if not self.n_kept:
+            return np.empty(0, int)
+        return self.capacity + np.random.randint(min(self.n_kept, self.capacity // _STEPS_PER_KEPT), size=n)
 
     def at(self, rows: np.ndarray) -> Columns:
         return {key: column.take(rows, 0) for key, column in self.columns.items()}

@@ -24,7 +24,7 @@ class ShieldLoss(LossModule):
     It reads ``observation``, ``action`` as an index or in [-1, 1], ``led_to_violation`` and
     ``safety_discount``; and under ``next``, ``observation``, ``margin``, ``terminated``, any ``action_mask``,
     and any ``action_margins``, which cap the values there. Beside its terms, it returns each step's
-    ``value``, ``target`` and ``error``.
+    ``value`` and ``target``.
 
     Args:
         scale: what observations pass through before ``critic`` and ``backup``.
@@ -61,8 +61,11 @@ class ShieldLoss(LossModule):
             terms["loss_backup"] = _SATURATION_PENALTY * before_tanh.square().mean() - safest.mean()
         errors = self.squared_errors(values, target.unsqueeze(-1), steps["led_to_violation"].unsqueeze(-1))
         terms["loss_critic"] = errors.sum(-1).mean()
-        error = (values.detach() - target.unsqueeze(-1)).abs().mean(-1)
-        return TensorDict(**terms, value=values.detach().amin(-1), target=target, error=error)
+        return TensorDict(**terms, **self.figures(values.detach(), target))
+
+    def figures(self, values: Tensor, target: Tensor) -> dict[str, Tensor]:
+        """What the reserve follows."""
+        return {"value": values.amin(-1), "target": target}
 
     def squared_errors(self, values: Tensor, target: Tensor, led_to_violation: Tensor) -> Tensor:
         """The weighted error of each member's value, ``[steps, members]``."""
@@ -85,6 +88,9 @@ class SafetyHeadLoss(ShieldLoss):
     Fitting the steps that led to violations would raise that error everywhere, until no action passes. So
     such a step counts only while a member gives it a positive value although its target is negative.
     """
+
+    def figures(self, values: Tensor, target: Tensor) -> dict[str, Tensor]:
+        return {"error": (values - target.unsqueeze(-1)).abs().mean(-1)}
 
     def squared_errors(self, values: Tensor, target: Tensor, led_to_violation: Tensor) -> Tensor:
         false_promise = torch.where(target < 0, values.relu(), 0)

@@ -28,7 +28,7 @@ from rl_plugins.data.shield_steps import ShieldSteps
 from rl_plugins.learner import safety
 from rl_plugins.modules import ActionShield, Alarm
 from rl_plugins.modules.safety import critic
-from rl_plugins.objectives.shield import ShieldLoss
+from rl_plugins.objectives.shield import SafetyHeadLoss, ShieldLoss
 from rl_plugins.recipes import Budget, Limit, ShieldedEnv
 from rl_plugins.recipes.parts import shielding
 from rl_plugins.recipes.parts.prices import Prices
@@ -177,6 +177,30 @@ def test_the_loss_has_worked_values_and_each_term_reaches_its_own_network():
     assert all(x.grad is None for x in target.parameters())
 
 
+def test_before_a_violation_the_gps_head_is_corrected_only_where_it_promises_safety():
+    head = torch.nn.Linear(1, 2)
+    head.weight.data, head.bias.data = torch.ones(2, 1), torch.zeros(2)
+    following = {"margin": torch.tensor([-1, -1, 0.1, 0.8]), "terminated": torch.tensor([1, 1, 1, 0]).bool()}
+    following |= {"observation": torch.ones(4, 1, 1), "action_margins": torch.tensor([[0.2, 0.4]] * 4)}
+    steps = TensorDict(
+        observation=torch.tensor([0.5, -0.1, 0.5, 0.5]).reshape(4, 1, 1),
+        action=torch.zeros(4).long(),
+        led_to_violation=torch.tensor([True, True, True, False]),
+        safety_discount=torch.full((4,), 0.5),
+        next=following,
+        batch_size=[4],
+    )
+    outputs = SafetyHeadLoss(head, copy.deepcopy(head))(steps)
+    assert outputs["error"].tolist() == pytest.approx([1.5, 0.9, 0.4, 0.1])
+    assert outputs["loss_critic"].item() == pytest.approx((20 * 0.5**2 + 0.1**2) / 4)
+
+
+def test_a_discrete_critic_judges_one_state_as_it_does_many():
+    critic, seen = ActionShield(Ramp.observation_space, DISCRETE).critic, torch.randn(2, 1)
+    critic.layers[-1].weight.data.normal_()
+    torch.testing.assert_close(critic(seen[:1]), critic(seen)[:1], atol=1e-4, rtol=1e-4)
+
+
 def test_steps_that_led_to_a_violation_outlast_the_others(monkeypatch):
     monkeypatch.setattr("rl_plugins.data.shield_steps._MOST_STEPS", 50)
     steps = ShieldSteps()
@@ -189,10 +213,11 @@ def test_steps_that_led_to_a_violation_outlast_the_others(monkeypatch):
 
 
 def test_near_misses_raise_the_reserve_and_other_close_steps_lower_it():
-    part = shielding.Shielding([Limit("cost")], Ramp.observation_space, BOX, None, torch.device("cpu"))
+    part = shielding.ActionShielding([Limit("cost")], Ramp.observation_space, BOX, None, torch.device("cpu"))
     part.steps.n_added = 6000
     part.shield.reserve.fill_(0.2)
-    part._adapt_reserve([0.2, 0.9, 0.3, -0.5], [0.05, 0.8, 0.25, -0.4])
+    value, target = torch.tensor([[0.2, 0.9, 0.3, -0.5, 0.9], [0.05, 0.8, 0.25, -0.4, -1]])
+    part.adapt_reserve({"value": value, "target": target}, shielding.BatchRows(slice(4), slice(4, None)))
     assert float(part.shield.reserve) == pytest.approx(0.2 * 1.1 * (1 - 0.0005))
 
 
@@ -326,6 +351,9 @@ def test_a_traced_run_is_the_eager_one():
     eager, traced = (model_of("DQN", compile=mode).learn(48)._constraints for mode in (False, "trace"))
     assert traced.shielding._learner.n_graphs == len(traced.shielding._traced.graphs) == 1
     torch.testing.assert_close(tensors(traced.shield), tensors(eager.shield))
+    traced.shield.reserve = torch.tensor(-9.0)  # the graph's shortcut must notice a new tensor
+    _, alarm = traced.shielding.act(np.float32([[109]]), np.array([2]), None, True, "trace")
+    assert traced.shielding._shortcut is not None and not alarm.no_safe_action
 
 
 def test_files_hold_the_constraints_whole(tmp_path):

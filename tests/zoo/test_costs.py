@@ -95,7 +95,7 @@ def test_every_spelling_is_the_same_run_and_another_limit_is_another(monkeypatch
         ("ppo", "['cost']", "Cannot read the constraints"),
         ("ppo", "[('cost',0)]", "neither a Limit nor a Budget"),
         ("ppo", "[Limit('cost',0),Limit('cost',1)]", "at most one of each"),
-        ("gp_bounded_dqn", "Budget('cost',1)", "keeps one Limit"),
+        ("gp_bounded_dqn", "[Limit('a'),Limit('b')]", "keeps one Limit"),
         ("option_dqn", "Limit('cost')", "takes no constraints"),
         ("td3", "Limit('cost')", "takes no constraints"),
     ],

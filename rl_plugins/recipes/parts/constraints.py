@@ -66,6 +66,11 @@ class Constraints:
     def shield(self) -> ActionShield | None:
         return None if self.shielding is None else self.shielding.shield
 
+    def expect(self, is_alone: bool) -> None:
+        """A host may say that no code of a user's will run until its next call of this."""
+        if self.shielding is not None:
+            self.shielding.expect(is_alone)
+
     def on_step(self, step: TakenStep, infos: Infos, mode: Mode, response: int) -> None:
         """Learn from a step of every environment. Raises, and keeps nothing of it, if a cost is amiss."""
         limited, budgeted = _costs(self._limit_keys, infos), _costs(self._budget_keys, infos)
@@ -151,6 +156,8 @@ def require_shield_for(state: dict[str, Any] | None, constraints: Constraints | 
 
 
 def _costs(keys: Sequence[str], infos: Infos) -> Any:
+    if len(keys) == 1:
+        return read_costs(keys[0], infos)[:, None]
     return np.array([read_costs(key, infos) for key in keys]).T if keys else None
 
 

@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -62,14 +63,14 @@ class ViolationLog:
         return cls(**deepcopy(upgraded_violation_log(saved)))
 
     def note_violations(
-        self, violated: np.ndarray, dones: np.ndarray, episodes: list[int] | None = None
+        self, violated: list[bool], dones: list[bool], episodes: list[int] | None = None
     ) -> None:
         """Count one step of every environment. ``episodes`` stand for those, if environments take turns."""
-        if not (any(violated.tolist()) or any(dones.tolist())):
+        if not (any(violated) or any(dones)):
             return
-        self.violations += int(violated.sum())
-        names = np.array(episodes or range(len(dones)))
-        envs, ended = {*self.violating_envs, *names[violated].tolist()}, names[dones != 0].tolist()
+        self.violations += sum(violated)
+        names = episodes or range(len(dones))
+        envs, ended = {*self.violating_envs, *compress(names, violated)}, list(compress(names, dones))
         if ended:
             latest = [*self.violating_episodes, *(env in envs for env in ended)]
             self.violating_episodes = latest[-_LOGGED_EPISODES:]
@@ -79,9 +80,9 @@ class ViolationLog:
         self.alarms += zip(alarm.intervened.tolist(), alarm.no_safe_action.tolist(), strict=True)
         del self.alarms[:-LOGGED_STEPS]
 
-    def head_updates_due(self, violated: np.ndarray) -> int:
+    def head_updates_due(self, violated: list[bool]) -> int:
         """After ``note_violations``: the extra updates for this step. They are spread over the next steps."""
-        if n_new := sum(violated.tolist()):
+        if n_new := sum(violated):
             self.pending_updates += violation_updates(n_new, self.violations)
         due = min(self.pending_updates, _MOST_UPDATES_PER_STEP * len(violated))
         self.pending_updates -= due

@@ -1,7 +1,7 @@
 """Keeping limits: how a shield learns from each step that is taken.
 
 1. ``on_step`` stores the step with the action that was taken, and takes the updates that are due: many at
-   first and after a violation, and later one in eight steps.
+   first and after a violation, and later one for eight steps.
 2. A batch holds the steps that are new, some that led to violations, and a uniform sample of the rest.
 3. Each update shows how far the shield can be trusted, which moves its reserve.
 
@@ -11,6 +11,8 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
+from operator import gt
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +28,7 @@ from rl_plugins.functional.outliers import n_wild
 from rl_plugins.functional.safety import margin_scale, safety_discount
 from rl_plugins.learner import Learner, TargetUpdate
 from rl_plugins.learner.gradients import prefer_fast_steps
-from rl_plugins.learner.graph.cache import Mode, Pack, TracedPass, checked_mode
+from rl_plugins.learner.graph.cache import Mode, Pack, Shortcut, TracedPass, checked_mode
 from rl_plugins.learner.safety import LEARNING_RATE, TAU
 from rl_plugins.modules.graph_checks import NOT_FINITE
 from rl_plugins.modules.safety.action_shield import LARGEST_RESERVE, ActionShield, Alarm
@@ -44,6 +46,7 @@ _MOST_UNMEASURED = 1024
 _SMALLEST_RESERVE, _RESERVE_RISE = 0.01, 0.1
 _RESERVE_FALL, _FAST_FALL_STEPS = 1e-3, 3000
 COSTS = ("next", "costs")
+_GRAPHS = ("_learner", "_traced", "_shortcut")
 
 
 class TakenStep(NamedTuple):
@@ -90,6 +93,7 @@ class Shielding:
     batch_size = 128
     _learner: Learner | None = None
     _saved: tuple[str, ...] = ()
+    _is_alone = _is_checked = False
 
     def __init__(
         self,
@@ -103,6 +107,7 @@ class Shielding:
         self.observation_space, self.action_space, self.device = observations, actions, device
         self.steps, self.log = ShieldSteps(), ViolationLog()
         self.mask_part, self.has_masks = mask_part, False
+        self._n_actions = int(actions.n) if isinstance(actions, spaces.Discrete) else 0
         self.n_measured = self.n_judged = 0
         self.updates_due = 0.0
 
@@ -112,7 +117,7 @@ class Shielding:
         self.optimizer = prefer_fast_steps(torch.optim.Adam(networks.parameters(), LEARNING_RATE))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_learner", "_traced")}
+        return {name: value for name, value in vars(self).items() if name not in _GRAPHS}
 
     # What a variant defines
 
@@ -140,40 +145,50 @@ class Shielding:
 
     # Learning
 
+    def expect(self, is_alone: bool) -> None:
+        """With ``is_alone``, nothing else edits the networks until the next call, so one check will do."""
+        self._is_alone, self._is_checked = is_alone, False
+
     def on_step(self, step: TakenStep, costs: np.ndarray, mode: Mode) -> None:
         """``costs`` are ``[environments, limits]``."""
         violated = self.store(step, costs)
-        self.log.note_violations(violated, step.done, step.episodes)
+        self.log.note_violations(violated, step.done.tolist(), step.episodes)
         if step.alarm is not None:
             self.log.note_alarms(step.alarm)
         if not (n := self.steps.n_added) or (n < _FIRST_STEPS and not self.log.violations):
             return
         self.updates_due += len(violated) * min(max(_EAGER_STEPS / n, 1 / _MOST_STEPS_PER_UPDATE), 1)
+        extra, is_settled = self.log.head_updates_due(violated), n >= _EAGER_STEPS * _MOST_STEPS_PER_UPDATE
+        # A discrete critic is so small that updates in a row, which find it in the cache, are much faster.
+        if is_settled and self._n_actions and not extra and n - self.n_judged < self.batch_size * _NEW_SHARE:
+            return
         regular, self.updates_due = divmod(self.updates_due, 1)
-        if n_updates := int(regular) + self.log.head_updates_due(violated):
+        if n_updates := int(regular) + extra:
             self.train(n_updates, mode)
 
-    def store(self, step: TakenStep, costs: np.ndarray) -> np.ndarray:
+    def store(self, step: TakenStep, costs: np.ndarray) -> list[bool]:
         """Returns which of the steps broke a limit."""
-        violated: Any = (costs > self.limits).any(-1)
+        limits, space = self.limits.tolist(), self.observation_space
+        violated = [any(map(gt, own, limits)) for own in costs.tolist()]
         if self.optimizer is None:
             return violated
-        columns: dict[Any, Any] = {
-            **observation_leaves(self.features(_arrays(step.observation, self.observation_space))),
-            "action": step.action.reshape(len(costs), -1).astype(np.float32),
-            **observation_leaves(self.features(_arrays(step.following, self.observation_space)), "next"),
-            COSTS: costs,
-            ("next", "terminated"): step.terminated.astype(bool),
-        }
-        if isinstance(space := self.action_space, spaces.Discrete):
+        before = self.features(_arrays(step.observation, space))
+        after = self.features(_arrays(step.following, space))
+        columns: dict[Any, Any] = observation_leaves(before) | observation_leaves(after, "next")
+        columns["action"] = step.action.reshape(len(violated), -1)
+        columns[COSTS], columns["next", "terminated"] = costs, step.terminated
+        if self._n_actions:
             mask, self.has_masks = step.next_mask, self.has_masks or step.next_mask is not None
             if self.mask_part is not None:
                 mask = step.following[self.mask_part] != 0
             if mask is None:
-                columns["next", "action_mask"] = np.ones((len(costs), space.n), bool)
+                columns["next", "action_mask"] = _all_valid(len(costs), self._n_actions)
             else:  # a final state may allow no action
                 columns["next", "action_mask"] = mask | ~mask.any(-1, keepdims=True)
-        self.steps.add(columns, violated, step.done, step.episodes)
+        if not self.steps.columns:  # the first step sets the columns' dtypes
+            columns["action"] = columns["action"].astype(np.float32)
+            columns["next", "terminated"] = step.terminated.astype(bool)
+        self.steps.add(columns, violated, step.done.tolist(), step.episodes)
         return violated
 
     def relearn(self, n_steps: int, mode: Mode) -> None:
@@ -193,8 +208,7 @@ class Shielding:
         self._learner.compile = mode
         for _ in range(n_updates):
             new = steps.rows_since(max(self.n_judged, steps.n_added - int(size * _NEW_SHARE)))
-            self.n_judged, kept = steps.n_added, steps.kept_rows()
-            kept = kept[np.random.randint(len(kept), size=int(size * _KEPT_SHARE))] if len(kept) else kept
+            self.n_judged, kept = steps.n_added, steps.draw_kept(int(size * _KEPT_SHARE))
             n_chosen = len(new) + len(kept)
             rows = np.concatenate([new, kept, np.random.randint(len(steps), size=size - n_chosen)])
             batch = self.loss_inputs(steps.at(rows) | {"led_to_violation": rows >= steps.capacity})
@@ -203,7 +217,7 @@ class Shielding:
 
     def _measure(self) -> None:
         self.measure()
-        self.n_measured = self.steps.n_added
+        self.n_measured, self._is_checked = self.steps.n_added, False
 
     # Logs and files
 
@@ -237,10 +251,20 @@ class Shielding:
         self.has_masks, self.log = state["has_masks"], ViolationLog.from_dict(state["log"])
 
 
+class _BoundShortcut(NamedTuple):
+    """The ``graph`` for one ``case`` of acting, and its input ``tensors``, which are also ``arrays``."""
+
+    case: tuple[Any, ...]
+    graph: Shortcut
+    tensors: list[Tensor]
+    arrays: list[np.ndarray]
+
+
 class ActionShielding(Shielding):
     """An ``ActionShield`` judges, and replaces the actions that the agent proposes."""
 
     _traced: TracedPass | None = None
+    _shortcut: _BoundShortcut | None = None
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -252,6 +276,23 @@ class ActionShielding(Shielding):
         self, observation: Any, action: np.ndarray, mask: Any, exploring: bool, mode: Mode = False
     ) -> tuple[np.ndarray, Alarm]:
         """The shield on a batch of arrays."""
+        case, shortcut = None, self._shortcut
+        if mode and mask is None and type(observation) is np.ndarray:
+            case = (mode, exploring, observation.shape, observation.dtype, action.shape, action.dtype)
+        if shortcut and case == shortcut.case and (self._is_checked or shortcut.graph.is_current()):
+            self._is_checked = self._is_alone
+            shortcut.arrays[0][:], shortcut.arrays[1][:] = observation, action
+            taken, *alarm = shortcut.graph.run(shortcut.tensors)
+        else:
+            taken, *alarm = self._run(observation, action, mask, exploring, mode, case)
+        if math.isnan(sum(alarm[0].tolist())):
+            raise ValueError(NOT_FINITE)
+        return taken, Alarm(*alarm)
+
+    def _run(
+        self, observation: Any, action: np.ndarray, mask: Any, exploring: bool, mode: Mode, case: Any
+    ) -> list[np.ndarray]:
+        """Any call. If it names its ``case``, later ones of that case get a shortcut."""
         parts = observation if isinstance(observation, dict) else {None: observation}
         given = [*parts.values(), action, *([] if mask is None else [mask])]
         tensors = [
@@ -266,14 +307,14 @@ class ActionShielding(Shielding):
 
         if not mode:
             outputs, pack = act(tensors)
-            taken, *alarm = pack(outputs)
-        else:
-            if self._traced is None or self._traced.mode != mode:
-                self._traced = TracedPass("the shield", self.shield, checked_mode(mode))
-            taken, *alarm = self._traced(act, tensors, (exploring, *parts))
-        if math.isnan(sum(alarm[0].tolist())):
-            raise ValueError(NOT_FINITE)
-        return taken, Alarm(*alarm)
+            return pack(outputs)
+        if self._traced is None or self._traced.mode != mode:
+            self._traced = TracedPass("the shield", self.shield, checked_mode(mode))
+        found = self._traced(act, tensors, key := (exploring, *parts))
+        if case and tensors[0].is_cpu and (graph := self._traced.shortcut(tensors, key)) is not None:
+            self._shortcut = _BoundShortcut(case, graph, tensors, [x.numpy() for x in tensors])
+            self._is_checked = False
+        return found
 
     def measure(self) -> None:
         """The scales of observations and of margins."""
@@ -289,11 +330,13 @@ class ActionShielding(Shielding):
     def loss_inputs(self, steps: Columns) -> dict[NestedKey, Tensor]:
         costs = steps.pop(COSTS)
         # The slightest violation counts as the largest, or the critic's error would hide it.
-        margins = np.where(costs > self.limits, -1, ((self.edges - costs) / self.units).clip(0, 1))
+        margins = np.minimum(np.maximum((self.edges - costs) / self.units, 0), 1)
+        margins[costs > self.limits] = -1
         steps["next", "margin"] = margins.min(-1)
         steps["safety_discount"] = np.full(len(costs), safety_discount(self.steps.n_added), np.float32)
         tensors = {key: as_tensor(x, self.device) for key, x in steps.items()}
-        return tensors | {"action": self.shield.normalized(tensors["action"])}
+        tensors["action"] = self.shield.normalized(tensors["action"])
+        return tensors
 
     def make_loss(self) -> ShieldLoss:
         return ShieldLoss(self.shield.critic, self.target, self.shield.scale, self.shield.backup)
@@ -304,8 +347,10 @@ class ActionShielding(Shielding):
         In a near miss, the margin to come falls through half of the reserve. This is adaptive conformal
         inference (Gibbs and Candès 2021), on an event that is more frequent than a violation.
         """
+        if not rows.new.stop:
+            return
         values, targets = (as_array(outputs[name])[rows.new].tolist() for name in ("value", "target"))
-        reserve = float(self.shield.reserve)
+        reserve = self.shield.reserve.item()
         fall = _RESERVE_FALL * min(_FAST_FALL_STEPS / self.steps.n_added, 1)
         for value, target in zip(values, targets, strict=True):
             if value >= reserve / 2 > target or target == -1:
@@ -340,9 +385,16 @@ class ActionShielding(Shielding):
         super()._restore(state)
 
 
+@lru_cache(maxsize=4)
+def _all_valid(n_steps: int, n_actions: int) -> np.ndarray:
+    return np.broadcast_to(True, (n_steps, n_actions))
+
+
 def _arrays(observation: Any, space: Any) -> Any:
     """A batch in the shapes and dtypes of ``space``, whatever a log or a wrapper made of those."""
     if isinstance(observation, dict):
         return {key: _arrays(observation[key], part) for key, part in space.items()}
+    if observation.dtype is space.dtype and observation.shape[1:] == space.shape:
+        return observation
     dtype = observation.dtype if space.dtype.kind != "f" and observation.dtype.kind == "f" else space.dtype
     return observation.reshape(-1, *space.shape).astype(dtype, copy=False)

@@ -425,8 +425,13 @@ class Algorithm(BaseAlgorithm):
         """At a rollout's start. Returns whether a callback or a subclass may look on, or edit the model."""
         has_callback = not is_untouched(callback, ConvertCallback) or callback.callback is not None  # type: ignore[attr-defined]
         has_user_hooks = has_callback or not are_library_code(type(self))
-        self._actor.expect(is_alone=not has_user_hooks)
+        self._expect(is_alone=not has_user_hooks)
         return has_user_hooks
+
+    def _expect(self, is_alone: bool) -> None:
+        self._actor.expect(is_alone)
+        if self._constraints is not None:
+            self._constraints.expect(is_alone)
 
     def _act(self, state: State | None, is_first: Any, agent: Agent | None = None) -> Choice:
         """The agent's choice at the last observation. Any mask is among its columns, as ``action_masks``."""
@@ -465,7 +470,7 @@ class Algorithm(BaseAlgorithm):
             with self._interruption.deferred():
                 yield
         finally:
-            self._actor.expect(is_alone=False)
+            self._expect(is_alone=False)
             if self._is_mid_step:
                 self._last_obs = None  # the next learn() resets the environments
             flush_recordings()

@@ -1,5 +1,6 @@
 """SB3's side of a recipe's constraints: from a ``VecEnv``'s steps to what the shield and the prices read."""
 
+import time
 from typing import Any
 
 import numpy as np
@@ -32,8 +33,9 @@ class ConstrainedStep:
     """
 
     def __init__(self, model: Any, actions: np.ndarray, state: Any) -> None:
-        self.model, self.shielding, prices = model, model._constraints.shielding, model._constraints.prices
-        self.deterministic = prices and prices.deterministic_envs(len(actions))
+        constraints = model._constraints
+        self.model, self.shielding, self.prices = model, constraints.shielding, constraints.prices
+        self.deterministic = self.prices and self.prices.deterministic_envs(len(actions))
         if self.deterministic is not None:
             seen, is_first = model._last_obs, model._last_episode_starts
             best, _ = model._predict(seen, state, is_first, True, model._present_mask())
@@ -42,7 +44,7 @@ class ConstrainedStep:
         self.observation = self.alarm = None
         if self.shielding is not None:
             self.observation = original_observation(model._vec_normalize_env, model._last_obs)
-        if model._constraints.shield is not None:
+        if constraints.shield is not None:
             self.actions, self.taken, self.alarm = shielded(
                 model, self.observation, actions, model._present_mask(), exploring=True
             )
@@ -63,15 +65,16 @@ class ConstrainedStep:
         terminated, next_mask = dones, None
         if self.shielding is not None:
             following = original_observation(normalizer, new_obs)
-            if np.count_nonzero(dones):
+            if any(dones.tolist()):
                 terminated = dones & ~np.array([info.get("TimeLimit.truncated", False) for info in infos])
                 following = with_finals(following, infos, normalizer)
             if model._masks_from_env:
                 next_mask = model._checked_env.next_masks(dones, infos).numpy()
         outcome = (original_reward(normalizer, rewards), following, terminated, dones, next_mask, self.alarm)
         step = TakenStep(self.observation, self.taken, *outcome, None, self.deterministic)  # type: ignore[arg-type]
-        with model._timed("optimizing"):
-            model.recipe.keep_constraints(step, infos)
+        start = time.perf_counter()
+        model.recipe.keep_constraints(step, infos)
+        model._seconds["optimizing"] += time.perf_counter() - start
 
 
 def _where(envs: np.ndarray, chosen: np.ndarray, others: np.ndarray) -> np.ndarray:

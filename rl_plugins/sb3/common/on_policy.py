@@ -104,7 +104,7 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
             self._update_info_buffer(infos, dones)
             if not keep_going:
                 return False
-            if constrained:
+            if constrained and constrained.prices:
                 rewards = priced_rewards(self, rewards, infos)
             self._store_step(rollout_buffer, Step(*before, actions, columns, new_obs, rewards, dones, infos))
         with self._timed("optimizing"):
