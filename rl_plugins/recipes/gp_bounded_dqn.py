@@ -209,9 +209,9 @@ class GPBoundedDQN(EnsembleDQN):
         return GPNetworks(q_net, self.settings.noisy, *self.build_gps(self.settings.act == "shield"))
 
     def build_constraints(self, seed: int | None) -> Constraints | None:
-        if (critic := self.networks.safety_critic) is None:
+        if (key := self.settings.cost_key) is None or (critic := self.networks.safety_critic) is None:
             return super().build_constraints(seed)
-        shielding = GPShielding(self.settings.cost_key, critic, self.problem, self._layout.mask_key)
+        shielding = GPShielding(key, critic, self.problem, self._layout.mask_key)
         return Constraints(constraints_of(self.settings), self.problem, False, None, seed, shielding)
 
     # The parts only refer to the networks, so they are cheap to make, and always current.

@@ -195,12 +195,6 @@ def test_before_a_violation_the_gps_head_is_corrected_only_where_it_promises_saf
     assert outputs["loss_critic"].item() == pytest.approx((20 * 0.5**2 + 0.1**2) / 4)
 
 
-def test_a_discrete_critic_judges_one_state_as_it_does_many():
-    critic, seen = ActionShield(Ramp.observation_space, DISCRETE).critic, torch.randn(2, 1)
-    critic.layers[-1].weight.data.normal_()
-    torch.testing.assert_close(critic(seen[:1]), critic(seen)[:1], atol=1e-4, rtol=1e-4)
-
-
 def test_steps_that_led_to_a_violation_outlast_the_others(monkeypatch):
     monkeypatch.setattr("rl_plugins.data.shield_steps._MOST_STEPS", 50)
     steps = ShieldSteps()

@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from rl_plugins import sb3
 from rl_plugins._migrations.models import upgrade_settings
+from rl_plugins.recipes.offline.storing import rows_of
 from tests.sb3 import saved_cases
 from tests.sb3.runs import assert_same, counters, stored, tiny, weights
 from tests.sb3.test_export import as_onnx, as_program, assert_plays_like_predict
@@ -144,6 +145,24 @@ def test_a_new_model_learns_the_buffer_that_it_is_given(tmp_path):
     (second := guarded(env=make_vec_env(Slope, 2))).load_replay_buffer(tmp_path / "buffer")
     np.testing.assert_equal(*(x._constraints.shielding.steps.columns for x in (first, second)))
     assert second.safety_critic.trained_limit == 0
+
+
+class Slippery(Slope):
+    """Action 1 leads to the slope only the first time."""
+
+    def step(self, action):
+        return super().step(0 if self.state == 0 and action == 1 and self.violations else action)
+
+
+def test_the_shield_refuses_an_action_that_rarely_leads_to_a_disaster():
+    log = slope_log(25)
+    log["next_observations"][1::9] = FLAT
+    rows = np.flatnonzero((log["infos"]["cost"] == 0) | (np.arange(225) < 9))  # each violation once
+    log = {name: rows_of(part, rows) for name, part in log.items()}
+    model = fitted("shield", Slippery(), learning_starts=1000).learn_offline(log, 0)
+    model._sample_action = lambda *_: (np.array([1]),) * 2
+    values = model.learn(60).safety_values(START)[0]
+    assert values[1] < model.safety_critic.reserve < values[0]  # on average, both are above 0.9
 
 
 def test_no_query_answers_for_a_reading_that_is_not_finite():

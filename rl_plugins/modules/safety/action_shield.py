@@ -11,7 +11,7 @@ from rl_plugins.functional.acting import mask_scores
 from rl_plugins.functional.safety import first_safe_or_best, safe_set
 from rl_plugins.modules.features import ObservationFeatures
 from rl_plugins.modules.units import ObservationScale
-from rl_plugins.modules.values.ensemble import EnsembleLinear, EnsembleMLP
+from rl_plugins.modules.values.ensemble import EnsembleMLP
 
 LARGEST_RESERVE = 0.5
 _N_MEMBERS, _N_CANDIDATES = 2, 12
@@ -48,16 +48,6 @@ def _layers(n_inputs: int, n_outputs: int, n_members: int, hidden: tuple[int, ..
     return layers
 
 
-def _on_one_row(layers: EnsembleMLP, row: Tensor) -> Tensor:
-    """``layers(row)`` by sums, which compile into one loop. Matrix products would cost a call each."""
-    for layer in layers:
-        if isinstance(layer, EnsembleLinear):
-            row = (row.to(layer.weight.dtype).unsqueeze(-1) * layer.weight).sum(-2) + layer.bias.squeeze(-2)
-        else:
-            row = layer(row)
-    return row.unsqueeze(0)
-
-
 class _DiscreteCritic(nn.Module):
     """Gives ``[*, members, actions]``. They share a state's value, which an untried action starts from."""
 
@@ -67,9 +57,7 @@ class _DiscreteCritic(nn.Module):
         self.layers = _layers(self.features.size, 1 + n_actions, _N_MEMBERS, _HIDDEN[spaces.Discrete])
 
     def forward(self, observation: Any) -> Tensor:
-        features = self.features(observation)
-        is_single = not torch.compiler.is_exporting() and features.shape[:-1] == (1,)
-        outputs = _on_one_row(self.layers, features) if is_single else self.layers(features)
+        outputs = self.layers(self.features(observation))
         return outputs[..., :1] + outputs[..., 1:] - outputs[..., 1:].mean(-1, keepdim=True)
 
 
