@@ -28,7 +28,7 @@ from rl_plugins.data.shield_steps import ShieldSteps
 from rl_plugins.learner import safety
 from rl_plugins.modules import ActionShield, Alarm
 from rl_plugins.modules.safety import critic
-from rl_plugins.objectives.shield import ShieldLoss
+from rl_plugins.objectives.shield import SafetyHeadLoss, ShieldLoss
 from rl_plugins.recipes import Budget, Limit, ShieldedEnv
 from rl_plugins.recipes.parts import shielding
 from rl_plugins.recipes.parts.prices import Prices
@@ -83,7 +83,9 @@ def few_updates(monkeypatch):
 
 def model_of(name, env=None, constraints=BOTH, **more):
     env = env or Ramp(DISCRETE if name == "DQN" else BOX)
-    more = SETTINGS[name] | {"policy_kwargs": {"net_arch": [4]}, "seed": 0, "device": "cpu"} | more
+    more = (
+        SETTINGS.get(name, REPLAY) | {"policy_kwargs": {"net_arch": [4]}, "seed": 0, "device": "cpu"} | more
+    )
     return getattr(sb3, name)("MlpPolicy", env, constraints=constraints, **more)
 
 
@@ -163,15 +165,34 @@ def test_the_loss_has_worked_values_and_each_term_reaches_its_own_network():
         next=following | {"terminated": torch.tensor([False, True, True])},
         batch_size=[3],
     )
-    outputs = ShieldLoss(shield, target)(steps)
+    loss = ShieldLoss(shield.critic, target, shield.scale, shield.backup)
+    outputs = loss(steps)
     assert outputs["target"].tolist() == pytest.approx([0.5, -1, -1])
     assert outputs["loss_critic"].item() == pytest.approx(2 * (0.25 + 20 + 1) / 3)
     shield.critic.layers[-1].weight.data.normal_()
     for term, network in (("loss_critic", shield.critic), ("loss_backup", shield.backup)):
         shield.zero_grad()
-        ShieldLoss(shield, target)(steps)[term].backward()
+        loss(steps)[term].backward()
         assert {x for x in shield.parameters() if x.grad is not None} == set(network.parameters())
     assert all(x.grad is None for x in target.parameters())
+
+
+def test_before_a_violation_the_gps_head_is_corrected_only_where_it_promises_safety():
+    head = torch.nn.Linear(1, 2)
+    head.weight.data, head.bias.data = torch.ones(2, 1), torch.zeros(2)
+    following = {"margin": torch.tensor([-1, -1, 0.1, 0.8]), "terminated": torch.tensor([1, 1, 1, 0]).bool()}
+    following |= {"observation": torch.ones(4, 1, 1), "action_margins": torch.tensor([[0.2, 0.4]] * 4)}
+    steps = TensorDict(
+        observation=torch.tensor([0.5, -0.1, 0.5, 0.5]).reshape(4, 1, 1),
+        action=torch.zeros(4).long(),
+        led_to_violation=torch.tensor([True, True, True, False]),
+        safety_discount=torch.full((4,), 0.5),
+        next=following,
+        batch_size=[4],
+    )
+    outputs = SafetyHeadLoss(head, copy.deepcopy(head))(steps)
+    assert outputs["error"].tolist() == pytest.approx([1.5, 0.9, 0.4, 0.1])
+    assert outputs["loss_critic"].item() == pytest.approx((20 * 0.5**2 + 0.1**2) / 4)
 
 
 def test_steps_that_led_to_a_violation_outlast_the_others(monkeypatch):
@@ -186,10 +207,11 @@ def test_steps_that_led_to_a_violation_outlast_the_others(monkeypatch):
 
 
 def test_near_misses_raise_the_reserve_and_other_close_steps_lower_it():
-    part = shielding.Shielding([Limit("cost")], Ramp.observation_space, BOX, None, torch.device("cpu"))
+    part = shielding.ActionShielding([Limit("cost")], Ramp.observation_space, BOX, None, torch.device("cpu"))
     part.steps.n_added = 6000
     part.shield.reserve.fill_(0.2)
-    part._adapt_reserve([0.2, 0.9, 0.3, -0.5], [0.05, 0.8, 0.25, -0.4])
+    value, target = torch.tensor([[0.2, 0.9, 0.3, -0.5, 0.9], [0.05, 0.8, 0.25, -0.4, -1]])
+    part.adapt_reserve({"value": value, "target": target}, shielding.BatchRows(slice(4), slice(4, None)))
     assert float(part.shield.reserve) == pytest.approx(0.2 * 1.1 * (1 - 0.0005))
 
 
@@ -279,6 +301,18 @@ def test_the_gp_shield_takes_a_limit_and_gives_the_same_alarm():
     np.testing.assert_allclose(np.stack(exported), np.stack(alarm), atol=1e-5)
 
 
+def test_a_budget_prices_the_gps_bounds():
+    model = model_of("GPBoundedDQN", Ramp(DISCRETE), gp_kwargs={"capacity": 8, "fit_interval": None}).learn(
+        32
+    )
+    recipe, prices = model.recipe, model._constraints.prices
+    assert model.act == "shield" and model.constraints == BOTH[1:] and not prices.are_zero
+    draw = (replay := recipe.replay).draw(8)
+    bounds = recipe.feeding.head_rewards(replay, draw, model.beta, 1, None).numpy()
+    expected = prices.priced(bounds, [getattr(replay, "cost:energy")[draw.rows, draw.envs]])
+    np.testing.assert_allclose(recipe.batch_at(replay, draw).leaves["next", "reward"], expected)
+
+
 class CostSteps(Steps):
     def agent_entries(self):
         step, entries = self.locals["constrained"], super().agent_entries()
@@ -311,6 +345,9 @@ def test_a_traced_run_is_the_eager_one():
     eager, traced = (model_of("DQN", compile=mode).learn(48)._constraints for mode in (False, "trace"))
     assert traced.shielding._learner.n_graphs == len(traced.shielding._traced.graphs) == 1
     torch.testing.assert_close(tensors(traced.shield), tensors(eager.shield))
+    traced.shield.reserve = torch.tensor(-9.0)  # the graph's shortcut must notice a new tensor
+    _, alarm = traced.shielding.act(np.float32([[109]]), np.array([2]), None, True, "trace")
+    assert traced.shielding._shortcut is not None and not alarm.no_safe_action
 
 
 def test_files_hold_the_constraints_whole(tmp_path):
@@ -557,7 +594,10 @@ def test_both_hosts_price_a_rollout_alike():
         (lambda: model_of("DQN").learn_offline(log_of(DISCRETE, 2), 1), "a log has none of those"),
         (lambda: model_of("SAC", constraints=None).predict([0], return_alarm=True), "Only a shield raises"),
         (lambda: sb3.OptionDQN("MlpPolicy", Ramp(DISCRETE), constraints=BOTH), "ShieldedEnv"),
-        (lambda: sb3.GPBoundedDQN("MlpPolicy", Ramp(DISCRETE), constraints=BOTH), "keeps one Limit"),
+        (
+            lambda: sb3.GPBoundedDQN("MlpPolicy", Ramp(DISCRETE), constraints=[Limit("a"), Limit("b")]),
+            "keeps one Limit",
+        ),
         (lambda: ShieldedEnv(Ramp(), BOTH), "Only a learning agent can keep a Budget"),
         (lambda: ShieldedEnv(Ramp(), BOTH[:1]).check([np.nan], [20]), "needs a finite observation"),
         (lambda: ShieldedEnv(Ramp(DISCRETE), BOTH[:1]).check([0], 3), r"3 is not one of Discrete\(3\)"),
