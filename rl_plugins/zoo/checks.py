@@ -52,6 +52,8 @@ def checked(settings: dict[Any, Any], algorithm: type[BaseAlgorithm]) -> dict[st
     for key in settings:
         if key in _FLAGS:
             raise UsageError(f"{key!r} is not a setting: use the flag --{key.replace('_', '-')}.")
+        if key == "constraints" and key not in hints:
+            raise UsageError(f"{algorithm.__name__} takes no constraints.")
         if key not in hints:
             advice = [f" Did you mean {x!r}?" for x in difflib.get_close_matches(str(key).lower(), hints, 1)]
             raise UsageError(f"{algorithm.__name__} has no setting {key!r}.{''.join(advice)}")

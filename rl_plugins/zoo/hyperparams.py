@@ -63,6 +63,6 @@ def _policy_for(env_id: str, settings: dict[str, Any]) -> str:
     with closing(gymnasium.spec(env_id).make(**settings.get("env_kwargs", {}))) as env:
         wrap = get_wrapper_class(settings)
         space = (wrap(env) if wrap else env).observation_space
-    if isinstance(space, gymnasium.spaces.Dict):
+    if isinstance(space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
         return "MultiInputPolicy"
     return "CnnPolicy" if is_image_space(space) or is_small_grid(space) else "MlpPolicy"

@@ -196,8 +196,9 @@ def test_words_on_the_command_line_need_no_quotes():
     )
 
 
-def test_an_environment_without_settings_gets_the_fallback_and_a_policy_that_fits(capsys):
-    train("option_critic", env="rl_plugins/Recommender-v0")
+@pytest.mark.parametrize("env", ["rl_plugins/Recommender-v0", "Blackjack-v1"])
+def test_an_environment_without_settings_gets_the_fallback_and_a_policy_that_fits(capsys, env):
+    train("option_critic", env=env)
     assert "'policy': 'MultiInputPolicy'" in capsys.readouterr().out
 
 

@@ -98,6 +98,7 @@ def test_every_spelling_is_the_same_run_and_another_limit_is_another(monkeypatch
         ("gp_bounded_dqn", "[Limit('a'),Limit('b')]", "keeps one Limit"),
         ("option_dqn", "Limit('cost')", "takes no constraints"),
         ("td3", "Limit('cost')", "takes no constraints"),
+        ("option_critic", "Limit('cost')", "takes no constraints"),
     ],
 )
 def test_mistakes_are_named_before_a_run_starts(algo, text, message):

@@ -211,7 +211,7 @@ class TracedPass(GraphCache):
     def _inspect(self) -> Snapshot:
         snapshot = Snapshot(self.module)
         if self.stock_only and not snapshot.is_stock:
-            snapshot.obstacle = "its networks hold code of yours"
+            snapshot.obstacle = "the policy has a custom module"
         return snapshot
 
     def _build(self, snapshot: Snapshot, function: Pass, tensors: Sequence[Tensor]) -> Any:  # type: ignore[override]
