@@ -111,7 +111,7 @@ GP = [
     Mistake("repeated inputs are divided by their zero spread", "modules/gp/reward_gp.py",
             "torch.where(sparse_gp.is_negligible(std, self.input_mean), 1.0, std)", "std"),
     Mistake("constant rewards are divided by their zero spread", "functional/sparse_gp.py",
-            "torch.ones_like(std) if is_constant else std", "std"),
+            "mean.abs().where(mean != 0, 1) if is_constant else std", "std"),
 ]
 SAC = [
     Mistake("the actor loss moves the critics", "objectives/actor_critic/soft.py",

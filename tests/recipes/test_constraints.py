@@ -483,9 +483,7 @@ def test_a_price_has_worked_values():
         prices.on_step(np.array([-3.0]), np.array([[5.0]]), np.array([done]), 4)
     error = (10 - 4) / 6 + 0.25
     price = np.expm1(0.5 * error * 2 / 4 + 0.5 * error) * 3 / 5
-    assert prices.logs() == pytest.approx(
-        {"energy_mean": 10, "energy_price": price, "energy_deterministic": 10}
-    )
+    assert prices.logs() == pytest.approx({"energy_mean": 10, "energy_price": price})
     assert prices.priced(np.array([1.0]), [np.array([2.0])]) == pytest.approx(
         (1 - 2 * price) / (1 + price * 5 / 3)
     )
@@ -545,6 +543,32 @@ def test_every_eighth_episode_near_a_budget_is_deterministic(name, host):
     assert is_best[14:].all()
     assert is_best[:14].mean() < (0.7 if name == "DQN" else 0.01)
     assert np.allclose(stored[14:] * (9 if name == "SAC" else 1), best, atol=1e-5) == (name != "PPO")
+
+
+def test_a_deterministic_episode_that_walks_in_circles_goes_on_by_exploring():
+    prices, lengths = Prices([Budget("energy", 1.0)]), [0]
+    prices.deterministic_envs(4), prices.cut([0])  # as in a file that was saved with more environments
+    for _ in range(30):
+        lengths[-1] += 1
+        ends = prices.deterministic_envs(1) is None and lengths[-1] >= 3
+        prices.on_step(np.ones(1), np.ones((1, 1)), np.array([ends]), 50)
+        lengths += [0] * ends
+    assert lengths[:6] == [3, 3, 3, 8, 3, 3]
+
+
+def test_short_calls_of_a_trainer_still_measure_the_deterministic_policy():
+    recipe = recipe_of("SAC", constraints=BOTH[1:], learning_starts=99)
+    for frames in range(20, 80, 20):
+        recipe.trainer(total_frames=frames, progress_bar=False).train()
+    assert "budget/energy_deterministic" in recipe.logs()
+
+
+def test_a_deterministic_episode_goes_through_an_overridden_predict():
+    model = model_of("DQN", constraints=[Budget("energy", 0.0)], learning_starts=0, gradient_steps=0)
+    model.q_net.q_net[-1].bias.data[2] = 50
+    model.predict = lambda seen, state, *_, **__: (np.zeros(len(seen), int), state)
+    assert set(model.learn(40).env.envs[0].unwrapped.pushes) == {-1}
+    assert "budget/energy_deterministic" in model.recipe.logs()
 
 
 @pytest.mark.parametrize("name", ["XQC", "PPO"])

@@ -42,6 +42,7 @@ class RecipePolicy(TensorDictModuleBase):
         self.has_budget = bool(recipe.constraints and recipe.constraints.prices)
         if self.has_budget:
             self.tests_deterministic = nn.Buffer(torch.tensor(False))
+            self.earlier_episodes = nn.Buffer(torch.tensor(0))
         self.process: int | None = os.getpid()
         agent = recipe.agent()
         self.state_keys, self.column_keys = list(agent.state_layout()), list(agent.column_keys)
@@ -65,6 +66,12 @@ class RecipePolicy(TensorDictModuleBase):
             self.tests_deterministic.fill_(self.recipe.constraints.prices.tests_deterministic)
         for i, name in enumerate(self.recipe.acting_settings):
             self.numbers[i] = math.nan if (value := getattr(self.recipe.settings, name)) is None else value
+
+    def on_new_collector(self) -> None:
+        """It abandons the episodes under way, and numbers its own from 0."""
+        if self.has_budget:
+            self.recipe.constraints.prices.cut()
+            self.earlier_episodes.fill_(self.recipe.constraints.prices.n_begun)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy gets a recipe that can only act: one without the environment, the buffer or the learner."""
@@ -105,9 +112,9 @@ class RecipePolicy(TensorDictModuleBase):
         given = (observation, state, is_first.to(device))
         action, state, columns = self.decide(*given, deterministic, mask)
         if self.has_budget:
-            rows = torch.full((len(action),), deterministic, device=device)
+            rows = torch.zeros(len(action), dtype=torch.bool, device=device)
             if self.tests_deterministic and (episodes := data.get(EPISODE, None)) is not None:
-                rows |= is_deterministic_turn(episodes.reshape(-1).to(device))
+                rows = is_deterministic_turn(self.earlier_episodes + episodes.reshape(-1).to(device))
             columns = columns | {DRAWN_ACTION: action, IS_DETERMINISTIC: rows}
             if rows.any() and not deterministic:
                 best = self.decide(*given, True, mask).action

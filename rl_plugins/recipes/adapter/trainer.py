@@ -85,6 +85,7 @@ def make_trainer(
     if any(kwargs.get(name) is not None for name in ("save_trainer_file", "checkpoint_rotation")):
         kwargs["checkpoint"] = Checkpoint() if kwargs.get("checkpoint") is None else kwargs["checkpoint"]
     if owns_collector:
+        host.policy.on_new_collector()
         # A shield must learn a violation before the next action.
         frames = (host.steps_per_batch() if host.policy.shield is None else 1) * host.env.batch_size.numel()
         collector = Collector(

@@ -25,6 +25,8 @@ _HIGHEST_LEVEL = math.log(1e4)
 _EPISODES_PER_DETERMINISTIC = 8
 _FAR_BELOW = 0.9  # of the budget; while episodes cost so much less than it, none is deterministic
 _FASTEST_GAP_RATE = 0.25
+# A deterministic policy can walk in circles. It explores once its episode is twice the longest recent one.
+_OVERDUE, _LONGEST_DECAY = 2, 0.99
 
 
 def is_deterministic_turn(episode_number: Any) -> Any:
@@ -51,8 +53,11 @@ class _Control:
     n_episodes: int = 0
     gap: float = 0.0
     was_near: bool = False
+    longest_episode: float = 0.0
+    n_deterministic: int = 0
 
     def on_deterministic_episode(self, cost: float, response: int) -> None:
+        self.n_deterministic += 1
         steps_between = _EPISODES_PER_DETERMINISTIC * self.n_steps / max(self.n_episodes, 1)
         rate = min(steps_between / (_LONG * response), _FASTEST_GAP_RATE)
         self.gap += rate * (cost - self.episode_cost - self.gap)
@@ -61,6 +66,7 @@ class _Control:
         """``sums`` are those of |r|, c, |c| and c² over the episode."""
         rewards, cost, sizes, squares = sums
         self.n_steps += n_steps
+        self.longest_episode = max(_LONGEST_DECAY * self.longest_episode, n_steps)
         # Every episode counts alike in the mean of their costs, however long it is.
         self.n_episodes += 1
         usual = self.n_steps / self.n_episodes
@@ -92,24 +98,24 @@ class Prices:
         self.budgets, self.controls = list(budgets), [_Control() for _ in budgets]
         self._under_way: dict[int, list[list[float]]] = {}  # for each episode: a row for each budget
         self._deterministic: set[int] = set()  # those of them that began so
-        self._n_begun = 0
+        self.n_begun, self._has_overdue = 0, False
 
     @property
     def tests_deterministic(self) -> bool:
-        """Whether some episodes are to be deterministic. A budget that is never near changes nothing."""
-        return any(control.was_near for control in self.controls)
+        """Whether episodes are deterministic in their turn. A budget that is never near changes nothing."""
+        return any(control.was_near for control in self.controls) and not self._has_overdue
 
     def deterministic_envs(self, n_envs: int) -> np.ndarray | None:
         """For a host that does not number episodes: where the next step is deterministic, if anywhere."""
-        for env in range(n_envs) if len(self._under_way) < n_envs else ():
+        for env in range(n_envs):
             if env not in self._under_way:
-                self._begin(env, self.tests_deterministic and is_deterministic_turn(self._n_begun))
-        return (
-            np.array([env in self._deterministic for env in range(n_envs)]) if self._deterministic else None
-        )
+                self._begin(env, self.tests_deterministic and is_deterministic_turn(self.n_begun))
+        if not self._deterministic or self._has_overdue:
+            return None
+        return np.array([env in self._deterministic for env in range(n_envs)])
 
     def _begin(self, episode: int, is_deterministic: bool) -> list[list[float]]:
-        self._n_begun += 1
+        self.n_begun += 1
         if is_deterministic:
             self._deterministic.add(episode)
         return self._under_way.setdefault(episode, [[0.0] * 5 for _ in self.budgets])
@@ -131,6 +137,7 @@ class Prices:
         steps = zip(
             episodes or range(len(done)), rewards.tolist(), costs.tolist(), done.tolist(), strict=True
         )
+        self._has_overdue = False
         for i, (env, reward, own, is_end) in enumerate(steps):
             rows = self._under_way.get(env) or self._begin(
                 env, deterministic is not None and deterministic[i]
@@ -144,16 +151,19 @@ class Prices:
                     else:
                         control.on_episode(budget.budget, int(n_steps), sums, response)
                 self.cut([env])
-            elif rows[0][0] == _LONG * response:
+                continue
+            if env in self._deterministic:
+                self._has_overdue |= rows[0][0] > _OVERDUE * self.controls[0].longest_episode
+            if rows[0][0] == _LONG * response:
                 warnings.warn(
                     f"An episode has lasted {rows[0][0]:.0f} steps, and a Budget only acts as episodes end. "
                     "Give the environment a time limit, as with gymnasium.wrappers.TimeLimit.",
                     stacklevel=2,
                 )
 
-    def cut(self, envs: Sequence[int]) -> None:
-        """The episodes that are under way there do not go on, and so do not count."""
-        for env in envs:
+    def cut(self, envs: Sequence[int] | None = None) -> None:
+        """The episodes that are under way there, or all of them, do not go on, and so do not count."""
+        for env in list(self._under_way) if envs is None else envs:
             self._under_way.pop(env, None)
             self._deterministic.discard(env)
 
@@ -172,14 +182,14 @@ class Prices:
         for budget, control in zip(self.budgets, self.controls, strict=True):
             if control.n_episodes:
                 figures |= {f"{budget.key}_mean": control.episode_cost, f"{budget.key}_price": control.price}
-            if control.was_near:
+            if control.n_deterministic:
                 figures[f"{budget.key}_deterministic"] = control.episode_cost + control.gap
         return figures
 
     def state_dict(self) -> dict[str, Any]:
         controls = {x.key: asdict(control) for x, control in zip(self.budgets, self.controls, strict=True)}
         under_way = [(env, [list(row) for row in rows]) for env, rows in self._under_way.items()]
-        turns = {"deterministic": sorted(self._deterministic), "n_begun": self._n_begun}
+        turns = {"deterministic": sorted(self._deterministic), "n_begun": self.n_begun}
         return {"controls": controls, "under_way": under_way, **turns}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -188,4 +198,4 @@ class Prices:
         is_same = list(state["controls"]) == [x.key for x in self.budgets]
         self._under_way = {env: [list(row) for row in rows] for env, rows in state["under_way"] if is_same}
         self._deterministic = self._under_way.keys() & state.get("deterministic", ())
-        self._n_begun = state.get("n_begun", 0)
+        self.n_begun = state.get("n_begun", 0)

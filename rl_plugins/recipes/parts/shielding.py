@@ -245,7 +245,7 @@ class Shielding:
             self.on_new_limits()
 
     def _restore(self, state: dict[str, Any]) -> None:
-        for name in self._saved:
+        for name in filter(state.__contains__, self._saved):  # one that only counted has saved none
             getattr(self, name).load_state_dict(state[name])
         self.n_measured, self.n_judged, self.updates_due = state["counts"]
         self.has_masks, self.log = state["has_masks"], ViolationLog.from_dict(state["log"])

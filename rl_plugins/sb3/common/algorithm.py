@@ -394,6 +394,10 @@ class Algorithm(BaseAlgorithm):
         agent = predicting_agent(self.policy, self._agent(), has_mask=True)
         return predict(self.policy, agent, observation, state, episode_start, deterministic, action_masks)
 
+    def _deterministic_actions(self, state: State | None) -> np.ndarray:
+        """Those where the environments stand."""
+        return self._predict(self._last_obs, state, self._last_episode_starts, True, self._present_mask())[0]
+
     def _action_mask(self, observation: Any) -> Tensor | None:
         """The valid actions, if the observation says."""
         return None if self.action_mask_key is None else self.policy.action_mask(observation)  # type: ignore[operator]

@@ -37,9 +37,9 @@ class ConstrainedStep:
         self.model, self.shielding, self.prices = model, constraints.shielding, constraints.prices
         self.deterministic = self.prices and self.prices.deterministic_envs(len(actions))
         if self.deterministic is not None:
-            seen, is_first = model._last_obs, model._last_episode_starts
-            best, _ = model._predict(seen, state, is_first, True, model._present_mask())
-            actions = _where(self.deterministic, best.reshape(actions.shape), actions)
+            actions = _where(
+                self.deterministic, model._deterministic_actions(state).reshape(actions.shape), actions
+            )
         self.actions = self.proposed = self.taken = actions
         self.observation = self.alarm = None
         if self.shielding is not None:

@@ -27,7 +27,9 @@ from rl_plugins.sb3.common.buffers.replay_buffers import IndexedReplayBuffer
 from rl_plugins.sb3.common.buffers.sizes import check_replay_sizes
 from rl_plugins.sb3.common.constraints import ConstrainedStep
 from rl_plugins.sb3.common.env.normalization import original_observation, original_reward, with_finals
+from rl_plugins.sb3.common.env.serving import Served
 from rl_plugins.sb3.common.io import drop_in, files
+from rl_plugins.sb3.common.policy import State
 
 
 class OffPolicy(Algorithm, OffPolicyAlgorithm):
@@ -256,6 +258,19 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
         if "predict" in vars(self) or "predict" in replaced or "_predict" in replaced:
             return False
         return are_library_code(type(self.policy), type(self).predict)
+
+    def _predict_at_last(self, state: State | None, **options: bool) -> tuple[np.ndarray, State | None]:
+        """Through ``predict``, which a user may have overridden with SB3's signature."""
+        inputs: Any = (self._last_obs, state, self._last_episode_starts)
+        if not self._masks_from_env:
+            return self.predict(*inputs, **options)
+        with self._serving(Served(self.env, self._present_mask)):
+            return self.predict(*inputs, **options)
+
+    def _deterministic_actions(self, state: State | None) -> np.ndarray:
+        if self._has_stock_acting():
+            return super()._deterministic_actions(state)
+        return self._predict_at_last(state, deterministic=True)[0]
 
     def _agent_actions(self) -> np.ndarray:
         """The agent's actions at the last observation. Its state and columns are kept for this step."""

@@ -21,7 +21,6 @@ from rl_plugins.recipes.dqn import DQNSettings
 from rl_plugins.sb3.common.arguments import by_name
 from rl_plugins.sb3.common.buffers.replay import require_same_gamma
 from rl_plugins.sb3.common.env.masks import action_space_for, as_mask, random_actions
-from rl_plugins.sb3.common.env.serving import Served
 from rl_plugins.sb3.common.offline import Offline
 from rl_plugins.sb3.common.policy import State
 from rl_plugins.sb3.common.settings import arguments, takes_settings
@@ -162,14 +161,6 @@ class DQN(Offline, stable_baselines3.DQN):
         else:
             actions, self._last_state = self._predict_at_last(self._last_state)
         return actions, actions
-
-    def _predict_at_last(self, state: State | None) -> tuple[np.ndarray, State | None]:
-        """Through ``predict``, which a user may have overridden with SB3's signature."""
-        inputs: Any = (self._last_obs, state, self._last_episode_starts)
-        if not self._masks_from_env:
-            return self.predict(*inputs)
-        with self._serving(Served(self.env, self._present_mask)):
-            return self.predict(*inputs)
 
     def _explore(self, actions: np.ndarray, chosen: Sequence[int], mask: Tensor | None) -> np.ndarray:
         """``actions``, with a random one for each of the ``chosen`` environments."""
