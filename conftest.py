@@ -19,6 +19,7 @@ def pytest_collection_finish() -> None:
     for module in (gymnasium.wrappers, gymnasium.wrappers.common, gymnasium.envs.registration):
         module.TimeLimit = _TIME_LIMIT
     gc.freeze()  # or every full collection would search all that the imports have made
+    gc.set_threshold(50_000)  # tracing allocates many objects, and few of them are garbage
 
 
 @pytest.fixture(autouse=True, scope="session")
