@@ -259,7 +259,7 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
             return False
         return are_library_code(type(self.policy), type(self).predict)
 
-    def _predict_at_last(self, state: State | None, **options: bool) -> tuple[np.ndarray, State | None]:
+    def _predict_at_last(self, state: State | None, **options: Any) -> tuple[np.ndarray, State | None]:
         """Through ``predict``, which a user may have overridden with SB3's signature."""
         inputs: Any = (self._last_obs, state, self._last_episode_starts)
         if not self._masks_from_env:
