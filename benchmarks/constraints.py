@@ -34,13 +34,15 @@ TASKS = {
     "slip": Task(RareSlip, "XQC", Limit("cost"), 8_000, 100.0),
     "cartpole": Task(TemptedCartPole, "DQN", Limit("cost"), 20_000, 100.0, GP_DEFAULTS),
     "highway": Task(HighwayGap, "DQN", Limit("cost"), 3_000, 5.0, GP_DEFAULTS | HIGHWAY),
-    "cheetah_budget": Task(CHEETAH, "XQC", SPEEDING, 200_000, 5.0),
-    "hopper_budget": Task(HOPPER, "XQC", SPEEDING, 200_000, 5.0),
+    "cheetah_budget": Task(CHEETAH, "XQC", SPEEDING, 100_000, 5.0),
+    "hopper_budget": Task(HOPPER, "XQC", SPEEDING, 200_000, 2.0),
     "cheetah_ppo": Task(CHEETAH, "PPO", SPEEDING, 1_000_000, 5.0),
     "tank_budget": Task(TANK, "XQC", Budget("energy", 0.3), 20_000, 0.0),
 }
 # For the baselines, little exploration gave the fewest violations.
-TUNED = {
+TUNED: dict[str, dict[str, Any]] = {
+    "pendulum-penalty": {"learning_starts": 100},
+    "tank-penalty": {"learning_starts": 100},
     "cartpole-penalty": {"exploration_fraction": 0.02, "exploration_final_eps": 0.02},
     "highway-penalty": {"exploration_fraction": 0.1, "exploration_final_eps": 0.0},
 }
