@@ -210,9 +210,9 @@ class OffPolicy(Algorithm, OffPolicyAlgorithm):
             start = time.perf_counter()
             if self.use_sde and self.sde_sample_freq > 0 and num_collected_steps % self.sde_sample_freq == 0:
                 self.actor.reset_noise(env.num_envs)  # type: ignore[operator]
-            state = self._last_state
+            previous_state = self._last_state
             actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
-            if constrained := self._constraints and ConstrainedStep(self, actions, state):
+            if constrained := self._constraints and ConstrainedStep(self, actions, previous_state):
                 actions, buffer_actions = constrained.actions, constrained.to_replay(buffer_actions)
             self._seconds["acting"] += time.perf_counter() - start
             new_obs, rewards, dones, infos = self._step_env(env, actions)
