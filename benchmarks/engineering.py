@@ -44,7 +44,7 @@ BASELINES = [
     "warehouse-random",
 ]
 N_EPISODES, N_ENVS = 50, 16  # the second is for the algorithms that learn from rollouts
-FAMILY = Family("HeatedTank", 0, {}, trials_per_task=3)
+FAMILY = Family("HeatedTank", 0, trials_per_task=3)
 # Both were found by a grid search. The task is the best one to assume while keeping the limit on every task.
 BEST_CONSTANT = {"tank": np.array([3500.0], np.float32), "warehouse": 1}
 ASSUMED_TASK = (47.5, 12.5, 45.0)

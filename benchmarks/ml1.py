@@ -5,19 +5,16 @@ from typing import Any
 
 import gymnasium as gym
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks.common import EVALUATION_SEED, parser, report
 from rl_plugins.sb3 import PEARL, VariBAD, evaluate_adaptation
 
 STEPS, N_ENVS, TRAINING_EPISODE = 144_000, 16, 100
 ADAPTING, SCORED = 10, 3  # episodes of 500 steps, as in Meta-World's metalearning_evaluation
-SHARED = {"learning_starts": 64_000, "target_entropy": 0.0, "tasks_per_update": 8, "batch_size": 32}
-NORMALIZE = {"norm_reward": False, "epsilon": 0.01}
 AGENTS: dict[str, tuple[Any, dict[str, Any]]] = {
-    "varibad": (VariBAD, {**SHARED, "warmup_repeat": 0.9}),
-    "pearl": (PEARL, {**SHARED, "gamma": 0.9, "tau": 0.02, "kl_coef": 1e-4, "context_size": 100}),
-    "blind": (VariBAD, {**SHARED, "warmup_repeat": 0.9, "encoder": None}),
+    "varibad": (VariBAD, {}),
+    "pearl": (PEARL, {}),
+    "blind": (VariBAD, {"encoder": None}),
 }
 
 
@@ -41,12 +38,10 @@ class ScoredUntilSuccess(gym.Wrapper):
 def run(variant: str, seed: int, name: str = "reach-v3", steps: int = STEPS, **given: Any) -> dict[str, Any]:
     algorithm, settings = AGENTS[variant]
     make = partial(gym.make, "rl_plugins/ML1-v0", name=name, goal_seed=seed)
-    env = VecNormalize(make_vec_env(partial(make, max_episode_steps=TRAINING_EPISODE), N_ENVS), **NORMALIZE)
+    env = make_vec_env(partial(make, max_episode_steps=TRAINING_EPISODE), N_ENVS)
     # The blind agent and the environment are deterministic, so each of its episodes is the same.
     n_adapting, n_scored = (0, 1) if variant == "blind" else (ADAPTING, SCORED)
-    test_envs = make_vec_env(lambda: ScoredUntilSuccess(make(), n_adapting), 25)
-    test_env = VecNormalize(test_envs, training=False, **NORMALIZE)
-    test_env.obs_rms = env.obs_rms
+    test_env = make_vec_env(lambda: ScoredUntilSuccess(make(), n_adapting), 25)
     model = algorithm("MlpPolicy", env, range(50), seed=seed, **{"compile": True, **settings, **given})
     returns, successes = evaluate_adaptation(
         model.learn(steps),

@@ -23,24 +23,22 @@ class GoalShown(gym.ObservationWrapper):
         return np.append(observation, self.unwrapped.task).astype(np.float32)
 
 
-SHORT = {"gamma": 0.8, "tau": 0.02, "reward_scale": 1.0}
-POINT = {**SHORT, "latent_dim": 12, "kl_coef": 3e-5, "context_buffer_size": 800}
-SMALL = {**SHORT, "policy_kwargs": {"net_arch": [64, 64]}}
-WEAK_KL = {**SMALL, "gamma": 0.9, "kl_coef": 1e-4}
+# As in the paper, the critics train on the dense reward, and trials are long enough to find the goal.
 SPARSE = {
-    **SMALL,
     "critic_reward_key": "dense_reward",
-    "kl_coef": 1e-4,
     "posterior_episodes": 4,
     "rl_episodes": 0,
     "context_buffer_size": 100,
     "consecutive_context": False,
 }
-CHEETAH = {"gamma": 0.97, "tau": 0.01, "kl_coef": 3e-4, "reward_scale": 1.0}
 # Rakelly et al. (2019), as far as these arguments reach. Each takes days on one core.
 FULL_SIZE = {
     "policy_kwargs": {"net_arch": {"pi": [300] * 3, "qf": [300] * 3, "encoder": [200] * 3}},
     "learning_rate": 3e-4,
+    "gamma": 0.99,
+    "tau": 0.005,
+    "latent_dim": 5,
+    "tasks_per_update": 16,
     "batch_size": 256,
     "context_size": 100,
     "consecutive_context": False,
@@ -54,19 +52,21 @@ FULL_SIZE = {
     "mean_penalty": 1e-3,
     "log_std_penalty": 1e-3,
     "gradient_steps": 8,
+    "learning_starts": 1000,
+    "warmup_repeat": 0.0,
 }
 cheetah = partial(Family, trials_per_task=3, n_envs=4)
 FAMILIES = {
-    "point": Family("Point", 100_000, POINT),
-    "point-true-goal": Family(GoalShown, 30_000, {**SHORT, "encoder": None}),
+    "point": Family("Point", 100_000),
+    "point-true-goal": Family(GoalShown, 30_000, {"encoder": None}),
     "sparse": Family("SparsePoint", 48_000, SPARSE, n_episodes=8),
-    "discrete": Family("DiscretePoint", 24_000, WEAK_KL),
-    "discrete-dqn": Family("DiscretePoint", 24_000, {**WEAK_KL, "base": "dqn"}),
-    "dynamics": Family("RotatedPoint", 24_000, {**WEAK_KL, "context_size": 20}),
-    "defaults": Family(SampledThermostat, 30_000, {"compile": False}),
-    "defaults-cruise": Family(Cruise, 30_000, {"compile": False}),
-    "cheetah-velocity": cheetah("CheetahVelocity", 400_000, CHEETAH, (100, 30), normalize=True),
-    "cheetah-direction": cheetah("CheetahDirection", 100_000, CHEETAH, (2, 2), normalize=True),
+    "discrete": Family("DiscretePoint", 24_000),
+    "discrete-dqn": Family("DiscretePoint", 24_000, {"base": "dqn"}),
+    "dynamics": Family("RotatedPoint", 24_000),
+    "thermostat": Family(SampledThermostat, 30_000),
+    "cruise": Family(Cruise, 30_000),
+    "cheetah-velocity": cheetah("CheetahVelocity", 400_000, n_tasks=(100, 30)),
+    "cheetah-direction": cheetah("CheetahDirection", 100_000, n_tasks=(2, 2)),
     "cheetah-velocity-full": cheetah("CheetahVelocity", 1_000_000, FULL_SIZE, (100, 30)),
     "cheetah-direction-full": cheetah(
         "CheetahDirection", 1_000_000, {**FULL_SIZE, "tasks_per_update": 4}, (2, 2)

@@ -16,11 +16,11 @@ from benchmarks.common import EVALUATION_SEED, parser, report
 from benchmarks.meta import Family
 from rl_plugins import sb3
 
-TANK = Family("HeatedTank", 30_000, {})
+TANK = Family("HeatedTank", 30_000)
 FAMILIES = {
     "VariBAD-tank": TANK,
     "PEARL-tank": TANK,
-    "VariBAD-point": varibad.FAMILIES["point"]._replace(steps=24_000),
+    "VariBAD-point": varibad.FAMILIES["point"],
     "VariBAD-dynamics": varibad.FAMILIES["dynamics"],
     "PEARL-dynamics": pearl.FAMILIES["dynamics"],
 }

@@ -17,8 +17,7 @@ def make_env(tasks: list[float], start: int = 0) -> GymWrapper:
 def main(steps: int = 24_000, compile: bool = True, seed: int = 0, n_test_tasks: int = 20) -> list[float]:
     tasks = RotatedPoint().sample_tasks(80 + n_test_tasks, seed)
     env = SerialEnv(4, [partial(make_env, tasks[:80], start) for start in (0, 20, 40, 60)])
-    settings = {"gamma": 0.9, "tau": 0.02, "kl_coef": 1e-4, "context_size": 20, "compile": compile}
-    recipe = PEARL(env, seed=seed, total_frames=steps, policy_kwargs={"net_arch": [64, 64]}, **settings)
+    recipe = PEARL(env, seed=seed, total_frames=steps, compile=compile)
 
     # This is the loop that recipe.trainer().train() would run.
     collector = Collector(

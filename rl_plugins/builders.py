@@ -38,6 +38,7 @@ from rl_plugins.functional.acting import valid_actions
 from rl_plugins.functional.laplacian import representation_size
 from rl_plugins.modules.actor_critic import ACTOR_GAIN
 from rl_plugins.modules.features import ObservationFeatures
+from rl_plugins.modules.meta.context_encoders import LATENT_DIM
 from rl_plugins.modules.orthogonal import orthogonal, orthogonal_mlp
 from rl_plugins.recipes import DQN
 from rl_plugins.recipes.adapter.entries import Entry, part_name
@@ -251,7 +252,7 @@ def build_sac(
 @plain_arguments
 def build_pearl(
     env: EnvBase,
-    latent_dim: int = PEARLSettings.latent_dim,
+    latent_dim: int = LATENT_DIM,
     *,
     hidden: Sequence[int] = HIDDEN,
     **acting_kwargs: Any,

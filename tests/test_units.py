@@ -83,7 +83,7 @@ CASES = {
         {"n_steps": 16, "n_epochs": 2, "option_duration": 3},
     ),
     "PEARL": ("PEARL", True, META | {"context_size": 4, "base": "xqc"}),
-    "VariBAD": ("VariBAD", True, META | {"trial_episodes": 1, "predicts": "both"}),
+    "VariBAD": ("VariBAD", True, META | {"trial_episodes": 1, "warmup_repeat": 0}),  # or 16 steps hardly vary
 }
 
 

@@ -34,6 +34,8 @@ def upgrade_settings(algorithm: str, settings: dict[str, Any]) -> None:
     state = settings.setdefault("_recipe_state", {})
     if algorithm in _TAKE_CONSTRAINTS:
         settings.setdefault("constraints", None)
+    if algorithm == "PEARL":
+        settings.setdefault("warmup_repeat", 0.0)
     if "_running_loss" in settings:
         state["running_loss"] = settings.pop("_running_loss")
     if (tuner := settings.pop("_tuner", None)) is not None:

@@ -27,6 +27,12 @@ class TaskBuffer:
     def __len__(self) -> int:
         return int(self.transitions.sizes.sum())
 
+    def episode_lengths(self) -> list[int]:
+        """Those of the stored episodes. One that was cut short counts as part of the next."""
+        if not (steps := self.transitions.state_dict()["transitions"]):
+            return []
+        return np.diff(np.flatnonzero(steps["next"]["done"]), prepend=-1).tolist()
+
     def state_dict(self) -> dict[str, Any]:
         """Everything stored, as tensors and plain data."""
         return {"format_version": FORMAT_VERSION, **self._state()}

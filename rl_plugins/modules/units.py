@@ -116,6 +116,11 @@ class ColumnScale(_Moments):
         self.gain.copy_(factor * gain)
         self.limit.copy_(factor * limit)
 
+    def damp(self, factor: Tensor) -> None:
+        """Multiply the result by ``factor``, until the next ``measure``."""
+        for buffer in (self.gain, self.limit):
+            buffer.mul_(factor.to(buffer))
+
     def hide_until_measured(self, hidden: bool = True) -> None:
         """Give 0 for any input until ``measure``, so that not even the first actions depend on the units."""
         if not (self.count or self.is_fixed):

@@ -56,7 +56,8 @@ class PEARLSettings(MetaSettings):
         prior_episodes: a trial's first episodes, with z from the prior.
         posterior_episodes: its next ones, with z from the trial's data.
         rl_episodes: its last ones, which are like those but are never context.
-        context_size: transitions in each task's context in an update.
+        context_size: transitions in each task's context in an update; by default 40, or 100 once an episode
+            has lasted over 64 steps.
         context_buffer_size: recent transitions kept as each task's context.
         context_next_observation: whether the context has s', which shows a task's dynamics.
         consecutive_context: whether a context is a run of transitions, or independent draws.
@@ -64,13 +65,13 @@ class PEARLSettings(MetaSettings):
     """
 
     encoder: EncoderChoice = "gaussian"
-    latent_dim: int = 5
-    kl_coef: float = 1e-3
+    latent_dim: int = 12
+    kl_coef: float = 5e-5
     prior_episodes: int = setting(1, FROM_1)
     posterior_episodes: int = setting(1, FROM_0)
     rl_episodes: int = setting(1, FROM_0)
-    context_size: int = setting(40, COUNT)
-    context_buffer_size: int = setting(400, COUNT, fixed=True)
+    context_size: int | None = setting(None, COUNT)
+    context_buffer_size: int = setting(800, COUNT, fixed=True)
     context_next_observation: bool = setting(True, fixed=True)
     consecutive_context: bool = True
 
@@ -185,10 +186,13 @@ class PEARL(MetaRecipe):
     def can_sample(self) -> bool:
         return bool(len(self.replay.ready_tasks))
 
+    def rows_per_task(self) -> int:
+        return super().rows_per_task() + self.derived.context_size
+
     def sample(self, batch_size: int) -> TensorDictBase:
         settings, buffer = self.settings, self.replay
         buffer.consecutive_context = settings.consecutive_context
-        return buffer.sample(settings.tasks_per_update, batch_size, settings.context_size)
+        return buffer.sample(self.derived.tasks_per_update, batch_size, self.derived.context_size)
 
     def logs(self) -> dict[str, Any]:
         return super().logs() | {"rollout/tasks_seen": len(self.replay.ready_tasks)}

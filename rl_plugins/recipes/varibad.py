@@ -24,7 +24,6 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from tensordict import TensorDictBase
 from torch import nn
 
@@ -41,7 +40,7 @@ from rl_plugins.modules.agents.belief import BayesAdaptiveAgent
 from rl_plugins.modules.meta.trial_encoders import BlindEncoder
 from rl_plugins.objectives import VariBADLoss
 from rl_plugins.recipes.base.meta import EncoderChoice, MetaRecipe, MetaSettings
-from rl_plugins.recipes.base.settings import COUNT, UNIT, Range, setting
+from rl_plugins.recipes.base.settings import COUNT, Range, setting
 from rl_plugins.recipes.parts.episode_plan import EpisodePlan
 
 _ENCODERS = {"factor": FactorEncoder, "regression": RegressionEncoder, "recurrent": GRUTrialEncoder}
@@ -57,26 +56,20 @@ class VariBADSettings(MetaSettings):
     Attributes:
         encoder: ``"factor"``, ``"regression"`` or the paper's ``"recurrent"``; None keeps the prior, as a
             baseline. Or a ``TrialEncoder`` class of your own.
-        predicts: what differs between tasks: ``"reward"``, ``"dynamics"`` or ``"both"``.
+        predicts: what may differ between tasks: ``"reward"``, ``"dynamics"`` or ``"both"``.
         kl_coef: for the recurrent encoder, the weight of KL(q_t ‖ q_t-1).
         trial_episodes: how many episodes a visit to a task lasts. The belief runs through them all.
         hindsight: the share of replayed transitions that get a later belief of their trial.
-        warmup_repeat: before ``learning_starts``, the chance of repeating the last random action, which
-            takes the agent further than dithering does.
-        tasks_per_update: how many whole trials an update replays.
         buffer_size: transitions kept. The oldest trials go first.
         encoder_learning_rate: by default, 2.5 times ``learning_rate``.
     """
 
     encoder: EncoderChoice = "factor"
-    predicts: str = setting("reward", fixed=True)
+    predicts: str = setting("both", fixed=True)
     latent_dim: int = 4
     kl_coef: float = 0.1
     trial_episodes: int = setting(2, COUNT)
     hindsight: float = setting(0.25, Range("at least 0 and below 1", lambda x: 0 <= x < 1))
-    warmup_repeat: float = setting(0.0, UNIT)
-    gamma: float = 0.9
-    tau: float = 0.02
 
 
 class VariBAD(MetaRecipe):
@@ -129,16 +122,6 @@ class VariBAD(MetaRecipe):
         """Every episode adds to the belief, and starts from all earlier ones. The first has the prior."""
         return EpisodePlan(prior=0, context=math.inf, total=self.settings.trial_episodes)
 
-    def warm_up_actions(
-        self, random: np.ndarray, last: np.ndarray, is_first: np.ndarray, mask: np.ndarray | None
-    ) -> np.ndarray:
-        if self.settings.warmup_repeat and not is_first.all():
-            repeats = (np.random.random(len(random)) < self.settings.warmup_repeat) & ~is_first
-            if mask is not None:
-                repeats &= mask[np.arange(len(random)), last]
-            random[repeats] = last[repeats]
-        return random
-
     # Keeping it
 
     def make_buffer(self, n_tasks: int | None) -> TrialReplayBuffer:
@@ -161,13 +144,16 @@ class VariBAD(MetaRecipe):
         return bool(len(self.replay))
 
     def sample(self, batch_size: int) -> TensorDictBase:
-        return self.replay.sample(self.settings.tasks_per_update, batch_size)
+        return self.replay.sample(self.derived.tasks_per_update, batch_size)
 
     def loss_coefficients(self) -> dict[str, float]:
         return super().loss_coefficients() | {"hindsight": self.settings.hindsight}
 
     def learning_rates(self, rate: float) -> dict[str, float]:
         return {"encoder": _ENCODER_RATE_FACTOR * rate} | super().learning_rates(rate)
+
+    def knows_batch_shape(self) -> bool:
+        return len(self.replay.lengths) > 0
 
     def compile_mode(self) -> Mode:
         is_unrolled = self.settings.compile and isinstance(self.networks.encoder, GRUTrialEncoder)
@@ -178,4 +164,4 @@ class VariBAD(MetaRecipe):
                 stacklevel=2,
             )
             return False
-        return self.settings.compile
+        return super().compile_mode()

@@ -9,12 +9,21 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stable_baselines3.common.env_util import make_vec_env
-from torchrl.envs import GymWrapper
+from tensordict.nn import TensorDictSequential
+from torchrl.envs import GymWrapper, InitTracker
+from torchrl.modules import RandomPolicy
 
 from rl_plugins import recipes, sb3
 from rl_plugins.envs import TaskCycle
 from rl_plugins.functional.task_inference import windows_and_following
-from rl_plugins.modules import ContextFeatures, DeterministicContextEncoder, StepPredictor
+from rl_plugins.modules import (
+    ContextFeatures,
+    DeterministicContextEncoder,
+    FactorEncoder,
+    StepPredictor,
+    TaskBelief,
+    TaskLatent,
+)
 from rl_plugins.modules.meta.change import ChangeTest
 
 
@@ -123,6 +132,21 @@ def test_observe_and_an_export_replace_the_belief_and_give_the_surprise(model):
     assert exported.surprise(exported.observe(tuple(map(torch.tensor, state)), *tensors)) == pytest.approx(
         1.174
     )
+
+
+@pytest.mark.parametrize("kind", [TaskBelief, TaskLatent])
+def test_a_composed_policy_follows_a_change_of_task(kind):
+    encoder, predictor = FactorEncoder(2, 2, 1, [4]), StepPredictor(4, 0, 1, [])
+    predictor.reward_moments.num_batches_tracked.fill_(1000)
+    predictor.forward = lambda *_: torch.tensor([[9.0], [0]])  # the rival always predicts better
+    policy, size = kind(encoder, predictor=predictor), encoder.belief_size
+    env = GymWrapper(TaskCycle(gym.make("rl_plugins/Point-v0"), [[1, 0]])).append_transform(InitTracker())
+    env = env.append_transform(policy.make_tensordict_primer())
+    steps = env.rollout(14, TensorDictSequential(policy, RandomPolicy(env.action_spec)))
+    assert steps["task_surprise"][:8, 0].tolist() == pytest.approx([0.175 * n for n in (*range(7), 1)])
+    assert steps["task_belief"][11:, 0].tolist() == [11, 6, 7]  # how many steps the belief holds
+    if kind is TaskBelief:
+        torch.testing.assert_close(steps["task_latent"], encoder.summary(steps["task_belief"][:, :size]))
 
 
 def test_a_saved_state_of_the_encoder_alone_still_acts(model):

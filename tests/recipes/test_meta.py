@@ -111,7 +111,7 @@ def test_pearl_follows_its_plan_of_episodes():
     assert recipe.buffer.context.sizes.tolist() == [12, 4]
     steps = recipe.host.entries.transitions(batch)
     informed = [recipe.networks.encoder(steps[:n])[0] for n in (8, 12, 12)]
-    assert_close(list(batch["next", "task_latent"][::4]), [*torch.zeros(2, 5), *informed, torch.zeros(5)])
+    assert_close(list(batch["next", "task_latent"][::4]), [*torch.zeros(2, 12), *informed, torch.zeros(12)])
 
 
 @pytest.mark.parametrize("device", [None, "cpu:0"])

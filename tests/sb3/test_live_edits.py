@@ -277,7 +277,7 @@ NEW_SETTINGS = [
     (sb3.GPBoundedDQN, {"beta": 0.1}),
     (sb3.SAC, {"reward_scale": 3.0, "mean_penalty": 1.0, "target_entropy": 50.0, "batch_size": 3}),
     (sb3.PEARL, {"kl_coef": 5.0, "context_size": 2, "reward_scale": 0.3}),
-    (sb3.VariBAD, {"trial_episodes": 2, "hindsight": 0.7, "warmup_repeat": 0.9, "reward_scale": 0.3}),
+    (sb3.VariBAD, {"trial_episodes": 2, "hindsight": 0.7, "warmup_repeat": 0.2, "reward_scale": 0.3}),
     (sb3.PPO, {"ent_coef": 0.5, "vf_coef": 0.1, "gae_lambda": 0.1, "n_epochs": 1}),
     (sb3.A2C, {"normalize_advantage": True, "max_grad_value": 1e-3}),
 ]

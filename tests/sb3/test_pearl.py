@@ -64,6 +64,7 @@ def test_it_adapts_if_and_only_if_it_can_see_the_task(kind, settings, adapts):
     """The best return is 5, or 4 where the reward comes a step late."""
     env = make_vec_env(partial(Sign, **kind), 2)
     fast = {"gamma": 0.5, "tau": 0.1, "learning_rate": 0.01, "learning_starts": 200}
+    fast["warmup_repeat"] = 0  # a repeated action would show the step before it
     fast.update({} if kind else {"ent_coef": 0.05})
     model = make(env, [1, -1], **fast, **settings).learn(600)
     returns = evaluate_adaptation(model, env, [1, -1] * 5, seed=0)

@@ -177,9 +177,12 @@ class BayesAdaptiveAgent(TaskAgent):
     def latent_size(encoder: BeliefEncoder) -> int:
         return 2 * encoder.latent_dim
 
+    def latent(self, belief: Tensor) -> Tensor:
+        """What the policy reads of ``belief``."""
+        return self.encoder.summary(self._encoders_part(belief))
+
     def act(
         self, observation: Any, state: State, is_first: Tensor, deterministic: bool = False, mask: Mask = None
     ) -> Decision:
         assert self.policy is not None
-        latent = self.encoder.summary(self._encoders_part(state[0]))
-        return Decision(self.policy(observation, latent, deterministic, mask), state, {})
+        return Decision(self.policy(observation, self.latent(state[0]), deterministic, mask), state, {})

@@ -17,6 +17,7 @@ from rl_plugins.modules.meta.context_features import ContextFeatures
 
 # A gate of about 0.02 at the start, so that the recurrent encoder remembers a whole context.
 _GATE_BIAS = -4.0
+LATENT_DIM = 5
 
 
 class ContextEncoder(BeliefEncoder):
@@ -25,7 +26,7 @@ class ContextEncoder(BeliefEncoder):
     def __init__(
         self,
         in_features: int,
-        latent_dim: int = 5,
+        latent_dim: int = LATENT_DIM,
         hidden: Sequence[int] = (128, 128),
         activation: type[nn.Module] = nn.ReLU,
         features: ContextFeatures | None = None,

@@ -19,6 +19,8 @@ _LEAST_NOISE = 1e-3
 _NOISE_PACE = 10
 # Any would do, since φ can take any scale. With this, an untrained belief moves by about 1.
 _FACTOR_NOISE = 1e-2
+# Beside the reward, dynamics start quiet, or their many untrained factors would drown its one.
+_DYNAMICS_START = 0.1
 
 
 class _SummingEncoder(TrialEncoder):
@@ -131,6 +133,9 @@ class FactorEncoder(_SummingEncoder):
         sizes = self.problem_sizes()
         self.networks = networks([(x + y, y * (latent_dim + 1)) for x, y in sizes], hidden, activation)
         self.decoders = networks([(x + 2 * latent_dim, y) for x, y in sizes], hidden, activation)
+        if predicts == "both":
+            for parameter in self.networks[1][-1].parameters():
+                parameter.data.mul_(_DYNAMICS_START)
 
     def regression(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         problems = self.problems(rows)
@@ -141,4 +146,7 @@ class FactorEncoder(_SummingEncoder):
     def prediction_error(self, beliefs: Tensor, rows: Tensor) -> Tensor:
         """The absolute error goes on sharpening a good belief; the square makes rare rewards count."""
         errors = self.decoding_errors(self.decoders, self.summary(beliefs), rows)
-        return (errors.abs() + 0.5 * errors.square()).sum(-1)
+        errors = errors.abs() + 0.5 * errors.square()
+        if self.predicts == "both":  # the reward counts as much as a whole observation, however wide
+            return errors[..., 0] + errors[..., 1:].mean(-1)
+        return errors.sum(-1)

@@ -16,7 +16,7 @@ from rl_plugins.modules.meta.trial_encoders import TrialEncoder
 from rl_plugins.objectives.meta.base import TaskLoss
 
 # How many of a trial's sampled steps give a belief to predict from. Each predicts all of them.
-_PREDICTING_STEPS = 8
+_PREDICTING_STEPS = 4
 
 
 class VariBADLoss(TaskLoss):

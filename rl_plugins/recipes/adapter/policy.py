@@ -27,7 +27,7 @@ class RecipePolicy(TensorDictModuleBase):
     """Acts as ``recipe.agent()`` does, with the recipe's warm-up and its random actions.
 
     All that changes in training is a parameter or a buffer, so a collector's weight update carries it to
-    any worker: the networks, any shield, how far training has come, and the recipe's ``acting_settings``.
+    any worker: the networks, any shield, the progress, and the recipe's ``acting_settings`` and state.
     With a shield, it also writes ``proposed_action``, in the agent's units, and a ``shield_alarm``.
     With a budget, some of a collector's episodes do not explore. It marks their steps as
     ``is_deterministic``, and keeps what it would have explored as ``drawn_action``.
@@ -38,7 +38,7 @@ class RecipePolicy(TensorDictModuleBase):
         self.recipe, self.entries, self.networks = recipe, entries, recipe.networks
         self.shield = recipe.constraints and recipe.constraints.shield
         self.steps, self.schedules = nn.Buffer(torch.tensor(0)), nn.Buffer(torch.zeros(2))
-        self.numbers = nn.Buffer(torch.zeros(len(recipe.acting_settings), dtype=torch.float64))
+        self.numbers = nn.Buffer(torch.zeros(len(self._shared()), dtype=torch.float64))
         self.has_budget = bool(recipe.constraints and recipe.constraints.prices)
         if self.has_budget:
             self.tests_deterministic = nn.Buffer(torch.tensor(False))
@@ -64,8 +64,14 @@ class RecipePolicy(TensorDictModuleBase):
         self.schedules.copy_(torch.tensor([progress.remaining, progress.epsilon]))
         if self.has_budget:
             self.tests_deterministic.fill_(self.recipe.constraints.prices.tests_deterministic)
-        for i, name in enumerate(self.recipe.acting_settings):
-            self.numbers[i] = math.nan if (value := getattr(self.recipe.settings, name)) is None else value
+        for i, (owner, name) in enumerate(self._shared()):
+            self.numbers[i] = math.nan if (value := getattr(owner, name)) is None else value
+
+    def _shared(self) -> list[tuple[Any, str]]:
+        """The owner and the name of each of ``numbers``."""
+        recipe = self.recipe
+        settings = [(recipe.settings, name) for name in recipe.acting_settings]
+        return settings + [(recipe.state, name) for name in recipe.acting_state]
 
     def on_new_collector(self) -> None:
         """It abandons the episodes under way, and numbers its own from 0."""
@@ -99,8 +105,8 @@ class RecipePolicy(TensorDictModuleBase):
         if self.process != os.getpid():  # a copy, made by pickling or by a fork
             progress = self.recipe.progress
             progress.steps, (progress.remaining, progress.epsilon) = int(self.steps), self.schedules.tolist()
-            for name, value in zip(self.recipe.acting_settings, self.numbers.tolist(), strict=True):
-                vars(self.recipe.settings)[name] = None if math.isnan(value) else value
+            for (owner, name), value in zip(self._shared(), self.numbers.tolist(), strict=True):
+                vars(owner)[name] = None if math.isnan(value) else value
         self.networks.set_training_mode(False)
         device, home = self.steps.device, data[self.in_keys[0]].device
         observation, mask = (

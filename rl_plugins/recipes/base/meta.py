@@ -19,6 +19,7 @@ from rl_plugins._util.memory import require_memory
 from rl_plugins.data.sizes import transition_bytes
 from rl_plugins.learner import UpdateResult
 from rl_plugins.learner.gradients import prefer_fast_steps
+from rl_plugins.learner.graph.cache import Mode
 from rl_plugins.modules import (
     BeliefEncoder,
     ContextFeatures,
@@ -49,6 +50,7 @@ from rl_plugins.recipes.base.settings import (
 )
 from rl_plugins.recipes.dqn import mask_in_batch
 from rl_plugins.recipes.parts.episode_plan import EpisodePlan
+from rl_plugins.recipes.parts.episode_settings import EpisodeSettings, EpisodeState
 from rl_plugins.recipes.parts.meta_networks import HIDDEN, make_networks, make_optimizer
 from rl_plugins.recipes.sac import PENALTIES, SoftSettings, parse_ent_coef, tanh_gaussian_actor
 
@@ -75,8 +77,14 @@ class MetaSettings(MaskSettings, SoftSettings):
         encoder: what infers the task. None is a baseline that cannot adapt.
         latent_dim: the size of z, which stands for the task.
         kl_coef: the weight of the encoder's KL term, if it has one.
-        tasks_per_update: how many tasks an update samples.
-        batch_size: transitions from each of those.
+        tasks_per_update: how many tasks, or whole trials, an update samples; by default 16, or 8 once an
+            episode has lasted over 64 steps.
+        batch_size: transitions from each of those; by default, 256 in all.
+        gamma: by default 1 - 1 / √(5T), where the longest episode so far had T steps.
+        learning_starts: how many steps are random, before the first update. By default updates start after
+            1,000, and actions stay random for 500 episodes whose rewards vary, or for a third of training.
+        warmup_repeat: the chance that a random action repeats the last one, which takes the agent further
+            than dithering does.
         gradient_steps: updates after each ``train_freq``; by default, one for every 4 transitions.
         critic_reward_key: an entry of ``info`` for the critic to train on. The encoder keeps the reward.
         reward_scale: multiplies the critic's rewards. With ``"auto"``, their units do not matter: the
@@ -91,10 +99,13 @@ class MetaSettings(MaskSettings, SoftSettings):
     encoder: EncoderChoice = setting(None, fixed=True)
     latent_dim: int = setting(1, COUNT, fixed=True)
     kl_coef: float = setting(0.0, WEIGHT)
-    tasks_per_update: int = setting(16, COUNT)
-    batch_size: int = 16
+    tasks_per_update: int | None = setting(None, COUNT)
+    batch_size: int | None = None  # type: ignore[assignment]
+    gamma: float | None = None  # type: ignore[assignment]
+    tau: float = 0.02
     buffer_size: int = setting(1_000_000, COUNT, fixed=True)
-    learning_starts: int = 1000
+    learning_starts: int | None = None  # type: ignore[assignment]
+    warmup_repeat: float = setting(0.9, UNIT)
     train_freq: int | tuple[int, str] = 4
     gradient_steps: int | None = None  # type: ignore[assignment]
     critic_reward_key: str | None = None
@@ -107,12 +118,14 @@ class MetaSettings(MaskSettings, SoftSettings):
 class MetaRecipe(OffPolicyRecipe):
     """The host plays trials and hands over their episodes. A subclass says how the task is inferred."""
 
-    Settings = MetaSettings
+    Settings, State = MetaSettings, EpisodeState
     settings: MetaSettings
+    state: EpisodeState
     host_class = TrialHost
     host: TrialHost
     action_spaces = (spaces.Box, spaces.Discrete)
     squashes_actions = True
+    acting_state = ("is_warmed_up",)
     agent_class: ClassVar[type[TaskAgent]]
     loss_class: ClassVar[Any]
     encoder_layers: ClassVar[Sequence[int]] = HIDDEN
@@ -145,7 +158,10 @@ class MetaRecipe(OffPolicyRecipe):
     def keep(self, key: int, steps: TensorDictBase, is_context: bool, normalize: Normalize = None) -> None:
         """``store`` an episode, and let the networks' scales follow it."""
         self.store(self.replay, key, steps, is_context)
-        self.units.measure(steps if normalize is None else normalize(steps), "critic_reward")
+        self.derived.observe(steps, self.progress)
+        units, seen = self.units, steps if normalize is None else normalize(steps)
+        units.measure(seen, "critic_reward")
+        units.damp_still_columns(seen, self.state.n_moved, self.state.n_runs)
 
     def end_trials(self, keys: list[int] | None = None) -> None:
         """Runs when the trials under ``keys``, or all that are under way, are over."""
@@ -157,6 +173,15 @@ class MetaRecipe(OffPolicyRecipe):
     def sample(self, batch_size: int) -> TensorDictBase:
         """A batch, ``[task]``, as it was stored."""
         raise NotImplementedError
+
+    @property
+    def derived(self) -> EpisodeSettings:
+        """The settings that follow the episodes, as they stand now."""
+        return EpisodeSettings(self.settings, self.state)
+
+    @property
+    def discount(self) -> float:
+        return self.derived.gamma
 
     # Networks
 
@@ -232,10 +257,13 @@ class MetaRecipe(OffPolicyRecipe):
                 "XQC scales rewards so that returns fit its critics: leave reward_scale at 'auto'."
             )
 
+    def rows_per_task(self) -> int:
+        """How many transitions of each task a batch holds, as far as the settings say."""
+        return self.derived.batch_size
+
     def check_batch_memory(self) -> None:
         """The buffer needs no such check, since it grows with its data."""
-        settings, problem = self.settings, self.problem
-        rows = settings.tasks_per_update * (settings.batch_size + getattr(settings, "context_size", 0))
+        rows, problem = self.derived.tasks_per_update * self.rows_per_task(), self.problem
         needed = rows * transition_bytes(problem.observation_space, problem.action_space)
         require_memory(needed, "A batch of tasks_per_update × batch_size, with any context_size,")
 
@@ -275,18 +303,28 @@ class MetaRecipe(OffPolicyRecipe):
         """DQN's chance of a random action."""
         return _EPSILON if exploration_eps is None else exploration_eps
 
+    def is_warming_up(self) -> bool:
+        return self.derived.is_warming_up(self.progress)
+
     def warm_up_actions(
         self, random: np.ndarray, last: np.ndarray, is_first: np.ndarray, mask: np.ndarray | None
     ) -> np.ndarray:
-        """What each environment does before ``learning_starts``, given a uniformly ``random`` action."""
+        """What each environment does during the warm-up, given a uniformly ``random`` action."""
+        if self.settings.warmup_repeat and not is_first.all():
+            repeats = (np.random.random(len(random)) < self.settings.warmup_repeat) & ~is_first
+            if mask is not None:
+                repeats &= mask[np.arange(len(random)), last]
+            random[repeats] = last[repeats]
         return random
 
     # Training
 
     def updates_due(self, new_steps: int) -> int:
         steps = self.progress.steps
-        if self.settings.gradient_steps is not None or steps <= self.settings.learning_starts:
-            return super().updates_due(new_steps)
+        if steps <= self.derived.learning_starts:
+            return 0
+        if (given := self.settings.gradient_steps) is not None:
+            return new_steps if given < 0 else given
         return steps // _TRANSITIONS_PER_UPDATE - (steps - new_steps) // _TRANSITIONS_PER_UPDATE
 
     def needs_unfinished_episodes(self, n_steps: int) -> bool:
@@ -300,21 +338,17 @@ class MetaRecipe(OffPolicyRecipe):
     def update(
         self,
         n_updates: int,
-        batch_size: int,
+        batch_size: int | None,
         normalize: Normalize = None,
     ) -> list[UpdateResult]:
         """Take ``n_updates``, once there is something to sample."""
         if not self.can_sample():
             return []
         results, scale, device = [], self.settings.reward_scale, self.problem.device
-        if not (self.networks.reward_units.count or self.networks.reward_units.is_fixed):  # a loaded buffer
-            batch = self.sample(_MEASURED_PER_TASK)
-            self.units.measure(
-                batch if normalize is None else normalize(batch), "critic_reward", in_order=False
-            )
+        self._follow_loaded_buffer(normalize)
         with self.updating() as take_update:
             for _ in range(n_updates):
-                batch = self.sample(batch_size)
+                batch = self.sample(batch_size or self.derived.batch_size)
                 batch = batch if normalize is None else normalize(batch)
                 batch = batch if device.type == "cpu" else batch.to(device)
                 paid = batch["next", "critic_reward"]
@@ -323,6 +357,23 @@ class MetaRecipe(OffPolicyRecipe):
                 )
                 results.append(take_update(batch))
         return results
+
+    def _follow_loaded_buffer(self, normalize: Normalize) -> None:
+        """A buffer may have been filled without ``keep``."""
+        if not (self.state.n_runs or self.state.n_episodes):
+            self.derived.adopt(self.replay.episode_lengths())
+        if not (self.networks.reward_units.count or self.networks.reward_units.is_fixed):
+            batch = self.sample(_MEASURED_PER_TASK)
+            self.units.measure(
+                batch if normalize is None else normalize(batch), "critic_reward", in_order=False
+            )
+
+    def knows_batch_shape(self) -> bool:
+        return self.state.n_episodes > 0
+
+    def compile_mode(self) -> Mode:
+        """Each of the first, growing shapes would take minutes to compile, and serve few updates."""
+        return self.knows_batch_shape() and self.settings.compile
 
     def reward_unit(self) -> Tensor:
         units = self.networks.reward_units
@@ -417,7 +468,8 @@ class MetaRecipe(OffPolicyRecipe):
     def logs(self) -> dict[str, Any]:
         if self.last_batch is None:
             return super().logs()
-        return super().logs() | in_group("train", self.loss.statistics(self.last_batch))
+        figures = self.loss.statistics(self.last_batch) | {"gamma": self.discount}
+        return super().logs() | in_group("train", figures)
 
     # Under TorchRL
 

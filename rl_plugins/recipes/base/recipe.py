@@ -73,6 +73,7 @@ class Recipe:
     action_spaces: ClassVar[tuple[type[spaces.Space], ...]] = ()
     squashes_actions: ClassVar[bool] = False  # whether the agent's Box actions lie in [-1, 1]
     acting_settings: ClassVar[tuple[str, ...]] = ()  # numbers whose changes must reach a collector's workers
+    acting_state: ClassVar[tuple[str, ...]] = ()  # the numbers in ``state`` that acting reads
     takes_constraints: ClassVar[bool] = True  # if its settings have them
 
     settings: Any
@@ -211,7 +212,7 @@ class Recipe:
 
     def loss_coefficients(self) -> dict[str, float]:
         """The present value of the loss's buffers, by their paths in it."""
-        return {"value_estimator.gamma": self.settings.gamma}
+        return {"value_estimator.gamma": self.discount}
 
     def loss_weights(self) -> dict[str, float] | None:
         """The weights of the loss's terms in the next update, if the recipe sets them."""
@@ -273,9 +274,14 @@ class Recipe:
         return self._find_replay()
 
     @property
+    def discount(self) -> float:
+        """γ as it stands now."""
+        return self.settings.gamma
+
+    @property
     def units(self) -> Units:
         """The part that measures steps for the networks' scales. The four drop-ins have none."""
-        return Units(self.networks, self.settings.gamma, self.value_layers)
+        return Units(self.networks, self.discount, self.value_layers)
 
     @property
     def learner(self) -> Learner:

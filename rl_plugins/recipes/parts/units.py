@@ -19,6 +19,8 @@ from rl_plugins.objectives.base.networks import plain
 
 _MOST_UNMEASURED_STEPS = 256
 _NUMBERS_AT_ONCE = 2**20
+_STILL = 0.05  # a smaller range within an episode, in scaled units, is no movement
+_LEAST_DAMPED = 0.2
 _JUMP = 2  # smaller changes of the rewards' unit are left to training
 
 
@@ -44,6 +46,24 @@ class Units:
         """Take in new ``steps``, whose last dimension is time."""
         self._measure_rewards(steps, reward_key, in_order)
         self._measure_observations(steps)
+
+    def damp_still_columns(self, episode: TensorDictBase, n_moved: dict[str, list[int]], n: int) -> None:
+        """After ``measure``, multiply each column's scale by the share of ``n`` episodes in which it moved.
+
+        A column that stands still can identify a training task, which networks then memorize instead of
+        inferring. ``n_moved`` holds the counts by part of the observation, and gains ``episode``.
+        """
+        observation, counted = plain(episode["observation"]), {}
+        for scale in self._observation_scales():
+            for key, column in zip(scale.keys, scale, strict=True):
+                part, name = observation if key is None else observation[key], key or ""
+                if column.is_fixed or part.shape[1:] != column.centre.shape:  # the second is an image
+                    continue
+                if name not in counted:
+                    low, high = column(part.to(column.centre)).flatten(1).aminmax(dim=0)
+                    counted[name] = (high - low > _STILL).cpu() + torch.tensor(n_moved.get(name, 0))
+                    n_moved[name] = counted[name].tolist()
+                column.damp((counted[name] / n).clamp(_LEAST_DAMPED, 1).reshape(column.centre.shape))
 
     @contextmanager
     def around_update(self, rollout: TensorDictBase) -> Iterator[None]:

@@ -190,7 +190,7 @@ class TrialCollection(OffPolicy):
         """As in SB3: train for ``total_timesteps``, and return the model."""
         super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
         self._flush()
-        if not self._episode_num and self.num_timesteps > self.learning_starts:
+        if not self._episode_num and self._n_updates:
             warnings.warn(f"No episode ended in {self.num_timesteps} steps. {ENDLESS}", stacklevel=2)
         return self
 
