@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 from torchrl.envs import GymWrapper, SerialEnv
 
 from benchmarks.common import EVALUATION_SEED
@@ -48,6 +49,7 @@ class Family(NamedTuple):
     n_tasks: tuple[int, int] = (80, 20)
     trials_per_task: int = 25
     n_envs: int = 8
+    normalize: bool = False
     n_episodes: int = 3
 
 
@@ -70,14 +72,19 @@ def score(
     scaled = partial(gym.wrappers.TransformReward, func=lambda reward: units * reward)
     trials = tasks[n_train:] * family.trials_per_task
     if host == "torchrl":
-        if save is not None or "critic_reward_key" in settings:
-            raise ValueError("Variants with a critic's own reward, and save, need --host sb3.")
+        if family.normalize or save is not None or "critic_reward_key" in settings:
+            raise ValueError(
+                "Variants with VecNormalize or a critic's own reward, and save, need --host sb3."
+            )
         envs = _cycles(lambda: scaled(make()), tasks[:n_train], family.n_envs)
         recipe = train(algorithm.recipe_class(envs, seed=seed, **settings), steps)
         test_envs = _cycles(lambda: scaled(make()), trials, n_test)
         test_envs.set_seed(EVALUATION_SEED)
         return by_episode(recipe.evaluate(test_envs, family.n_episodes).mean(0) / units)
     env, test_env = (make_vec_env(make, n, wrapper_class=scaled) for n in (family.n_envs, n_test))
+    if family.normalize:
+        env, test_env = VecNormalize(env, norm_reward=False), VecNormalize(test_env, norm_reward=False)
+        test_env.obs_rms = env.obs_rms
     policy = "MultiInputPolicy" if isinstance(env.observation_space, gym.spaces.Dict) else "MlpPolicy"
     model = algorithm(policy, env, tasks[:n_train], seed=seed, **settings).learn(steps)
     if save is not None:

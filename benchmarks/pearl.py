@@ -65,7 +65,7 @@ FAMILIES = {
     "dynamics": Family("RotatedPoint", 24_000),
     "thermostat": Family(SampledThermostat, 30_000),
     "cruise": Family(Cruise, 30_000),
-    "cheetah-velocity": cheetah("CheetahVelocity", 400_000, n_tasks=(100, 30)),
+    "cheetah-velocity": cheetah("CheetahVelocity", 200_000, n_tasks=(100, 30)),
     "cheetah-direction": cheetah("CheetahDirection", 100_000, n_tasks=(2, 2)),
     "cheetah-velocity-full": cheetah("CheetahVelocity", 1_000_000, FULL_SIZE, (100, 30)),
     "cheetah-direction-full": cheetah(

@@ -153,7 +153,7 @@ class VariBAD(MetaRecipe):
         return {"encoder": _ENCODER_RATE_FACTOR * rate} | super().learning_rates(rate)
 
     def knows_batch_shape(self) -> bool:
-        return len(self.replay.lengths) > 0
+        return super().knows_batch_shape() and len(self.replay.lengths) > 0
 
     def compile_mode(self) -> Mode:
         is_unrolled = self.settings.compile and isinstance(self.networks.encoder, GRUTrialEncoder)

@@ -104,10 +104,12 @@ def test_a_column_is_damped_to_the_share_of_episodes_in_which_it_moves():
         assert_close(spreads[n - 1], [torch.tensor([0.5, 0.5 * share])] * 2)
 
 
-def test_updates_are_not_compiled_until_a_trial_has_shown_their_shape():
-    recipe = recipe_of(compile="trace")
-    recipe.keep(0, episode(5), True)
-    assert recipe.compile_mode() is False
+@pytest.mark.parametrize(("kind", "second"), [(recipes.PEARL, "trace"), (recipes.VariBAD, False)])
+def test_updates_are_not_compiled_until_episodes_have_shown_their_shape(kind, second):
+    recipe = recipe_of(kind, compile="trace")
+    for mode in (False, second):
+        recipe.keep(0, episode(5), True)
+        assert recipe.compile_mode() == mode
     recipe.end_trials()
     assert recipe.compile_mode() == "trace"
 

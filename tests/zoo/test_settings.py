@@ -104,12 +104,12 @@ def test_the_zoos_entry_comes_before_the_fallback():
 def test_the_entries_for_task_families_are_the_benchmarks(algo, families, names):
     entries = files.read(files.PACKAGED / f"{algo}.yml")
     for name in ("point", "sparse", "discrete", "dynamics", "cheetah-velocity", *names):
-        family = families[name]
+        family = families.get(f"{name}-tuned", families[name])
         entry = dict(entries.get(f"rl_plugins/{family.env}-v0", entries["default"]))
         assert (entry.pop("train_tasks"), entry.pop("test_tasks")) == family.n_tasks
         assert bool(entry.pop("normalize", False)) == family.normalize
         assert entry == {"n_timesteps": family.steps, "n_envs": family.n_envs, **family.settings}
-    expected = {"n_timesteps": ml1.STEPS, "n_envs": ml1.N_ENVS, "normalize": ml1.NORMALIZE}
+    expected = {"n_timesteps": ml1.STEPS, "n_envs": ml1.N_ENVS}
     expected |= ml1.AGENTS[algo][1]
     assert entries["rl_plugins/ML1-v0"].items() >= expected.items()
 

@@ -134,7 +134,8 @@ class FactorEncoder(_SummingEncoder):
         self.networks = networks([(x + y, y * (latent_dim + 1)) for x, y in sizes], hidden, activation)
         self.decoders = networks([(x + 2 * latent_dim, y) for x, y in sizes], hidden, activation)
         if predicts == "both":
-            for parameter in self.networks[1][-1].parameters():
+            *_, last_layer = self.networks[1].children()
+            for parameter in last_layer.parameters():
                 parameter.data.mul_(_DYNAMICS_START)
 
     def regression(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:

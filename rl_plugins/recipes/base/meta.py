@@ -369,7 +369,8 @@ class MetaRecipe(OffPolicyRecipe):
             )
 
     def knows_batch_shape(self) -> bool:
-        return self.state.n_episodes > 0
+        """Each environment's first episode may have been stored in pieces, which hides its length."""
+        return self.state.n_episodes > self.problem.n_envs
 
     def compile_mode(self) -> Mode:
         """Each of the first, growing shapes would take minutes to compile, and serve few updates."""

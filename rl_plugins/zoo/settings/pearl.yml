@@ -6,32 +6,15 @@ default: &default
   train_tasks: 80
   test_tasks: 20
 
-rl_plugins/Point-v0:
-  <<: *default
-  gamma: 0.8
-  tau: 0.02
-  reward_scale: 1.0
-  latent_dim: 12
-  kl_coef: 3.0e-5
-  context_buffer_size: 800
-
-rl_plugins/DiscretePoint-v0: &small
+rl_plugins/DiscretePoint-v0: &short
   <<: *default
   n_timesteps: 24_000
-  gamma: 0.9
-  tau: 0.02
-  reward_scale: 1.0
-  kl_coef: 1.0e-4
-  policy_kwargs: {net_arch: [64, 64]}
 
-rl_plugins/RotatedPoint-v0:
-  <<: *small
-  context_size: 20
+rl_plugins/RotatedPoint-v0: *short
 
 rl_plugins/SparsePoint-v0:
-  <<: *small
+  <<: *default
   n_timesteps: 48_000
-  gamma: 0.8
   critic_reward_key: dense_reward
   posterior_episodes: 4
   rl_episodes: 0
@@ -39,15 +22,10 @@ rl_plugins/SparsePoint-v0:
   consecutive_context: false
 
 rl_plugins/CheetahVelocity-v0: &cheetah
-  n_timesteps: 400_000
+  n_timesteps: 200_000
   n_envs: 4
   train_tasks: 100
   test_tasks: 30
-  normalize: {norm_reward: false}
-  gamma: 0.97
-  tau: 0.01
-  reward_scale: 1.0
-  kl_coef: 3.0e-4
 
 rl_plugins/CheetahDirection-v0:
   <<: *cheetah
@@ -62,12 +40,3 @@ rl_plugins/ML1-v0:
   train_tasks: 50
   test_tasks: 50
   env_wrapper: [{gymnasium.wrappers.TimeLimit: {max_episode_steps: 100}}]
-  normalize: {norm_reward: false, epsilon: 0.01}
-  learning_starts: 64_000
-  target_entropy: 0.0
-  tasks_per_update: 8
-  batch_size: 32
-  gamma: 0.9
-  tau: 0.02
-  kl_coef: 1.0e-4
-  context_size: 100

@@ -10,9 +10,7 @@ rl_plugins/DiscretePoint-v0: &short
   <<: *default
   n_timesteps: 24_000
 
-rl_plugins/RotatedPoint-v0:
-  <<: *short
-  predicts: dynamics
+rl_plugins/RotatedPoint-v0: *short
 
 rl_plugins/SparsePoint-v0:
   <<: *default
@@ -20,7 +18,7 @@ rl_plugins/SparsePoint-v0:
   n_envs: 32
   train_tasks: 1000
   learning_starts: 24_000
-  warmup_repeat: 0.9
+  predicts: reward
   gamma: 0.95
   tau: 0.05
   target_entropy: -3.0
@@ -33,11 +31,11 @@ rl_plugins/CheetahVelocity-v0:
   test_tasks: 30
   normalize: {norm_reward: false}
   learning_starts: 4000
+  warmup_repeat: 0.0
   encoder: regression
+  predicts: reward
   latent_dim: 2
   trial_episodes: 1
-  tasks_per_update: 8
-  batch_size: 32
   gamma: 0.97
   tau: 0.01
 
@@ -48,9 +46,3 @@ rl_plugins/ML1-v0:
   train_tasks: 50
   test_tasks: 50
   env_wrapper: [{gymnasium.wrappers.TimeLimit: {max_episode_steps: 100}}]
-  normalize: {norm_reward: false, epsilon: 0.01}
-  learning_starts: 64_000
-  target_entropy: 0.0
-  tasks_per_update: 8
-  batch_size: 32
-  warmup_repeat: 0.9
