@@ -7,14 +7,6 @@ from benchmarks.common import parser, report
 from benchmarks.meta import Cruise, Family, score
 from rl_plugins.sb3 import VariBAD
 
-TUNED_SPARSE = {
-    "learning_starts": 24_000,
-    "predicts": "reward",
-    "gamma": 0.95,
-    "tau": 0.05,
-    "target_entropy": -3.0,
-    "encoder_learning_rate": 5e-4,
-}
 TUNED_CHEETAH = {
     "learning_starts": 4000,
     "warmup_repeat": 0.0,
@@ -26,12 +18,10 @@ TUNED_CHEETAH = {
     "tau": 0.01,
 }
 family = partial(Family, n_tasks=(80, 200), trials_per_task=5, n_episodes=2)
-sparse = partial(family, "SparsePoint", 200_000, n_tasks=(1000, 200), n_envs=32)
 cheetah = partial(family, "CheetahVelocity", n_tasks=(100, 30), trials_per_task=3, n_envs=16)
 FAMILIES = {
     "point": family("Point", 50_000),
-    "sparse": sparse(),
-    "sparse-tuned": sparse(TUNED_SPARSE),
+    "sparse": family("SparsePoint", 200_000, n_tasks=(1000, 200), n_envs=32),
     "discrete": family("DiscretePoint", 24_000),
     "dynamics": family("RotatedPoint", 24_000),
     "cruise": family(Cruise, 30_000),

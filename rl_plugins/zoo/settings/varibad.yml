@@ -17,12 +17,6 @@ rl_plugins/SparsePoint-v0:
   n_timesteps: 200_000
   n_envs: 32
   train_tasks: 1000
-  learning_starts: 24_000
-  predicts: reward
-  gamma: 0.95
-  tau: 0.05
-  target_entropy: -3.0
-  encoder_learning_rate: 5.0e-4
 
 rl_plugins/CheetahVelocity-v0:
   n_timesteps: 400_000
