@@ -17,6 +17,7 @@ from rl_plugins.recipes import Recipe
 Cell = tuple[int, int]
 _MAZES = {4: "MiniGrid-MultiRoom-N4-S5-v1", 6: "MiniGrid-MultiRoom-N6-v0"}
 _ACTIONS = (0, 1, 2, 5)  # left, right, forward and toggle; there is nothing to pick up
+_PUSHES, _REPEATS, _CORNER = np.array([(1, 0), (-1, 0), (0, 1), (0, -1)], np.float32), 5, (1, 1)
 
 
 @cache
@@ -73,6 +74,39 @@ class Maze(gym.Env):
         seen = np.zeros(2 * size + 4 + len(opened), np.float32)
         seen[[x, size + y, 2 * size + direction]], seen[2 * size + 4 :] = 1, opened
         return seen
+
+
+class PointMaze(gym.Env):
+    """Gymnasium-Robotics' medium maze, seen as position and velocity alone. ``goal`` is a cell, or None.
+
+    Each action pushes along one axis for five of the simulator's 600 steps. Episodes start in one corner.
+    """
+
+    def __init__(self, goal: Cell | None) -> None:
+        self.goal, self.world = goal, gym.make("gymnasium_robotics:PointMaze_Medium-v3")
+        self.action_space = gym.spaces.Discrete(len(_PUSHES))
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (4,))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        maze: Any = self.world.unwrapped
+        cells = {"reset_cell": np.array(_CORNER), "goal_cell": np.array(self.goal or (6, 6))}
+        seen = self.world.reset(seed=seed, options=cells)[0]
+        maze.goal = maze.maze.cell_rowcol_to_xy(cells["goal_cell"])  # without noise, since it is hidden
+        return seen["observation"].astype(np.float32), {}
+
+    def step(self, action: Any) -> Any:
+        for _ in range(_REPEATS):
+            seen, reward, _, truncated, _ = self.world.step(_PUSHES[action])
+            if (arrived := bool(self.goal and reward)) or truncated:
+                break
+        return seen["observation"].astype(np.float32), float(arrived), arrived, truncated, {}
+
+
+def sample_point_goals(n: int, seed: int) -> list[Cell]:
+    """Different cells outside the corner's room."""
+    maze: Any = PointMaze(None).world.unwrapped
+    cells = [(int(i), int(j)) for i, j in np.argwhere(np.array(maze.maze.maze_map) == 0) if max(i, j) > 2]
+    return [cells[i] for i in np.random.default_rng(seed).permutation(len(cells))[:n]]
 
 
 def sample_goals(n: int, seed: int) -> list[Cell]:

@@ -34,6 +34,8 @@ def upgrade_settings(algorithm: str, settings: dict[str, Any]) -> None:
     state = settings.setdefault("_recipe_state", {})
     if algorithm in _TAKE_CONSTRAINTS:
         settings.setdefault("constraints", None)
+    if algorithm == "OptionDQN":
+        settings.update({"discover": None, "goal_updates_per_step": 0.25} | settings)
     if algorithm == "PEARL":
         settings.setdefault("warmup_repeat", 0.0)
     if "_running_loss" in settings:

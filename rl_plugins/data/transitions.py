@@ -259,10 +259,18 @@ class Transitions:
         if self.n_steps == 1:
             return single_steps(rows, envs, importance)
         rows, envs = (rows[:, None] + np.arange(self.n_steps)) % self.buffer_size, envs[:, None]
-        newest = rows == (self.pos - 1) % self.buffer_size
-        ended = (self.dones[rows, envs] > 0) | (self.timeouts[rows, envs] > 0) | newest
-        weights, length = n_step_window(torch.from_numpy(ended), self.gamma)
+        weights, length = n_step_window(torch.from_numpy(self._has_no_successor(rows, envs)), self.gamma)
         return Draw(rows, envs, weights, length.numpy(), importance)
+
+    def later_rows(self, rows: np.ndarray, envs: np.ndarray, n_steps: np.ndarray) -> np.ndarray:
+        """The rows ``n_steps`` after these, or the last stored ones of their episodes."""
+        offsets = np.arange(n_steps.max() + 1)
+        ends = self._has_no_successor((rows[:, None] + offsets) % self.buffer_size, envs[:, None])
+        return (rows + (ends | (offsets == n_steps[:, None])).argmax(1)) % self.buffer_size
+
+    def _has_no_successor(self, rows: np.ndarray, envs: np.ndarray) -> np.ndarray:
+        newest = rows == (self.pos - 1) % self.buffer_size
+        return (self.dones[rows, envs] > 0) | (self.timeouts[rows, envs] > 0) | newest
 
     def update_priorities(self, draw: Draw, errors: Any) -> None:
         if self.priorities is not None:
@@ -311,7 +319,11 @@ class Transitions:
 
     def stored_rewards(self) -> np.ndarray:
         """All rewards, as a batch would have them."""
-        return _normalized_rewards(self.rewards[: self.size()], self.normalizer)
+        return self.as_sampled(self.rewards[: self.size()])
+
+    def as_sampled(self, rewards: np.ndarray) -> np.ndarray:
+        """The environment's ``rewards``, as a batch would have them."""
+        return _normalized_rewards(rewards, self.normalizer)
 
     def observations_at(self, rows: np.ndarray, envs: np.ndarray, following: bool = False) -> Any:
         """Unnormalized observations, or those that followed them."""

@@ -22,6 +22,7 @@ from rl_plugins.modules.meta.trial_encoders import GRUTrialEncoder, TrialEncoder
 from rl_plugins.modules.normalized import NormalizedActor, NormalizedCritics
 from rl_plugins.modules.options.duration import DurationTuner
 from rl_plugins.modules.options.given import GivenOptions
+from rl_plugins.modules.options.goals import GoalNetwork
 from rl_plugins.modules.options.option import Option
 from rl_plugins.modules.options.option_critic import OptionCriticActor, OptionCriticNetwork
 from rl_plugins.modules.options.option_dqn import OptionDQNActor
@@ -62,6 +63,7 @@ __all__ = [
     "GRUTrialEncoder",
     "GaussianContextEncoder",
     "GivenOptions",
+    "GoalNetwork",
     "MajorityVote",
     "MeanPlusStd",
     "MemberPerEpisode",

@@ -7,6 +7,7 @@ from rl_plugins.objectives.actor_critic.sac import SACLoss
 from rl_plugins.objectives.actor_critic.xqc import XQCLoss
 from rl_plugins.objectives.meta.pearl import PEARLLoss
 from rl_plugins.objectives.meta.varibad import VariBADLoss
+from rl_plugins.objectives.options.goal import GoalDQNLoss
 from rl_plugins.objectives.options.laplacian import LaplacianLoss
 from rl_plugins.objectives.options.option_critic import OptionCriticLoss
 from rl_plugins.objectives.options.option_dqn import OptionDQNLoss
@@ -21,6 +22,7 @@ __all__ = [
     "DQNLoss",
     "DiscreteSACLoss",
     "EnsembleDQNLoss",
+    "GoalDQNLoss",
     "LaplacianLoss",
     "OptionCriticLoss",
     "OptionDQNLoss",

@@ -265,7 +265,7 @@ class ExportedShield(nn.Module):
 def training_networks(holder: nn.Module) -> list[nn.Module]:
     """Those of ``holder``'s networks that no action depends on: targets, and a critic beside an actor."""
     networks = dict(holder.named_children())
-    unused = ("target", "representation", *["critic"] * ("actor" in networks))
+    unused = ("target", "representation", "goal_memory", *["critic"] * ("actor" in networks))
     return [network for name, network in networks.items() if name.endswith(unused)]
 
 

@@ -2,12 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
 
 from rl_plugins._util.batch import FlatBatch
@@ -15,18 +16,23 @@ from rl_plugins._util.tensors import observation_tensors
 from rl_plugins.data.transitions import Column, Draw, Transitions
 from rl_plugins.functional.acting import mask_logits
 from rl_plugins.functional.laplacian import representation_size
-from rl_plugins.functional.options import ADVICE_KEYS
+from rl_plugins.functional.options import ADVICE_KEYS, joined
+from rl_plugins.learner import UpdateResult
 from rl_plugins.learner.gradients import prefer_fast_steps
 from rl_plugins.modules import Agent, Option, RewardScale, q_network
+from rl_plugins.modules.agents.goals import GoalAgent
 from rl_plugins.modules.agents.options import OptionValueAgent
 from rl_plugins.modules.features import ObservationFeatures
 from rl_plugins.modules.options import growth
-from rl_plugins.modules.options.given import checked_options
+from rl_plugins.modules.options.given import OptionSet, checked_options
+from rl_plugins.modules.options.goals import Goals, ToGoal, goals_in, state_size
+from rl_plugins.modules.options.memory import GoalMemory
 from rl_plugins.modules.options.option import Frozen, Head, greedy_policy
 from rl_plugins.modules.values.q_layout import ObservationLayout, QNetwork
 from rl_plugins.objectives import OptionDQNLoss
 from rl_plugins.objectives.base.networks import LiveNetwork
 from rl_plugins.recipes.base.networks import Networks, target_of
+from rl_plugins.recipes.base.recipe import State
 from rl_plugins.recipes.base.run import Needs
 from rl_plugins.recipes.base.settings import (
     SHARE,
@@ -36,9 +42,11 @@ from rl_plugins.recipes.base.settings import (
     Linear,
     Range,
     Schedule,
+    one_of,
     setting,
 )
 from rl_plugins.recipes.dqn import DQN, DQNSettings, mask_in_batch
+from rl_plugins.recipes.parts.goals import GoalLearning
 from rl_plugins.recipes.parts.options import (
     Freeze,
     GivenOptionSettings,
@@ -50,6 +58,7 @@ from rl_plugins.recipes.parts.options import (
 from rl_plugins.recipes.parts.units import output_layers
 
 _LOGGED_STEPS = 1000
+GOALS = "goals"
 
 
 @dataclass(kw_only=True)
@@ -57,13 +66,16 @@ class OptionDQNSettings(GivenOptionSettings, DQNSettings):
     """DQN's settings but for ``n_steps``, ``noisy`` and ``candidate_key``, and these.
 
     Attributes:
-        n_discovered: how many eigenoptions to learn from the same buffer, with no reward.
+        discover: ``"goals"`` learns, with no reward, the way to every state that the agent has seen.
+        goal_updates_per_step: how many updates that takes for each transition.
+        n_discovered: how many eigenoptions to learn instead.
         option_probability: the chance that an exploring choice is an option, and not an action.
         action_noise_probability: the chance of a random action within an option, if that is under ε.
-        discovered_termination: the chance that a discovered option ends at each step.
-        discovery_gamma: the discount of the discovered options' own rewards.
+        discovered_termination: the chance that an eigenoption ends at each step.
+        discovery_gamma: the discount of the eigenoptions' own rewards.
         orthonormality: as for ``LaplacianLoss``.
-        exploration_final_eps: ε applies to each choice, and a chosen option runs until it ends.
+        exploration_final_eps: ε applies to each choice, and a chosen option runs until it ends. With
+            goals, it is also the share of episodes that search once a state has paid.
     """
 
     learning_rate: Schedule = Linear(2e-3, 1e-4)
@@ -75,6 +87,8 @@ class OptionDQNSettings(GivenOptionSettings, DQNSettings):
     double: bool = True
     loss_function: str = "l2"
     n_steps: int = setting(1, Range("1, since an option may leave a path after any step", lambda n: n == 1))
+    discover: str | None = setting(None, one_of(GOALS), fixed=True)
+    goal_updates_per_step: float = setting(0.25, WEIGHT)
     n_discovered: int = setting(0, WHOLE_FROM_0, fixed=True)
     option_probability: float = setting(0.9, UNIT)
     action_noise_probability: float = setting(0.2, UNIT)
@@ -87,6 +101,22 @@ class OptionDQNSettings(GivenOptionSettings, DQNSettings):
             raise ValueError(f"OptionDQN explores by options among fixed actions, and takes no {unfit[0]}.")
         super().__post_init__()
         self.options = checked_options(self.options)
+        if self.n_discovered and has_goals(self):
+            raise ValueError("n_discovered learns eigenoptions, which cannot be combined with goals. Drop it.")
+
+
+def has_goals(settings: Any) -> bool:
+    """Whether the agent learns the way to every state, from nothing or from another's ``learned_options``."""
+    return settings.discover == GOALS or any(map(goals_in, settings.options))
+
+
+@dataclass
+class OptionDQNState(State):
+    """The counts of ``GoalLearning``, and the updates that it is owed."""
+
+    first_rewards: list[float] = field(default_factory=list)
+    n_paid: int = 0
+    pending_goal_updates: float = 0.0
 
 
 def chances_in(settings: Any) -> tuple[float, float, float]:
@@ -109,19 +139,21 @@ def option_network(
 class OptionValueNetworks(OptionNetworks):
     """``q_net`` rates the given options, the discovered ones and the actions, in that order.
 
-    Discovery adds ``representation`` and ``eigenoptions``, each with features of its own.
+    ``goals`` count as one discovered option. Like given options, they read the environment's own observations.
+    Eigenoptions add ``representation`` and ``eigenoptions``, each with features of its own.
     """
 
     q_net: Any
     q_net_target: Any
     optimizer: Any
     n_discovered: int
+    has_goals = False
     chances: tuple[float, float, float]
 
     @property
     def n_states(self) -> int:
         """How many choices there are."""
-        return len(self.options) + self.n_discovered + int(self.action_space.n)
+        return len(self.options) + self.n_discovered + self.has_goals + int(self.action_space.n)
 
     def add_discovery(self, make_network: Callable[[tuple[int, ...]], nn.Module]) -> None:
         """The end of building, once ``q_net`` and the optimizer exist."""
@@ -134,6 +166,27 @@ class OptionValueNetworks(OptionNetworks):
             parameters = [*self.representation.parameters(), *self.eigenoptions.parameters()]
             self.optimizer.add_param_group({"params": parameters})
 
+    def add_goals(self, space: spaces.Space, options: Sequence[Option]) -> None:
+        """They start as a copy of those in ``options``, if one has any."""
+        shape = (state_size(space), int(self.action_space.n))
+        self.goal_memory = GoalMemory(*shape)
+        self.goals = goals = Goals(space, shape[1], self.goal_memory.index)
+        if len(known := [found for option in options if (found := goals_in(option))]) > 1:
+            raise ValueError("options holds the goals of several models. Pass those of one.")
+        for source in known:
+            if (theirs := (state_size(source.goals.space), source.goals.n_actions)) != shape:
+                raise ValueError(
+                    f"These goals were learned on {source.goals.space} with {theirs[1]} actions, and this "
+                    f"environment has {space} with {goals.n_actions}."
+                )
+            goals.load_state_dict(source.goals.state_dict())
+            self.goal_memory.load_state_dict(source.memory.state_dict())
+            self.goal_memory.visits.zero_()
+        self.goals_target = target_of(goals.network)
+
+    def hold(self, options: Sequence[Option]) -> None:
+        super().hold(plain_options(options))
+
     def set_exploration(self, epsilon: float, chances: tuple[float, float, float]) -> None:
         if self.chances != chances:  # a new tuple would make a compiled graph check everything again
             self.chances = chances
@@ -141,18 +194,29 @@ class OptionValueNetworks(OptionNetworks):
 
     def agent_on(self, raw_observation: Any) -> OptionValueAgent:
         network = self._outputs if raw_observation is None else partial(self._outputs, raw=raw_observation)
-        return OptionValueAgent(network, self.epsilon, *self.chances, self.forced, traceable=not self.options)
+        arguments = (network, self.epsilon, *self.chances, self.forced)
+        if self.has_goals:
+            return GoalAgent(*arguments, traceable=False, goals=self.goals, memory=self.goal_memory)
+        return OptionValueAgent(*arguments, traceable=not self.options)
 
     def _outputs(self, observation: Any, raw: Any = None) -> list[Any]:
         advice = self.advice_for(observation, raw) if self.options else None
+        if self.has_goals:
+            own = self.option_observation(observation if raw is None else raw, raw is not None)
+            return [self.q_net(observation), advice, self.goals.flatten(own)]
         return [self.q_net(observation), advice, self.eigenoptions and self.eigenoptions(observation)]
+
+
+def plain_options(options: Sequence[Option]) -> tuple[Option, ...]:
+    """Those that stay as they were given. One with goals becomes the agent's own discovered option."""
+    return tuple(option for option in options if not goals_in(option))
 
 
 class _DefaultNetworks(OptionValueNetworks, Networks):
     def __init__(self, settings: OptionDQNSettings, action_space: Any) -> None:
         super().__init__()
         self.action_space, self.n_discovered = action_space, settings.n_discovered
-        self.chances = chances_in(settings)
+        self.chances, self.has_goals = chances_in(settings), has_goals(settings)
         self.hold(settings.options)
 
 
@@ -173,12 +237,12 @@ class OptionDQN(DQN):
     Examples:
         >>> from torchrl.envs import GymEnv
         >>> left = Option(lambda observation: 0, name="left")
-        >>> recipe = OptionDQN(GymEnv("CartPole-v1"), options=[left], n_discovered=2)
+        >>> recipe = OptionDQN(GymEnv("CartPole-v1"), options=[left], discover="goals")
         >>> recipe.option_names
-        ['left', 'discovered 0', 'discovered 1']
+        ['left', 'goals']
     """
 
-    Settings = OptionDQNSettings
+    Settings, State = OptionDQNSettings, OptionDQNState
     settings: OptionDQNSettings
     takes_constraints = False
     loss_class, scales_units = OptionDQNLoss, True
@@ -208,6 +272,8 @@ class OptionDQN(DQN):
         networks.q_net_target = target_of(networks.q_net)
         networks.optimizer = torch.optim.Adam(networks.q_net.parameters())
         networks.add_discovery(make_network)
+        if networks.has_goals:
+            networks.add_goals(self.problem.observation_space, self.settings.options)
         prefer_fast_steps(networks.optimizer)
         return networks
 
@@ -215,7 +281,7 @@ class OptionDQN(DQN):
 
     def on_training_start(self) -> None:
         """Discovered options act from the first step."""
-        if self.settings.n_discovered:
+        if self.settings.n_discovered or self.networks.has_goals:
             self.units.hide_until_measured()
 
     def agent(self) -> Agent:
@@ -234,6 +300,8 @@ class OptionDQN(DQN):
     def on_choice(self, columns: dict[str, Tensor], is_first: np.ndarray) -> None:
         starts = columns["option_switched"].numpy(force=True) | np.asarray(is_first, bool)
         self._recent.append((columns["option"].numpy(force=True).copy(), starts))
+        if self.networks.has_goals:
+            self.goal_learning.note_trips(columns["goal"])
 
     @cached_property
     def _recent(self) -> deque[tuple[np.ndarray, np.ndarray]]:
@@ -245,7 +313,8 @@ class OptionDQN(DQN):
         return super().needs()._replace(keeps_finals=True)
 
     def column_settings(self) -> tuple[Any, ...]:
-        return ("options",) if self.settings.options or self.settings.n_discovered else ()
+        settings = self.settings
+        return ("options",) if settings.options or settings.n_discovered or settings.discover else ()
 
     def declare_columns(self, buffer: Transitions) -> None:
         """The loss also needs the mask of the state that a step starts from."""
@@ -261,22 +330,58 @@ class OptionDQN(DQN):
     def value_layers(self) -> list[nn.Module]:
         return output_layers(self.networks.q_net) + output_layers(self.networks.q_net_target)
 
+    @cached_property
+    def goal_learning(self) -> GoalLearning:
+        """The part that trains the goals, if there are any."""
+        return GoalLearning(self.networks, self.state, self.needs().padding[1])
+
+    def update(self, n_updates: int, batch_size: int) -> list[UpdateResult]:
+        """The goals learn first: in step with the transitions or, offline, with these updates."""
+        if self.networks.has_goals:
+            self.follow_units()
+            n_steps = self.goal_learning.remember(self.replay, self.discount, self.reward_unit())
+            due = n_updates if self.is_offline else n_steps * self.settings.goal_updates_per_step
+            n, self.state.pending_goal_updates = divmod(self.state.pending_goal_updates + due, 1)
+            self.goal_learning.update(self.replay, int(n), self.compile_mode())
+        return super().update(n_updates, batch_size)
+
     def batch_at(self, replay: Transitions, draw: Draw) -> FlatBatch:
-        """Given options are asked about each batch, so a buffer serves whatever options there are."""
-        batch = replay.batch_at(draw)
-        if self.settings.options:
-            now, following = (replay.observations_at(*draw.first, following=flag) for flag in (False, True))
+        """Options are asked about each batch, so a buffer serves whatever options there are."""
+        batch, networks, given, own = replay.batch_at(draw), self.networks, None, None
+        ends = [(*draw.first, following) for following in (False, True)]
+        if networks.given:
+            now, following = (replay.observations_at(*end) for end in ends)
             if isinstance(now, dict):
                 both: Any = {key: np.concatenate([now[key], following[key]]) for key in now}
             else:
                 both = np.concatenate([now, following])
             seen = observation_tensors(both, self.problem.observation_space, (-1,), "cpu")
-            for key, part in zip(ADVICE_KEYS, self.networks.advice(seen, is_raw=True), strict=True):
+            given = networks.advice(seen, is_raw=True)
+        if networks.has_goals:
+            readers = (self.goal_learning.states_at, self.goal_learning.mask_at)
+            own = networks.goals.advice(*(torch.cat([read(replay, *end) for end in ends]) for read in readers))
+            costs = networks.goals.choice_costs(networks.n_states, len(networks.given))
+            batch.leaves["next", "choice_cost"] = costs.repeat(*batch.shape, 1)
+        if given or own:
+            for key, part in zip(ADVICE_KEYS, joined(given, own), strict=True):
                 batch.leaves[key], batch.leaves["next", key] = part.chunk(2)
         return batch
 
+    def state_dict(self) -> dict[str, Any]:
+        own = {"goal_optimizer": self.goal_learning.optimizer.state_dict()} if self.networks.has_goals else {}
+        return super().state_dict() | own
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if self.networks.has_goals:
+            self.goal_learning.optimizer.load_state_dict(state_dict["goal_optimizer"])
+
+    def for_acting(self) -> Self:
+        vars(acting := super().for_acting()).pop("goal_learning", None)
+        return acting
+
     def loss_parts(self) -> dict[str, Any]:
-        names = ("representation", "eigenoptions", "eigenoptions_target", "options")
+        names = ("representation", "eigenoptions", "eigenoptions_target", "given", "has_goals")
         return super().loss_parts() | {name: getattr(self.networks, name) for name in names}
 
     def make_loss(  # type: ignore[override]
@@ -288,7 +393,8 @@ class OptionDQN(DQN):
         representation: Any,
         eigenoptions: Any,
         eigenoptions_target: Any,
-        options: Sequence[Option],
+        given: OptionSet,
+        has_goals: bool,
         **others: Any,
     ) -> OptionDQNLoss:
         return self.loss_class(
@@ -296,7 +402,7 @@ class OptionDQN(DQN):
             representation and LiveNetwork(representation, ["observation"], ["representation"]),
             eigenoptions
             and LiveNetwork(eigenoptions, ["observation"], ["eigenoption_value"], eigenoptions_target),
-            n_given=len(options),
+            n_given=len(given) + has_goals,
             action_mask_key=mask_in_batch(mask_key),
             **others,
         )
@@ -306,27 +412,35 @@ class OptionDQN(DQN):
         return super().loss_coefficients() | {name: getattr(self.settings, name) for name in names}
 
     def logs(self) -> dict[str, Any]:
+        figures = super().logs() | (self.goal_learning.logs() if self.networks.has_goals else {})
         if not self._recent:
-            return super().logs()
+            return figures
         options, starts = map(np.concatenate, zip(*self._recent, strict=True))
-        return super().logs() | use_logs(len(self.option_names), options, int(starts.sum()))
+        return figures | use_logs(len(self.option_names), options, int(starts.sum()))
 
     # The options
 
     @property
     def option_names(self) -> list[str]:
         """The given options, and then the discovered ones."""
-        return names_of(self.settings.options) + [
-            f"discovered {i}" for i in range(self.settings.n_discovered)
-        ]
+        eigenoptions = [f"discovered {i}" for i in range(self.settings.n_discovered)]
+        return names_of(self.networks.given.options) + eigenoptions + [GOALS] * self.networks.has_goals
 
     def option(self, option: int | str, freeze: Freeze = Frozen) -> Option:
         """A given option, or a frozen copy of a discovered one."""
-        index, given = int(option_index(self.option_names, option)), self.settings.options
+        index, given = int(option_index(self.option_names, option)), self.networks.given.options
         return given[index] if index < len(given) else self.learned_options(freeze)[index - len(given)]
 
     def learned_options(self, freeze: Freeze = Frozen) -> list[Option]:
-        """Frozen copies of all discovered options, which share one pass through their network."""
+        """Frozen copies of all discovered options.
+
+        Goals are one option. Another ``OptionDQN`` that is given it can reach all that this one can, and goes
+        on learning from a copy. For anything else, it leads to the state that was visited least.
+        """
+        if self.networks.has_goals:
+            memory = self._trained_goals().goal_memory
+            rarest = memory.next_state[memory.visits[: memory.size].argmin()]
+            return [ToGoal(self.networks.goals, memory, rarest, keeps_memory=True).as_option(GOALS)]
         if not (n := self.settings.n_discovered):
             return []
         if self.problem.has_masks:
@@ -340,10 +454,24 @@ class OptionDQN(DQN):
         ends = self.settings.discovered_termination
         return [Option(Head(source, partial(greedy_policy, i)), ends) for i in range(n)]
 
+    def option_to(self, observation: Any, name: str | None = None) -> Option:
+        """A frozen option that leads to one ``observation`` of the environment, and ends there."""
+        goals = self._trained_goals().goals
+        return ToGoal(goals, self.networks.goal_memory, goals.state_of(observation)).as_option(name)
+
+    def _trained_goals(self) -> Any:
+        if not self.networks.has_goals:
+            raise ValueError("Only a model with discover='goals' knows the way to an observation.")
+        if not self.networks.goals.n_updates:
+            raise ValueError("The goals have had no update yet. Train the model first.")
+        return self.networks
+
     def add_options(self, options: Option | Sequence[Option]) -> None:
         """Add given options after the present ones. They learn from what the buffer holds already."""
         settings, networks, new = self.settings, self.networks, checked_options(options)
-        at, n_actions = len(settings.options), int(self.problem.action_space.n)
+        if plain_options(new) != new:
+            raise ValueError("Another model's goals cannot be added later. Pass them to a new model's options.")
+        at, n_actions = len(networks.given), int(self.problem.action_space.n)
         vars(settings)["options"] = checked_options((*settings.options, *new))
         networks.hold(settings.options)
         rows = (

@@ -22,8 +22,6 @@ from rl_plugins.functional.options import (
 )
 from rl_plugins.modules.agents.protocol import Agent, Decision, Layout, Mask, State
 
-_PROMISING_SHARE = 0.5
-
 
 class OptionReport(NamedTuple):
     """What each option is worth and would do, at each of some observations.
@@ -154,49 +152,42 @@ class OptionValueAgent(Agent):
     def state_layout(self) -> Layout:
         return {"previous_option": ((), torch.long)}
 
-    def _choices(self, observation: Any, mask: Mask) -> tuple[Tensor, Advice, Tensor | None]:
-        values, given, own_values = self.network(observation)
+    def _choices(self, outputs: Any, mask: Mask) -> tuple[Tensor, Advice]:
+        values, given, own_values = outputs
         n_options = sum(x.shape[-2] for x in (given and given.policy, own_values) if x is not None)
         actions = values[..., n_options:]
-        return values, all_choices(given, own_values, self.discovered_termination, actions, mask), own_values
+        return values, all_choices(given, own_values, self.discovered_termination, actions, mask)
 
     def report(self, observation: Any, mask: Mask = None) -> OptionReport:
-        values, (policy, termination, allowed), _ = self._choices(observation, mask)
+        values, (policy, termination, allowed) = self._choices(self.network(observation), mask)
         n = values.shape[-1] - policy.shape[-1]
         return OptionReport(values[..., :n], termination[..., :n], policy[..., :n, :], allowed[..., :n])
 
     def act(
         self, observation: Any, state: State, is_first: Tensor, deterministic: bool = False, mask: Mask = None
     ) -> Decision:
-        values, (policy, termination, allowed), own_values = self._choices(observation, mask)
+        return self._decide(self.network(observation), state, is_first, deterministic, mask)
+
+    def _decide(self, outputs: Any, state: State, is_first: Tensor, deterministic: bool, mask: Mask) -> Decision:
+        values, (policy, termination, allowed) = self._choices(outputs, mask)
         n_options, successor = values.shape[-1] - policy.shape[-1], masked_argmax(values, allowed)
         if self.forced is not None:
             termination, successor = forcing(self.forced, termination, allowed, state[0], is_first)
         elif deterministic:
             termination = interrupted(termination, values, allowed)
         else:
-            other = self._explorer(allowed, n_options, own_values, mask)
-            successor = torch.where(_happens(self.epsilon, successor), other, successor)
+            other = exploring_choice(allowed, n_options, self.option_probability)
+            successor = torch.where(happens(self.epsilon, successor), other, successor)
         action, option, switched = continue_or_switch(
             values, termination, policy.log(), state[0], is_first, 0.0, deterministic, successor=successor
         )
         if self.forced is None and not deterministic and n_options:
-            slips = _happens(self.epsilon.clamp(max=self.action_noise_probability), action) & (
-                option < n_options
-            )
-            action = torch.where(slips, epsilon_greedy(values[..., n_options:], 1.0, mask), action)
+            slips = happens(self.epsilon.clamp(max=self.action_noise_probability), action)
+            random = epsilon_greedy(values[..., n_options:], 1.0, mask)
+            action = torch.where(slips & (option < n_options), random, action)
         return Decision(action, (option,), {"option": option, "option_switched": switched})
 
-    def _explorer(self, allowed: Tensor, n_options: int, own_values: Tensor | None, mask: Mask) -> Tensor:
-        choice = exploring_choice(allowed, n_options, self.option_probability)
-        if own_values is None:
-            return choice
-        # Rare states lie far out in the representation, so the option with most to gain leads to them.
-        first = n_options - own_values.shape[-2]
-        is_discovered = (choice >= first) & (choice < n_options)
-        promising = first + mask_logits(own_values, mask).amax(-1).argmax(-1)
-        return torch.where(is_discovered & _happens(_PROMISING_SHARE, choice), promising, choice)
 
-
-def _happens(chance: float | Tensor, like: Tensor) -> Tensor:
+def happens(chance: float | Tensor, like: Tensor) -> Tensor:
+    """True with that chance, for each entry of ``like``."""
     return torch.rand(like.shape, device=like.device) < chance

@@ -13,6 +13,7 @@ from rl_plugins.modules.units import IsImage, ObservationScale, has_three_dimens
 
 # Larger inputs drown the biases. A network then builds a constant value from |x|, and it diverges.
 _INPUT_SIZE = 0.2
+_PRIOR_SHARE = 0.2
 _LONGEST_HORIZON = 1000
 _HEADROOM = 2  # above the best possible value, for optimism, in sizes of the returns
 
@@ -20,13 +21,13 @@ _HEADROOM = 2  # above the best possible value, for optimism, in sizes of the re
 class Scales(nn.Module):
     """Normalizes what a network and its prior read, and gives the ``unit`` of their output.
 
-    With a horizon of H steps, the unit makes the priors' root mean square 1 / √H of the returns' size.
+    The unit makes the priors' root mean square a fifth of the returns' size.
     Nothing changes until ``EnsembleDQNLoss.calibrate`` has shown it data, or once ``is_fixed`` is set.
 
     Args:
         space: as for ``ObservationScale``, and so are ``padding`` and ``is_image``.
-        shrinks_gaps: whether to multiply the differences between a state's actions by H^-¼. Over a long
-            horizon the true ones are small beside the values, and an optimizer's jitter would hide them.
+        shrinks_gaps: whether to multiply the differences between a state's actions by H^-¼, for a horizon
+            of H steps. Over a long one the true ones are small beside the values, and an optimizer's jitter would hide them.
     """
 
     is_measuring = False
@@ -72,7 +73,7 @@ class Scales(nn.Module):
         mean_reward, mean_discount, free, other, prior_square = self.means
         horizon = 1 / (1 - mean_discount).clamp_min(1 / _LONGEST_HORIZON)
         size = return_size(self.low, self.high, mean_reward, horizon, free * other)
-        self.unit.copy_(size / (horizon * prior_square.where(prior_square > 0, 1)).sqrt())
+        self.unit.copy_(_PRIOR_SHARE * size / prior_square.where(prior_square > 0, 1).sqrt())
         self.shrinkage.copy_(1 - horizon**-0.25)
         self.headroom.copy_(_HEADROOM * size)
         self._prior_square = None

@@ -28,7 +28,8 @@ class OptionDQNLoss(DQNLoss):
 
     Every option that would have taken the action learns from a transition, with its probability of that
     action as the weight, toward r + γ U(s', ω). With actions alone this is ``DQNLoss``. The batch holds
-    single steps, from any policy; ``GivenOptions`` adds what the given options would do in them.
+    single steps, from any policy; ``GivenOptions`` adds what the given options would do in them. A
+    ``("next", "choice_cost")``, shaped like the values, is subtracted from those of the next state.
 
     With ``representation`` and ``eigenoptions`` it also discovers options (Machado et al. 2017; Klissarov and
     Machado 2023): it adds ``LaplacianLoss``'s terms, and ``loss_eigenoptions``, which trains one DQN head to
@@ -68,6 +69,7 @@ class OptionDQNLoss(DQNLoss):
         given_policy: NestedKey = "given_policy"
         given_termination: NestedKey = "given_termination"
         given_initiation: NestedKey = "given_initiation"
+        choice_cost: NestedKey = "choice_cost"
 
     default_keys = _AcceptedKeys
     _estimators: ClassVar[dict[ValueEstimators, type]] = {ValueEstimators.TD0: TD0Estimator}
@@ -181,6 +183,9 @@ class OptionDQNLoss(DQNLoss):
         following = self._network_inputs(data, following=True)
         values, own_values = self._both_values(following, "target")
         selector = self._values(following, "frozen").squeeze(-2) if self.double_dqn else None
+        if data.get(key := ("next", self.tensor_keys.choice_cost), None) is not None:
+            cost = self._read(data, key, values.shape).to(values)
+            values, selector = values - cost, None if selector is None else selector - cost
         choices, mask = self._choices(data, values, own_values, following=True)
         arrival = arrival_values(values, choices.termination, choices.initiation, selector)
         if own_values is None:

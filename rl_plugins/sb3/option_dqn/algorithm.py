@@ -6,7 +6,8 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from torch import nn
 
 from rl_plugins import recipes
-from rl_plugins.recipes.option_dqn import OptionDQNSettings, chances_in
+from rl_plugins.modules import Option
+from rl_plugins.recipes.option_dqn import OptionDQNSettings, chances_in, has_goals
 from rl_plugins.sb3.common.arguments import by_name
 from rl_plugins.sb3.common.settings import arguments, takes_settings
 from rl_plugins.sb3.dqn import DQN
@@ -27,6 +28,7 @@ class OptionDQN(OptionAlgorithm, DQN):
     recipe_class = recipes.OptionDQN
     policy_aliases = by_name(MlpPolicy, CnnPolicy, MultiInputPolicy)
     n_discovered: int
+    discover: str | None
     _name = "OptionDQN"
 
     @takes_settings(OptionDQNSettings)
@@ -39,8 +41,24 @@ class OptionDQN(OptionAlgorithm, DQN):
     ) -> None:
         super().__init__(**arguments(locals()))
 
+    def option_to(self, observation: Any, name: str | None = None) -> Option:
+        """With ``discover="goals"``: a frozen option that leads to one observation, and ends there.
+
+        The observation is the environment's own, before any ``VecNormalize``.
+        """
+        return self.recipe.option_to(observation, name)
+
     def _policy_additions(self) -> dict[str, Any]:
-        return super()._policy_additions() | {"n_discovered": self.n_discovered, "chances": chances_in(self)}
+        own = {"n_discovered": self.n_discovered, "chances": chances_in(self)}
+        return super()._policy_additions() | own | ({"has_goals": True} if has_goals(self) else {})
+
+    @property
+    def _reads_own_units(self) -> bool:
+        return bool(self.options or self.discover)
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        names, variables = super()._get_torch_save_params()
+        return names + ["recipe.goal_learning.optimizer"] * has_goals(self), variables
 
     def _acting_module(self) -> nn.Module:
         return self.policy

@@ -8,7 +8,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from rl_plugins.modules import Option
-from rl_plugins.recipes.option_dqn import OptionDQNSettings, OptionValueNetworks, chances_in, option_network
+from rl_plugins.recipes.option_dqn import OptionDQNSettings, OptionValueNetworks, chances_in, option_network, plain_options
 from rl_plugins.sb3.common.policy import set_mode
 from rl_plugins.sb3.dqn import policies
 from rl_plugins.sb3.options.features import make_features
@@ -30,12 +30,16 @@ class MlpPolicy(OptionValueNetworks, OptionPolicy, policies.MlpPolicy):
         units: OwnUnits | None = None,
         n_discovered: int = OptionDQNSettings.n_discovered,
         chances: tuple[float, float, float] = _CHANCES,
+        has_goals: bool = False,
         **kwargs: Any,
     ) -> None:
-        self.options, self.n_discovered, self.chances = tuple(options), n_discovered, chances
+        self.options, self.n_discovered, self.chances = plain_options(options), n_discovered, chances
+        self.has_goals = has_goals
         super().__init__(*args, **kwargs)
         self.units = units or OwnUnits(self.observation_space, self.action_space)
         self.hold(options)
+        if has_goals:
+            self.add_goals(self.units.observation_space, options)
 
     def _network(self, shape: tuple[int, ...], dueling: bool = False) -> nn.Module:
         plain: Any = self._make_features()
@@ -58,7 +62,7 @@ class MlpPolicy(OptionValueNetworks, OptionPolicy, policies.MlpPolicy):
         super().set_training_mode(mode)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("options", "units", "n_discovered", "chances")}
+        own = {name: getattr(self, name) for name in ("options", "units", "n_discovered", "chances", "has_goals")}
         return super()._get_constructor_parameters() | own
 
 

@@ -117,10 +117,15 @@ class OptionAlgorithm(Algorithm):
                 "load it as it is, and call add_options()."
             ) from error
 
+    @property
+    def _reads_own_units(self) -> bool:
+        """Whether anything needs the environment's own observations."""
+        return bool(self.options)
+
     def _options_acting_in(self, evaluated: Served | None) -> AbstractContextManager[None]:
         """Let given options ask the ``VecNormalize`` that an observation came from."""
         env = self._served_env() if evaluated is None else evaluated.env
-        return self.policy.units.acting_in(env) if self.options else nullcontext()
+        return self.policy.units.acting_in(env) if self._reads_own_units else nullcontext()
 
     def _policy_arguments(self) -> dict[str, Any]:
         if misplaced := {"options", "units"} & set(self.policy_kwargs):
@@ -129,16 +134,16 @@ class OptionAlgorithm(Algorithm):
             )
         self._units = self._units or OwnUnits(self.observation_space, self.action_space)
         vars(self)["options"] = checked_options(self.options)  # load() may have replaced them
-        if not self.options:
+        if not self._reads_own_units:
             return super()._policy_arguments()
         self._units.follow(self.env)
         return super()._policy_arguments() | {"options": self.options, "units": self._units}
 
     def _follow_env_spaces(self) -> None:
         super()._follow_env_spaces()
-        if self.options and self._units is not None:
+        if self._reads_own_units and self._units is not None:
             self._units.follow(self.env)
 
     def _exported_agent(self, raw_observation: Any) -> Agent:
         agent = self._agent()
-        return self.policy.agent_on(raw_observation) if self.options else agent
+        return self.policy.agent_on(raw_observation) if self._reads_own_units else agent

@@ -1,0 +1,31 @@
+"""Formulas for options that lead to any goal. Their values are minus the steps to it."""
+
+import math
+
+from torch import Tensor
+
+from rl_plugins.functional.acting import mask_scores
+
+_LEAST_REMAINDER = 0.1
+_NEXT_BEST, _LEAST_CHANCE = 1e-4, 1e-30
+
+
+def steps_to_goal(value: Tensor, gamma: float) -> Tensor:
+    """The n for which ``value`` is -(1 + γ + … + γⁿ⁻¹). Near the limit of that sum, it goes on linearly."""
+    remainder = 1 + (1 - gamma) * value
+    bounded = remainder.clamp(min=_LEAST_REMAINDER)
+    return (bounded.log() + (remainder - bounded) / _LEAST_REMAINDER) / math.log(gamma)
+
+
+def goal_worth(reward: Tensor, terminated: Tensor, usual: Tensor, gamma: float) -> Tensor:
+    """What a step adds to a return of ``usual`` rewards. Where those are costs, ending the episode pays."""
+    return reward - usual - terminated * usual * gamma / max(1 - gamma, 1e-3)
+
+
+def ranked_policy(values: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Nearly all probability on the best action, and on the next best if a mask is applied later."""
+    values = mask_scores(values, mask)
+    rank = (values.unsqueeze(-2) > values.unsqueeze(-1)).sum(-1)
+    weight = (_NEXT_BEST ** rank.to(values.dtype)).clamp_min(_LEAST_CHANCE)
+    weight = weight if mask is None else weight * mask
+    return weight / weight.sum(-1, keepdim=True).clamp_min(_LEAST_CHANCE)

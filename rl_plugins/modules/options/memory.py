@@ -1,0 +1,187 @@
+"""A sample of transitions that covers all that an agent has seen, however rarely, and the routes through it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy.sparse import csr_matrix
+from scipy.sparse.csgraph import dijkstra
+from torch import Tensor, nn
+
+NO_ROUTE = 1e6
+_MOST_ROWS, _MOST_NUMBERS = 2**14, 2**21
+_UNUSED_KEY, _ROUNDING = 1e300, 1e-6
+_REPEATING_SHARE, _DETERMINISTIC_SHARE = 0.3, 0.9
+_CANDIDATES, _KERNEL_WIDTH = 64, 0.5  # the width is a share of a step's mean squared length
+_ROWS_PER_REVISION, _MOST_ROUTES = 64, 256
+
+
+class Moves(NamedTuple):
+    """Transitions between flattened observations, with the actions that are allowed at either end."""
+
+    state: Tensor
+    action: Tensor
+    next_state: Tensor
+    terminated: Tensor
+    mask: Tensor
+    next_mask: Tensor
+
+
+class StateIndex(nn.Module):
+    """Finds the rows of a ``GoalMemory`` that start at a state, by one random projection of it.
+
+    Attributes:
+        states_repeat: whether the environment comes back to exactly the same observations.
+        is_map: whether the same action there also leads to the same observation, so that routes hold.
+    """
+
+    def __init__(self, capacity: int, state_size: int, n_actions: int) -> None:
+        super().__init__()
+        generator = torch.Generator().manual_seed(0)
+        self.projection = nn.Buffer(torch.randn(state_size, dtype=torch.float64, generator=generator))
+        self.keys = nn.Buffer(torch.full((capacity,), _UNUSED_KEY, dtype=torch.float64))
+        self.rows, self.size = nn.Buffer(torch.full((capacity, n_actions), -1)), nn.Buffer(torch.tensor(0))
+        self.states_repeat, self.is_map = nn.Buffer(torch.tensor(False)), nn.Buffer(torch.tensor(False))
+
+    def key(self, state: Tensor) -> Tensor:
+        return (state.double() * self.projection).sum(-1)
+
+    def forward(self, state: Tensor) -> Tensor:
+        """For each action at ``state`` ``[batch, numbers]``, its row; or -1, as always without a map."""
+        size = None if torch.compiler.is_exporting() else int(self.size * self.is_map) or 1
+        error, row = (self.key(state).unsqueeze(-1) - self.keys[:size]).abs_().min(-1)
+        is_known = self.is_map & (error <= _ROUNDING * (state * self.projection).abs().sum(-1))
+        return self.rows[row].where(is_known.unsqueeze(-1), -1)
+
+    def assign(self, row: int, key: Tensor, action: int) -> None:
+        siblings = (self.keys == self.keys[row]) & (row < self.size)
+        self.rows[siblings] = self.rows[row].where(self.rows[row] != row, -1)
+        self.keys[row] = _UNUSED_KEY
+        known = self.rows[self.keys == key]
+        rows = known[0] if len(known) else torch.full_like(self.rows[0], -1)
+        self.keys[row], rows[action] = key, row
+        self.rows[self.keys == key] = rows
+        self.size.clamp_(min=row + 1)
+
+
+class GoalMemory(nn.Module):
+    """Keeps each distinct state and action once, with its latest outcome.
+
+    Once it is full, a new transition replaces a random one if it lies further from the rest than that does
+    (Warde-Farley et al. 2019). ``weights`` multiply the squared differences between two states' columns.
+
+    Attributes:
+        visits: how often this task has taken each transition, or one that was nearest to it.
+    """
+
+    state: Tensor
+    action: Tensor
+    next_state: Tensor
+    terminated: Tensor
+
+    def __init__(self, state_size: int, n_actions: int) -> None:
+        super().__init__()
+        capacity = min(_MOST_ROWS, _MOST_NUMBERS // state_size)
+        state, mask = torch.zeros(state_size), torch.zeros(n_actions, dtype=torch.bool)
+        blank = Moves(state, torch.tensor(0), state, torch.tensor(False), mask, mask)
+        for name, part in blank._asdict().items():
+            self.register_buffer(name, part.new_zeros(capacity, *part.shape))
+        self.index, self.visits = StateIndex(capacity, state_size, n_actions), nn.Buffer(torch.zeros(capacity))
+        self.next_keys = nn.Buffer(torch.zeros(capacity, dtype=torch.float64))
+        self.n_steps, self.n_repeats, self.n_surprises, self.revision = (
+            nn.Buffer(torch.tensor(0)) for _ in range(4)
+        )
+        self._routes: dict[tuple[int, int, float], Tensor] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_routes": {}}
+
+    @property
+    def size(self) -> int:
+        return int(self.index.size)
+
+    def rows(self, index: Tensor | slice) -> Moves:
+        return Moves(*(self._buffers[name][index] for name in Moves._fields))  # type: ignore[index]
+
+    def uniform_rows(self, n: int) -> Tensor:
+        return torch.randint(self.size, (n,), device=self.visits.device)
+
+    # Adding
+
+    def add(self, moves: Moves, weights: Tensor) -> None:
+        """Take in new steps, each once."""
+        index = self.index
+        for move in map(Moves._make, zip(*moves, strict=True)):
+            key, next_key = index.key(move.state), index.key(move.next_state)
+            if (same := (index.keys == key) & (self.action == move.action)).any():
+                row = int(same.nonzero())
+                self.n_repeats += 1
+                if next_key != self.next_keys[row] or move.terminated != self.terminated[row]:
+                    self.n_surprises += 1
+                    self.revision += 1
+                    self._write(row, move, next_key)
+            else:
+                row, is_kept = self._place(move, weights)
+                if is_kept:
+                    self.revision += row < self.size or row % _ROWS_PER_REVISION == 0
+                    index.assign(row, key, int(move.action))
+                    self._write(row, move, next_key)
+                    self.visits[row] = 0
+            self.visits[row] += 1
+        self.n_steps += len(moves.action)
+        index.states_repeat.copy_(self.n_repeats > _REPEATING_SHARE * self.n_steps)
+        index.is_map.copy_(index.states_repeat & (self.n_surprises < (1 - _DETERMINISTIC_SHARE) * self.n_repeats))
+
+    def _write(self, row: int, move: Moves, next_key: Tensor) -> None:
+        self.next_keys[row] = next_key
+        for name, part in move._asdict().items():
+            self.get_buffer(name)[row] = part
+
+    def _place(self, move: Moves, weights: Tensor) -> tuple[int, bool]:
+        """A row for a new transition, and True; or else the row that stands for it."""
+        if self.size < len(self.visits):
+            return self.size, True
+        other = int(self.uniform_rows(1))
+        own = (self.state - move.state).square_() @ weights
+        others = (self.state - self.state[other]).square_() @ weights
+        others[self.index.keys == self.index.keys[other]] = torch.inf
+        distance, nearest = own.where(self.action == move.action, torch.inf).min(0)
+        return (other, True) if distance > others.min() else (int(nearest), False)
+
+    # Asking
+
+    def rare_row(self, weights: Tensor) -> Tensor:
+        """Of some rows with few visits, the one around whose next state there have been the fewest."""
+        visits, moves, gain = self.visits[: self.size], self.rows(slice(self.size)), weights.sqrt()
+        rows = torch.multinomial((1 + visits) ** -2, _CANDIDATES, replacement=True)
+        step = ((moves.next_state[rows] - moves.state[rows]).square_() @ weights).mean()
+        ends = (moves.next_state - moves.next_state[0]).mul_(gain)
+        distances = torch.cdist(ends[rows], ends).square_() / (_KERNEL_WIDTH * step).clamp_min(1e-12)
+        return rows[(distances.clamp_(max=30).neg_().exp_() @ visits).argmin()]
+
+    def route(self, goal: Tensor, is_fresh: bool = False) -> Tensor:
+        """The fewest steps to ``goal`` that start with each row; ``NO_ROUTE`` if there is none, or no map.
+
+        Unless it ``is_fresh``, it may lack the newest rows.
+        """
+        if not self.index.is_map:
+            return torch.full_like(self.visits, NO_ROUTE)
+        key = (int(self.revision), self.size * is_fresh, float(self.index.key(goal)))
+        if key not in self._routes:
+            if len(self._routes) >= _MOST_ROUTES:
+                self._routes.clear()
+            self._routes[key] = self._shortest_paths(key[-1])
+        return self._routes[key]
+
+    def _shortest_paths(self, goal_key: float) -> Tensor:
+        size, steps = self.size, torch.full_like(self.visits, NO_ROUTE)
+        starts, ends, terminated = (
+            x[:size].numpy(force=True) for x in (self.index.keys, self.next_keys, self.terminated)
+        )
+        keys, nodes = np.unique(np.concatenate([starts, ends, [goal_key]]), return_inverse=True)
+        n, goal = len(keys), nodes[-1]
+        starts, ends = nodes[:size], nodes[size:-1] + n * terminated  # an episode's end leads nowhere
+        backward = csr_matrix((np.ones(size), (ends, starts)), (2 * n, 2 * n))
+        distances = dijkstra(backward, indices=[goal, goal + n], unweighted=True, min_only=True)
+        steps[:size] = torch.from_numpy(np.minimum(1 + distances[ends], NO_ROUTE))
+        return steps
