@@ -12,13 +12,13 @@ from bsuite.utils.wrappers import Logging
 from stable_baselines3.common.callbacks import BaseCallback
 
 from benchmarks.common import parser, report
-from rl_plugins.sb3 import BootstrappedDQN
+from rl_plugins.sb3 import DEEP_EXPLORATION, BootstrappedDQN
 
 # bsuite's scoring was written for pandas 1.
 pd.Series.append = lambda first, second: pd.concat([first, second])
 ONE_OF_EACH_LEVEL = range(0, 20, 4)
 # For each experiment: the settings that are run, the steps over which the learning rate falls, and changes.
-SUBSET: dict[str, tuple[Any, int, dict[str, Any]]] = {
+SUBSET: dict[str, tuple[Any, int, Mapping[str, Any]]] = {
     "bandit": ([0], 10_000, {}),
     "catch": ([0], 90_000, {}),
     "mountain_car": ([0], 150_000, {}),
@@ -26,9 +26,9 @@ SUBSET: dict[str, tuple[Any, int, dict[str, Any]]] = {
     "catch_noise": (ONE_OF_EACH_LEVEL, 90_000, {}),
     "bandit_scale": (ONE_OF_EACH_LEVEL, 10_000, {}),
     "catch_scale": ([0, 16], 90_000, {}),
-    "deep_sea": ([0, 5, 10], 300_000, {}),
-    "deep_sea_stochastic": ([0, 2, 5], 200_000, {}),
-    "cartpole_swingup": ([10], 1_000_000, {"train_freq": 16, "target_update_interval": 240}),
+    "deep_sea": ([0, 5, 10], 300_000, DEEP_EXPLORATION),
+    "deep_sea_stochastic": ([0, 2, 5], 200_000, DEEP_EXPLORATION),
+    "cartpole_swingup": ([0], 1_000_000, DEEP_EXPLORATION),
 }
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,11 +12,13 @@ import numpy as np
 import torch
 from stable_baselines3.common.utils import LinearSchedule
 
+from benchmarks.records import Records
 from rl_plugins.scores import interquartile_mean
 
 # Defaults were tuned on seeds below 100.
 REPORT_SEEDS = (100, 101, 102, 103, 104)
 EVALUATION_SEED = 1_000_000
+_NOT_OF_A_RUN = ("variants", "seeds", "set", "record", "plot")
 # GPBoundedDQN's defaults, for the DQN that it is compared with.
 GP_DEFAULTS = {
     "learning_rate": LinearSchedule(2e-3, 1e-5, 1.0),
@@ -44,6 +47,11 @@ def parser(description: str | None, variants: Sequence[str], hosts: bool = False
         metavar="NAME=VALUE",
         help="arguments for the algorithm, such as compile=False",
     )
+    result.add_argument(
+        "--record",
+        action="store_true",
+        help="keep the scores in benchmarks/results, and skip the runs that this code has there already",
+    )
     if hosts:
         result.add_argument("--host", choices=("sb3", "torchrl"), default="sb3")
     return result
@@ -62,23 +70,24 @@ def _setting(text: str) -> tuple[str, Any]:
 
 
 def report(arguments: argparse.Namespace, run: Callable[..., dict[str, Any]]) -> None:
-    """Print ``run(variant, seed, **settings)`` for every seed, and each number's interquartile mean."""
+    """Print ``run(variant, seed, **settings)`` for each seed, and the interquartile means and ranges."""
     settings = dict(arguments.set) | ({"host": arguments.host} if "host" in arguments else {})
+    records = Records(Path(sys.argv[0]).stem) if arguments.record else None
+    others = {name: value for name, value in vars(arguments).items() if name not in _NOT_OF_A_RUN}
     for variant in arguments.variants:
         rows = []
         for seed in arguments.seeds:
-            start = time.perf_counter()
-            rows.append({**run(variant, seed, **settings), "seconds": round(time.perf_counter() - start)})
-            print(variant, settings or "", f"seed {seed}:", _format(rows[-1]), flush=True)
-        numbers = [name for name in rows[0] if all(type(row[name]) in (int, float) for row in rows)]
-        for name in numbers:
-            if len(rows) > 1 and np.isfinite(scores := [row[name] for row in rows]).all():
-                print(
-                    variant,
-                    name,
-                    "IQM {:.4g} ({:.4g} to {:.4g})".format(*interquartile_mean(scores)),
-                    flush=True,
-                )
+            name, start = {"variant": variant, **others, **settings, "seed": seed}, time.perf_counter()
+            if not (row := records and records.scores(name)):
+                row = {**run(variant, seed, **settings), "seconds": round(time.perf_counter() - start)}
+                if records:
+                    records.add(name, row)
+            rows.append(row)
+            print(variant, settings or "", f"seed {seed}:", _format(row), flush=True)
+        for score in (score for score in rows[0] if all(type(row[score]) in (int, float) for row in rows)):
+            if len(rows) > 1 and np.isfinite(values := [row[score] for row in rows]).all():
+                summary = f"{interquartile_mean(values).value:.4g} ({min(values):.4g} to {max(values):.4g})"
+                print(variant, score, "IQM", summary, flush=True)
 
 
 def _format(row: dict[str, Any]) -> str:

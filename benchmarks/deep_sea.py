@@ -1,6 +1,5 @@
 """Episodes until deep sea is solved: until fewer than 90% of all episodes so far missed the treasure."""
 
-import time
 from functools import partial
 from typing import Any
 
@@ -10,32 +9,12 @@ from torchrl.collectors import Collector
 
 from benchmarks import hosts
 from benchmarks.common import parser, report
-
-
-def shared_settings(size: int, episodes: int) -> dict[str, Any]:
-    """Five updates an episode, in which each distinct step is drawn about twice."""
-
-    def learning_rate(remaining: float) -> float:
-        return max(1e-3 * 0.1 ** ((1 - remaining) * episodes / (25 * size)), 5e-5)
-
-    return {
-        "index_dim": 8,
-        "n_members": 16,
-        "optimism": 3.0,
-        "balanced": True,
-        "learning_rate": learning_rate,
-        "train_freq": max(size // 5, 1),
-        "target_update_interval": max(size // 5, 1),
-        "batch_size": round(4096 * (size / 100) ** 2),
-        "buffer_size": 1_000_000,
-        "mask_probability": 1.0,
-    }
+from rl_plugins.recipes import DEEP_EXPLORATION
 
 
 class Treasures(gym.Wrapper):
-    def __init__(self, env: gym.Env, minutes: float) -> None:
+    def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        self.deadline = time.monotonic() + 60 * minutes
         self.episodes = self.treasures = 0
         self.first_treasure: int | None = None
 
@@ -53,7 +32,7 @@ class Treasures(gym.Wrapper):
         return outcome
 
     def goes_on(self, *_: Any) -> bool:
-        return not self.solved and time.monotonic() < self.deadline
+        return not self.solved
 
 
 def train_until_solved(agent: Any, steps: int, progress: Treasures) -> None:
@@ -72,17 +51,15 @@ def train_until_solved(agent: Any, steps: int, progress: Treasures) -> None:
 
 
 def run(
-    size: int, episodes: int, minutes: float, variant: str, seed: int, host: str = "sb3", **settings: Any
+    size: int, episodes: int, variant: str, seed: int, host: str = "sb3", **settings: Any
 ) -> dict[str, Any]:
     make_env = partial(gym.make, "rl_plugins/DeepSea-v0", size=size, mapping_seed=seed)
-    episodes, progress = min(episodes, 2**size + 100), Treasures(make_env(), minutes)
+    episodes, progress = min(episodes, 2**size + 100), Treasures(make_env())
     if variant != "sb3":
-        shared = shared_settings(size, episodes) if variant == "shared" else {}
+        preset = DEEP_EXPLORATION if variant == "preset" else {}
         length = {"total_frames": size * episodes} if host == "torchrl" else {}
-        settings = {"compile": True, **length, **shared, **settings}
+        settings = {"compile": True, **length, **preset, **settings}
         agent = hosts.build(host, "BootstrappedDQN", lambda: progress, seed, **settings)
-        for group in hosts.recipe_of(agent).networks.optimizer.param_groups if shared else ():
-            group["betas"] = (0.5, 0.999)
     elif host == "sb3":
         agent = stable_baselines3.DQN("MlpPolicy", progress, seed=seed, **settings)
     else:
@@ -97,9 +74,8 @@ def run(
 
 
 if __name__ == "__main__":
-    options = parser(__doc__, ["bootstrapped", "shared", "sb3"], hosts=True)
+    options = parser(__doc__, ["bootstrapped", "preset", "sb3"], hosts=True)
     options.add_argument("--size", type=int, default=20)
     options.add_argument("--episodes", type=int, default=2000)
-    options.add_argument("--minutes", type=float, default=float("inf"), help="give up on a seed after this")
     arguments = options.parse_args()
-    report(arguments, partial(run, arguments.size, arguments.episodes, arguments.minutes))
+    report(arguments, partial(run, arguments.size, arguments.episodes))

@@ -21,7 +21,7 @@ REWARDS = {"$": 1.0, "c": 0.2, "x": -0.3}
 
 
 class Rooms(gym.Env):
-    """Seen as the cell's ``"index"`` or an ``"image"``; or as a ``"vector"`` with noise, which never repeats."""
+    """Seen as the cell's ``"index"``, an ``"image"``, or a noisy ``"vector"`` that never repeats."""
 
     def __init__(self, rows: list[str], seen_as: str = "index") -> None:
         self.cells, self.seen_as = np.array([list(row) for row in rows]), seen_as
@@ -63,7 +63,9 @@ def run(variant: str, seed: int, host: str = "sb3", **settings: Any) -> dict[str
     returns = {}
     for seen_as in ("index", "image", "vector"):
         task, options = partial(Rooms, WORLDS[variant], seen_as), discovered(seen_as, seed, host)
-        agent = hosts.build(host, "OptionDQN", task, seed, options=options, **{"compile": "trace", **settings})
+        agent = hosts.build(
+            host, "OptionDQN", task, seed, options=options, **{"compile": "trace", **settings}
+        )
         returns[seen_as] = float(hosts.evaluate(hosts.train(agent, TASK_STEPS), task, 10).mean())
     return returns
 

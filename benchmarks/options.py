@@ -74,7 +74,7 @@ def explorer(world: Any, method: str, seed: int, host: str) -> Any:
 
 
 def new_goals(agent: str, seed: int, world: Any = Maze, n_goals: int = N_GOALS, **settings: Any) -> Any:
-    """``dqn`` starts afresh for each. ``prefilled`` is fine-tuned, with the explorer's steps in its buffer."""
+    """``dqn`` starts afresh. ``prefilled`` is fine-tuned, with the explorer's steps in its buffer."""
     steps, model, host = [], None, settings["host"]
     if agent in ("finetuned", "prefilled") and host != "sb3":
         raise ValueError(f"The agent {agent!r} runs under SB3 alone.")

@@ -76,6 +76,7 @@ CASES = {
     "GPBoundedDQN": ("GPBoundedDQN", False, GP | {"act": "optimistic"}),
     "GPBoundedDQN-shield": ("GPBoundedDQN", False, GP | {"cost_key": "cost"}),
     "OptionDQN": ("OptionDQN", False, REPLAY | {"n_discovered": 2}),
+    "OptionDQN-goals": ("OptionDQN", False, REPLAY | {"discover": "goals", "goal_updates_per_step": 0.1}),
     "OptionCritic": ("OptionCritic", True, {"n_steps": 8, "deliberation_cost": 0.1}),
     "ProximalOptionCritic": (
         "ProximalOptionCritic",

@@ -33,9 +33,15 @@ def upgrade_reward_gp(gp: Any, state: dict[str, Any], prefix: str) -> None:
                 state[prefix + name] = value
 
 
+def _add_prior_share(state: dict[str, Any], prefix: str) -> None:
+    """Priors without one are 1 / √horizon of the returns. Another share would change every value."""
+    state.setdefault(f"{prefix}prior_share", (1 - state[f"{prefix}means"][..., 1]).clamp_min(1e-3).sqrt())
+
+
 def upgrade_scales(scales: Any, state: dict[str, Any], prefix: str) -> None:
     """An ensemble without scales was trained in the environment's units, so they are fixed at 1."""
     if any(name.startswith(prefix) for name in state):
+        _add_prior_share(state, prefix)
         return
     warnings.warn(
         "These weights were trained with a number as prior_scale, so the network goes on as with "
@@ -48,6 +54,7 @@ def upgrade_scales(scales: Any, state: dict[str, Any], prefix: str) -> None:
 
 def upgrade_pickled_scales(state: dict[str, Any], kind: Any) -> dict[str, Any]:
     """Those in an older option name the parts themselves, beside a plain list of the parts' scales."""
+    _add_prior_share(state["_buffers"], "")
     if "keys" in state:
         inputs = kind({}, state.pop("padding")).extend(state["_modules"]["inputs"])
         inputs.keys, state["_modules"]["inputs"] = tuple(state.pop("keys")), inputs
@@ -108,6 +115,8 @@ def upgrade_loss(loss: Any, state: dict[str, Any], prefix: str) -> None:
     for name, radius in loss.named_buffers(prefix.removesuffix("."), remove_duplicate=False):
         if name.endswith(".radius") and name not in state:
             state[name], state[f"{name.removesuffix('radius')}centre"] = torch.ones_like(radius), 0 * radius
+        elif name.endswith(".prior_share") and f"{(owner := name.removesuffix('prior_share'))}means" in state:
+            _add_prior_share(state, owner)
 
 
 def _from_moments(scale: Any, count: Any, mean: Any, variance: Any) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from rl_plugins.recipes.a2c import A2C
 from rl_plugins.recipes.base.recipe import Recipe
 from rl_plugins.recipes.base.settings import Linear, Range, setting
-from rl_plugins.recipes.bootstrapped_dqn import BootstrappedDQN
+from rl_plugins.recipes.bootstrapped_dqn import DEEP_EXPLORATION, BootstrappedDQN
 from rl_plugins.recipes.constraints import Budget, Limit
 from rl_plugins.recipes.dqn import DQN
 from rl_plugins.recipes.gp_bounded_dqn import GPBoundedDQN
@@ -19,6 +19,7 @@ from rl_plugins.recipes.xqc import XQC
 
 __all__ = [
     "A2C",
+    "DEEP_EXPLORATION",
     "DQN",
     "PEARL",
     "PPO",

@@ -1,6 +1,7 @@
 """Bootstrapped DQN with randomized priors (Osband et al. 2016, 2018)."""
 
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 from rl_plugins.modules import Agent
@@ -10,6 +11,21 @@ from rl_plugins.recipes.parts.ensemble import MEMBER_RULES, check_rule
 
 _FALLING_RATE = Linear(3e-3, 2e-4)
 _TARGET_SHARING = 0.5
+
+DEEP_EXPLORATION = MappingProxyType(
+    {
+        "index_dim": 8,
+        "n_members": 16,
+        "optimism": 3.0,
+        "mask_probability": 1.0,
+        "balanced": True,
+        "batch_size": 1024,
+        "train_freq": 10,
+        "target_update_interval": 10,
+        "learning_rate": 5e-4,
+    }
+)
+"""Settings for ``BootstrappedDQN``, in either host, for a reward that is very hard to find."""
 
 
 @dataclass(kw_only=True)

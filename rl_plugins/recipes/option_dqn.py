@@ -1,34 +1,28 @@
 """Q-learning over the actions and over given or discovered options (Sutton, Precup and Singh 1999)."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from rl_plugins._util.batch import FlatBatch
 from rl_plugins._util.tensors import observation_tensors
 from rl_plugins.data.transitions import Column, Draw, Transitions
 from rl_plugins.functional.acting import mask_logits
-from rl_plugins.functional.laplacian import representation_size
 from rl_plugins.functional.options import ADVICE_KEYS, joined
 from rl_plugins.learner import UpdateResult
 from rl_plugins.learner.gradients import prefer_fast_steps
-from rl_plugins.modules import Agent, Option, RewardScale, q_network
-from rl_plugins.modules.agents.goals import GoalAgent
-from rl_plugins.modules.agents.options import OptionValueAgent
+from rl_plugins.modules import Agent, Option
 from rl_plugins.modules.features import ObservationFeatures
 from rl_plugins.modules.options import growth
 from rl_plugins.modules.options.given import OptionSet, checked_options
-from rl_plugins.modules.options.goals import Goals, ToGoal, goals_in, state_size
-from rl_plugins.modules.options.memory import GoalMemory
+from rl_plugins.modules.options.goals import ToGoal, goals_in
 from rl_plugins.modules.options.option import Frozen, Head, greedy_policy
-from rl_plugins.modules.values.q_layout import ObservationLayout, QNetwork
 from rl_plugins.objectives import OptionDQNLoss
 from rl_plugins.objectives.base.networks import LiveNetwork
 from rl_plugins.recipes.base.networks import Networks, target_of
@@ -47,10 +41,10 @@ from rl_plugins.recipes.base.settings import (
 )
 from rl_plugins.recipes.dqn import DQN, DQNSettings, mask_in_batch
 from rl_plugins.recipes.parts.goals import GoalLearning
+from rl_plugins.recipes.parts.option_values import OptionValueNetworks, option_network, plain_options
 from rl_plugins.recipes.parts.options import (
     Freeze,
     GivenOptionSettings,
-    OptionNetworks,
     names_of,
     option_index,
     use_logs,
@@ -102,7 +96,9 @@ class OptionDQNSettings(GivenOptionSettings, DQNSettings):
         super().__post_init__()
         self.options = checked_options(self.options)
         if self.n_discovered and has_goals(self):
-            raise ValueError("n_discovered learns eigenoptions, which cannot be combined with goals. Drop it.")
+            raise ValueError(
+                "n_discovered learns eigenoptions, which cannot be combined with goals. Drop it."
+            )
 
 
 def has_goals(settings: Any) -> bool:
@@ -122,94 +118,6 @@ class OptionDQNState(State):
 def chances_in(settings: Any) -> tuple[float, float, float]:
     """The three probabilities that ``OptionValueAgent`` takes."""
     return settings.option_probability, settings.action_noise_probability, settings.discovered_termination
-
-
-def option_network(
-    layout: ObservationLayout, features: Any, shape: tuple[int, ...], *layers: Any, dueling: bool = False
-) -> QNetwork:
-    """From an observation to ``[batch, *shape]``. ``layers`` are the hidden sizes and the activation."""
-
-    def make_head(size: int) -> nn.Module:
-        head = q_network(size, torch.Size(shape).numel(), *layers, dueling=dueling)
-        return head if len(shape) == 1 else nn.Sequential(head, nn.Unflatten(-1, shape))
-
-    return QNetwork(layout, features, make_head)
-
-
-class OptionValueNetworks(OptionNetworks):
-    """``q_net`` rates the given options, the discovered ones and the actions, in that order.
-
-    ``goals`` count as one discovered option. Like given options, they read the environment's own observations.
-    Eigenoptions add ``representation`` and ``eigenoptions``, each with features of its own.
-    """
-
-    q_net: Any
-    q_net_target: Any
-    optimizer: Any
-    n_discovered: int
-    has_goals = False
-    chances: tuple[float, float, float]
-
-    @property
-    def n_states(self) -> int:
-        """How many choices there are."""
-        return len(self.options) + self.n_discovered + self.has_goals + int(self.action_space.n)
-
-    def add_discovery(self, make_network: Callable[[tuple[int, ...]], nn.Module]) -> None:
-        """The end of building, once ``q_net`` and the optimizer exist."""
-        self.epsilon, self.reward_units = nn.Buffer(torch.tensor(0.0)), RewardScale()
-        self.representation = self.eigenoptions = self.eigenoptions_target = None
-        if self.n_discovered:
-            self.representation = make_network((representation_size(self.n_discovered),))
-            self.eigenoptions = make_network((self.n_discovered, int(self.action_space.n)))
-            self.eigenoptions_target = target_of(self.eigenoptions)
-            parameters = [*self.representation.parameters(), *self.eigenoptions.parameters()]
-            self.optimizer.add_param_group({"params": parameters})
-
-    def add_goals(self, space: spaces.Space, options: Sequence[Option]) -> None:
-        """They start as a copy of those in ``options``, if one has any."""
-        shape = (state_size(space), int(self.action_space.n))
-        self.goal_memory = GoalMemory(*shape)
-        self.goals = goals = Goals(space, shape[1], self.goal_memory.index)
-        if len(known := [found for option in options if (found := goals_in(option))]) > 1:
-            raise ValueError("options holds the goals of several models. Pass those of one.")
-        for source in known:
-            if (theirs := (state_size(source.goals.space), source.goals.n_actions)) != shape:
-                raise ValueError(
-                    f"These goals were learned on {source.goals.space} with {theirs[1]} actions, and this "
-                    f"environment has {space} with {goals.n_actions}."
-                )
-            goals.load_state_dict(source.goals.state_dict())
-            self.goal_memory.load_state_dict(source.memory.state_dict())
-            self.goal_memory.visits.zero_()
-        self.goals_target = target_of(goals.network)
-
-    def hold(self, options: Sequence[Option]) -> None:
-        super().hold(plain_options(options))
-
-    def set_exploration(self, epsilon: float, chances: tuple[float, float, float]) -> None:
-        if self.chances != chances:  # a new tuple would make a compiled graph check everything again
-            self.chances = chances
-        self.epsilon.fill_(epsilon)
-
-    def agent_on(self, raw_observation: Any) -> OptionValueAgent:
-        network = self._outputs if raw_observation is None else partial(self._outputs, raw=raw_observation)
-        arguments = (network, self.epsilon, *self.chances, self.forced)
-        if self.has_goals:
-            return GoalAgent(*arguments, traceable=False, goals=self.goals, memory=self.goal_memory)
-        return OptionValueAgent(*arguments, traceable=not self.options)
-
-    def _outputs(self, observation: Any, raw: Any = None) -> list[Any]:
-        advice = self.advice_for(observation, raw) if self.options else None
-        if self.has_goals:
-            own = self.option_observation(observation if raw is None else raw, raw is not None)
-            return [self.q_net(observation), advice, self.goals.flatten(own)]
-        return [self.q_net(observation), advice, self.eigenoptions and self.eigenoptions(observation)]
-
-
-def plain_options(options: Sequence[Option]) -> tuple[Option, ...]:
-    """Those that stay as they were given. One with goals becomes the agent's own discovered option."""
-    return tuple(option for option in options if not goals_in(option))
 
 
 class _DefaultNetworks(OptionValueNetworks, Networks):
@@ -359,7 +267,9 @@ class OptionDQN(DQN):
             given = networks.advice(seen, is_raw=True)
         if networks.has_goals:
             readers = (self.goal_learning.states_at, self.goal_learning.mask_at)
-            own = networks.goals.advice(*(torch.cat([read(replay, *end) for end in ends]) for read in readers))
+            own = networks.goals.advice(
+                *(torch.cat([read(replay, *end) for end in ends]) for read in readers)
+            )
             costs = networks.goals.choice_costs(networks.n_states, len(networks.given))
             batch.leaves["next", "choice_cost"] = costs.repeat(*batch.shape, 1)
         if given or own:
@@ -470,7 +380,9 @@ class OptionDQN(DQN):
         """Add given options after the present ones. They learn from what the buffer holds already."""
         settings, networks, new = self.settings, self.networks, checked_options(options)
         if plain_options(new) != new:
-            raise ValueError("Another model's goals cannot be added later. Pass them to a new model's options.")
+            raise ValueError(
+                "Another model's goals cannot be added later. Pass them to a new model's options."
+            )
         at, n_actions = len(networks.given), int(self.problem.action_space.n)
         vars(settings)["options"] = checked_options((*settings.options, *new))
         networks.hold(settings.options)

@@ -1,7 +1,7 @@
 """The algorithms, with Stable-Baselines3's interface."""
 
 from rl_plugins.modules import Option
-from rl_plugins.recipes import Budget, Limit
+from rl_plugins.recipes import DEEP_EXPLORATION, Budget, Limit
 from rl_plugins.recipes.export import ExportedObserver, ExportedPolicy
 from rl_plugins.sb3.actor_critic import A2C, PPO
 from rl_plugins.sb3.common.extractors import SmallCNN
@@ -18,6 +18,7 @@ from rl_plugins.sb3.xqc import XQC
 
 __all__ = [
     "A2C",
+    "DEEP_EXPLORATION",
     "DQN",
     "PEARL",
     "PPO",

@@ -97,7 +97,7 @@ SEARCH_SPACES = {
         "n_epochs": [4, 10, 20],
         "clip_range": [0.1, 0.2, 0.3],
     },
-    "option_dqn": {**_REPLAY, "n_discovered": [2, 4, 8], "exploration_final_eps": [0.1, 0.3, 0.5]},
+    "option_dqn": {**_REPLAY, "exploration_final_eps": [0.1, 0.3, 0.5]},
     "pearl": {
         **_COMMON,
         "kl_coef": (1e-5, 0.1),

@@ -17,13 +17,14 @@ from torchrl.objectives.value import TD0Estimator
 
 from rl_plugins import objectives
 from rl_plugins.learner import Learner, TargetUpdate
-from rl_plugins.modules import EnsembleQNetwork, OptionCriticNetwork, q_network
+from rl_plugins.modules import EnsembleQNetwork, GoalNetwork, OptionCriticNetwork, q_network
 from rl_plugins.objectives import (
     A2CLoss,
     ClipPPOLoss,
     DiscreteSACLoss,
     DQNLoss,
     EnsembleDQNLoss,
+    GoalDQNLoss,
     OptionCriticLoss,
     OptionDQNLoss,
     ProximalOptionCriticLoss,
@@ -116,6 +117,15 @@ CASES = [
         partial(OptionDQNLoss, n_given=1, double_dqn=True),
         option_networks,
         lambda shape=(6,): advised(transitions(shape)),
+        sums_rewards=False,
+        inductor=False,
+    ),
+    Case(
+        partial(GoalDQNLoss),
+        lambda group: TensorDictModule(
+            GoalNetwork(3, 2, [8]), [(*group, "observation"), (*group, "goal")], [(*group, "action_value")]
+        ),
+        lambda shape=(6,): transitions(shape).set("goal", torch.randn(*shape, 3)),
         sums_rewards=False,
         inductor=False,
     ),
@@ -267,7 +277,8 @@ def test_set_keys(case):
     loss.set_keys(reward=("a", "r"), action=("a", "act"), priority=("a", "p"))
     batch.rename_key_(("next", reward), ("next", "a", "r")).rename_key_("action", ("a", "act"))
     assert_close(dict(loss(batch)), dict(expected))
-    assert ("next", "a", "r") in loss.in_keys and batch["a", "p"].shape == (6, 1)
+    assert (("next", "a", "r") in loss.in_keys) != isinstance(loss, GoalDQNLoss)
+    assert batch["a", "p"].shape == (6, 1)
     assert loss.value_estimator.tensor_keys.reward == ("a", "r")
     with pytest.raises(ValueError, match="not an accepted"):
         loss.set_keys(nonsense="x")

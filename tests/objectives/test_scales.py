@@ -72,9 +72,25 @@ def test_the_priors_are_a_set_share_of_the_returns(n_inputs):
     loss = EnsembleDQNLoss(network).make_value_estimator(gamma=0.75)
     loss.calibrate(tabular_steps([0, 1, 2], [0] * 3, [-3] * 3, [1, 2, 0]))
     prior = network.scales.unit * network.scale * network.prior(torch.arange(3))
-    assert prior.square().mean().sqrt() == pytest.approx(12 / math.sqrt(4))
+    assert prior.square().mean().sqrt() == pytest.approx(12 / 5)
     assert network.scales.shrinkage == pytest.approx(1 - 4**-0.25)
     assert_close(loss.target_value_network_params["module", "scales", "unit"].data, network.scales.unit)
+
+
+@pytest.mark.parametrize("whole_loss", [False, True])
+def test_weights_without_a_share_keep_their_values_as_they_train_on(whole_loss):
+    def build():
+        network = EnsembleQNetwork(3, 2, 3, prior_scale="auto", index_input=True)
+        loss = EnsembleDQNLoss(network).make_value_estimator(gamma=0.75)
+        return network, loss, loss if whole_loss else network
+
+    (older, loss, saved), steps = build(), tabular_steps([0, 1, 2], [0] * 3, [-3] * 3, [1, 2, 0])
+    older.scales.prior_share.fill_(1 / math.sqrt(4))
+    loss.calibrate(steps)
+    network, loss, loaded = build()
+    loaded.load_state_dict({k: x for k, x in saved.state_dict().items() if "prior_share" not in k})
+    loss.calibrate(steps)
+    assert_close(network(torch.arange(3)), older(torch.arange(3)))
 
 
 def test_a_penalty_for_ending_is_no_sign_of_a_prize():

@@ -317,7 +317,7 @@ FIXED = {
     sb3.DQN: Q_NETWORK,
     sb3.BootstrappedDQN: f"{Q_NETWORK} n_members index_dim optimism",
     sb3.GPBoundedDQN: f"{Q_NETWORK} n_members gp_inputs gp_features gp_kwargs cost_key safety_kwargs",
-    sb3.OptionDQN: f"{Q_NETWORK} options n_discovered",
+    sb3.OptionDQN: f"{Q_NETWORK} options n_discovered discover",
     sb3.OptionCritic: "action_mask_key n_options options",
     sb3.ProximalOptionCritic: "action_mask_key n_options options constraints",
     sb3.PEARL: f"{TASKS} context_buffer_size context_next_observation",

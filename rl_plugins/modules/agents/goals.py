@@ -35,7 +35,9 @@ class GoalAgent(OptionValueAgent):
     column_keys = (*OptionValueAgent.column_keys, "goal")  # type: ignore[assignment]
 
     def state_layout(self) -> Layout:
-        return super().state_layout() | dict.fromkeys(("goal", "trip_steps", "stretch_steps"), ((), torch.long))
+        return super().state_layout() | dict.fromkeys(
+            ("goal", "trip_steps", "stretch_steps"), ((), torch.long)
+        )
 
     def _choices(self, outputs: Any, mask: Mask) -> tuple[Tensor, Advice]:
         values, given, here = outputs
@@ -76,7 +78,9 @@ class GoalAgent(OptionValueAgent):
         routes = torch.stack([memory.route(state) for state in there])
         values, has_route = (x[:, 0] for x in goals(here, there.unsqueeze(1), routes.unsqueeze(1)))
         expected = -greedy_value(values, mask=mask)
-        steps = steps.where(~sets_out, (_PATIENCE * expected).long().clamp(0, _LONGEST_STRETCH) + _SPARE_STEPS)
+        steps = steps.where(
+            ~sets_out, (_PATIENCE * expected).long().clamp(0, _LONGEST_STRETCH) + _SPARE_STEPS
+        )
         ends = (goal > 0) & (goals.has_arrived(here, there, values) | (steps <= 0))
         goal, steps = goal.where(~ends, _WANDERING), steps.where(~ends, _WANDERING_STEPS)
         is_random = (goal == _WANDERING) | (~has_route & happens(_SLIP_CHANCE, goal))

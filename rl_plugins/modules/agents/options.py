@@ -168,7 +168,9 @@ class OptionValueAgent(Agent):
     ) -> Decision:
         return self._decide(self.network(observation), state, is_first, deterministic, mask)
 
-    def _decide(self, outputs: Any, state: State, is_first: Tensor, deterministic: bool, mask: Mask) -> Decision:
+    def _decide(
+        self, outputs: Any, state: State, is_first: Tensor, deterministic: bool, mask: Mask
+    ) -> Decision:
         values, (policy, termination, allowed) = self._choices(outputs, mask)
         n_options, successor = values.shape[-1] - policy.shape[-1], masked_argmax(values, allowed)
         if self.forced is not None:

@@ -51,8 +51,8 @@ def state_size(space: spaces.Space) -> int:
     """How many numbers a ``flattened`` observation has."""
     if (size := spaces.flatdim(space)) > _LARGEST_STATE:
         raise ValueError(
-            f"discover='goals' takes observations of up to {_LARGEST_STATE} numbers, counting an index as one "
-            f"for each of its values, and these have {size}. Make them smaller."
+            f"discover='goals' takes observations of up to {_LARGEST_STATE} numbers, counting an index as "
+            f"one for each of its values, and these have {size}. Make them smaller."
         )
     return size
 
@@ -60,7 +60,7 @@ def state_size(space: spaces.Space) -> int:
 def flattened(space: Any, observation: Any) -> Tensor:
     """A batch of observations as ``[batch, numbers]``, with indices as one-hot vectors."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        keys = sorted(space) if isinstance(space, spaces.Dict) else range(len(space))
+        keys: Any = sorted(space) if isinstance(space, spaces.Dict) else range(len(space))
         return torch.cat([flattened(space[key], observation[key]) for key in keys], -1)
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return observation.reshape(-1, spaces.flatdim(space)).float()
@@ -72,7 +72,7 @@ def flattened(space: Any, observation: Any) -> Tensor:
 
 def _as_batch(space: Any, observation: Any) -> Any:
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        keys = space if isinstance(space, spaces.Dict) else range(len(space))
+        keys: Any = space if isinstance(space, spaces.Dict) else range(len(space))
         return {key: _as_batch(space[key], observation[key]) for key in keys}
     array = np.array(observation.cpu() if isinstance(observation, Tensor) else observation, np.float64)
     is_index = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
@@ -116,9 +116,13 @@ class Goals(nn.Module):
         inputs = torch.broadcast_tensors(self.scale(state).unsqueeze(-2), self.scale(goal))
         learned = steps_to_goal(self.network(*inputs), GOAL_GAMMA)
         rows = self.index(state).unsqueeze(-2).expand_as(learned)
-        planned = route.expand(state.shape[0], -1, -1).gather(-1, rows.clamp(min=0)).where(rows >= 0, NO_ROUTE)
+        planned = (
+            route.expand(state.shape[0], -1, -1).gather(-1, rows.clamp(min=0)).where(rows >= 0, NO_ROUTE)
+        )
         has_route = planned.amin(-1) < NO_ROUTE
-        steps = planned.where(planned < NO_ROUTE, learned + _OFF_ROUTE).where(has_route.unsqueeze(-1), learned)
+        steps = planned.where(planned < NO_ROUTE, learned + _OFF_ROUTE).where(
+            has_route.unsqueeze(-1), learned
+        )
         return -steps, has_route
 
     @property
@@ -168,7 +172,7 @@ class Goals(nn.Module):
 
 
 class ToGoal(nn.Module):
-    """An option's policy and termination for one ``goal``. With ``keeps_memory``, it holds all the others too."""
+    """An option's policy and termination for one ``goal``. With ``keeps_memory``, it knows all others."""
 
     def __init__(self, goals: Goals, memory: GoalMemory, goal: Tensor, keeps_memory: bool = False) -> None:
         super().__init__()

@@ -1,5 +1,6 @@
-"""A sample of transitions that covers all that an agent has seen, however rarely, and the routes through it."""
+"""A sample of transitions that covers all that an agent has seen, and the routes through it."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,12 +73,17 @@ class GoalMemory(nn.Module):
 
     Attributes:
         visits: how often this task has taken each transition, or one that was nearest to it.
+        penalties: by how much this task's reward for each falls short of its usual one, on average.
     """
 
     state: Tensor
     action: Tensor
     next_state: Tensor
     terminated: Tensor
+    n_steps: Tensor
+    n_repeats: Tensor
+    n_surprises: Tensor
+    revision: Tensor
 
     def __init__(self, state_size: int, n_actions: int) -> None:
         super().__init__()
@@ -86,8 +92,12 @@ class GoalMemory(nn.Module):
         blank = Moves(state, torch.tensor(0), state, torch.tensor(False), mask, mask)
         for name, part in blank._asdict().items():
             self.register_buffer(name, part.new_zeros(capacity, *part.shape))
-        self.index, self.visits = StateIndex(capacity, state_size, n_actions), nn.Buffer(torch.zeros(capacity))
+        self.index, self.visits = (
+            StateIndex(capacity, state_size, n_actions),
+            nn.Buffer(torch.zeros(capacity)),
+        )
         self.next_keys = nn.Buffer(torch.zeros(capacity, dtype=torch.float64))
+        self.penalties = nn.Buffer(torch.zeros(capacity))
         self.n_steps, self.n_repeats, self.n_surprises, self.revision = (
             nn.Buffer(torch.tensor(0)) for _ in range(4)
         )
@@ -108,10 +118,14 @@ class GoalMemory(nn.Module):
 
     # Adding
 
-    def add(self, moves: Moves, weights: Tensor) -> None:
+    def forget_task(self) -> None:
+        self.visits.zero_()
+        self.penalties.zero_()
+
+    def add(self, moves: Moves, weights: Tensor, penalties: Tensor) -> None:
         """Take in new steps, each once."""
         index = self.index
-        for move in map(Moves._make, zip(*moves, strict=True)):
+        for move, penalty in zip(map(Moves._make, zip(*moves, strict=True)), penalties.tolist(), strict=True):
             key, next_key = index.key(move.state), index.key(move.next_state)
             if (same := (index.keys == key) & (self.action == move.action)).any():
                 row = int(same.nonzero())
@@ -128,9 +142,12 @@ class GoalMemory(nn.Module):
                     self._write(row, move, next_key)
                     self.visits[row] = 0
             self.visits[row] += 1
+            self.penalties[row] += (penalty - self.penalties[row]) / self.visits[row]
         self.n_steps += len(moves.action)
         index.states_repeat.copy_(self.n_repeats > _REPEATING_SHARE * self.n_steps)
-        index.is_map.copy_(index.states_repeat & (self.n_surprises < (1 - _DETERMINISTIC_SHARE) * self.n_repeats))
+        index.is_map.copy_(
+            index.states_repeat & (self.n_surprises < (1 - _DETERMINISTIC_SHARE) * self.n_repeats)
+        )
 
     def _write(self, row: int, move: Moves, next_key: Tensor) -> None:
         self.next_keys[row] = next_key
@@ -159,21 +176,23 @@ class GoalMemory(nn.Module):
         distances = torch.cdist(ends[rows], ends).square_() / (_KERNEL_WIDTH * step).clamp_min(1e-12)
         return rows[(distances.clamp_(max=30).neg_().exp_() @ visits).argmin()]
 
-    def route(self, goal: Tensor, is_fresh: bool = False) -> Tensor:
+    def route(self, goal: Tensor, is_fresh: bool = False, step_cost: float = math.inf) -> Tensor:
         """The fewest steps to ``goal`` that start with each row; ``NO_ROUTE`` if there is none, or no map.
 
-        Unless it ``is_fresh``, it may lack the newest rows.
+        Unless it ``is_fresh``, it may lack the newest rows. Each ``step_cost`` of penalties counts as a step.
         """
         if not self.index.is_map:
             return torch.full_like(self.visits, NO_ROUTE)
+        if (detours := self.penalties[: self.size].clamp(min=0) / step_cost).any():
+            return self._shortest_paths(float(self.index.key(goal)), 1 + detours.numpy(force=True))
         key = (int(self.revision), self.size * is_fresh, float(self.index.key(goal)))
         if key not in self._routes:
             if len(self._routes) >= _MOST_ROUTES:
                 self._routes.clear()
-            self._routes[key] = self._shortest_paths(key[-1])
+            self._routes[key] = self._shortest_paths(key[-1], np.ones(self.size))
         return self._routes[key]
 
-    def _shortest_paths(self, goal_key: float) -> Tensor:
+    def _shortest_paths(self, goal_key: float, lengths: np.ndarray) -> Tensor:
         size, steps = self.size, torch.full_like(self.visits, NO_ROUTE)
         starts, ends, terminated = (
             x[:size].numpy(force=True) for x in (self.index.keys, self.next_keys, self.terminated)
@@ -181,7 +200,9 @@ class GoalMemory(nn.Module):
         keys, nodes = np.unique(np.concatenate([starts, ends, [goal_key]]), return_inverse=True)
         n, goal = len(keys), nodes[-1]
         starts, ends = nodes[:size], nodes[size:-1] + n * terminated  # an episode's end leads nowhere
-        backward = csr_matrix((np.ones(size), (ends, starts)), (2 * n, 2 * n))
-        distances = dijkstra(backward, indices=[goal, goal + n], unweighted=True, min_only=True)
-        steps[:size] = torch.from_numpy(np.minimum(1 + distances[ends], NO_ROUTE))
+        order = np.argsort(lengths)  # of two actions with the same outcome, the graph has the cheaper
+        edges = order[np.unique((ends * n + starts)[order], return_index=True)[1]]
+        backward = csr_matrix((lengths[edges], (ends[edges], starts[edges])), (2 * n, 2 * n))
+        distances = dijkstra(backward, indices=[goal, goal + n], min_only=True)
+        steps[:size] = torch.from_numpy(np.minimum(lengths + distances[ends], NO_ROUTE))
         return steps

@@ -27,7 +27,8 @@ class Scales(nn.Module):
     Args:
         space: as for ``ObservationScale``, and so are ``padding`` and ``is_image``.
         shrinks_gaps: whether to multiply the differences between a state's actions by H^-¼, for a horizon
-            of H steps. Over a long one the true ones are small beside the values, and an optimizer's jitter would hide them.
+            of H steps. Over a long one the true ones are small beside the values, and an optimizer's
+            jitter would hide them.
     """
 
     is_measuring = False
@@ -45,6 +46,7 @@ class Scales(nn.Module):
         self.count, self.low, self.high = (nn.Buffer(torch.zeros(())) for _ in range(3))
         self.unit, self.is_fixed = nn.Buffer(torch.ones(())), nn.Buffer(torch.tensor(False))
         self.shrinkage, self.headroom = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros(()))
+        self.prior_share = nn.Buffer(torch.tensor(_PRIOR_SHARE))
         self.means = nn.Buffer(torch.zeros(5))  # of rewards, discounts, free and other steps, and prior²
         self._prior_square: Tensor | None = None
 
@@ -73,7 +75,7 @@ class Scales(nn.Module):
         mean_reward, mean_discount, free, other, prior_square = self.means
         horizon = 1 / (1 - mean_discount).clamp_min(1 / _LONGEST_HORIZON)
         size = return_size(self.low, self.high, mean_reward, horizon, free * other)
-        self.unit.copy_(_PRIOR_SHARE * size / prior_square.where(prior_square > 0, 1).sqrt())
+        self.unit.copy_(self.prior_share * size / prior_square.where(prior_square > 0, 1).sqrt())
         self.shrinkage.copy_(1 - horizon**-0.25)
         self.headroom.copy_(_HEADROOM * size)
         self._prior_square = None

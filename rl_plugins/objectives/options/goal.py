@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
 from tensordict.nn import TensorDictModule, TensorDictModuleBase, dispatch
-from torch import Tensor, nn
+from torch import nn
 from torchrl.objectives import ValueEstimators
 from torchrl.objectives.value import TD0Estimator
 
@@ -87,8 +86,11 @@ class GoalDQNLoss(DQNLoss):
         if is_n_step(tensordict):
             raise ValueError("GoalDQNLoss counts single steps, and the batch holds n-step transitions.")
         keys = self.tensor_keys
+        has_flag = tensordict.get(("next", keys.goal_reached), None) is not None
         if (goal := tensordict.get(keys.goal, None)) is None:
             raise KeyError(f"GoalDQNLoss needs {keys.goal!r}, which is not in the batch. See set_keys().")
+        if goal.shape != (expected := tensordict.get(keys.observation, goal).shape) and not has_flag:
+            raise ValueError(f"{keys.goal!r} has the shape {goal.shape}, and the observations {expected}.")
         data = tensordict.exclude(("next", OBSERVED_KEY)).clone(False).set(("next", keys.goal), goal)
         next_value = self._next_value(data).clamp(-self.max_steps, 0 * self.max_steps)
         before = self._values(self._network_inputs(data), "target").squeeze(-2)
@@ -97,7 +99,11 @@ class GoalDQNLoss(DQNLoss):
         valid, weight = self._read_valid(data, shape), self._read_weight(data, shape)
         action = self._read_action(data, shape, values.shape[-1])
 
-        reached = self._reached(data, goal, shape).unsqueeze(-1)
+        if has_flag:
+            reached = self._read_per_item(data, ("next", keys.goal_reached), shape).bool().unsqueeze(-1)
+        else:
+            following = self._read(data, ("next", keys.observation), goal.shape)
+            reached = (following == goal).reshape(*shape, -1).all(-1, keepdim=True)
         terminated = self._read_per_item(data, ("next", keys.terminated), shape).bool().unsqueeze(-1)
         reward = -1 - (terminated & ~reached) * self.value_estimator.gamma * self.max_steps
         target = self._returns(data, reward.to(values), next_value.where(~reached, 0), valid).squeeze(-1)
@@ -111,10 +117,3 @@ class GoalDQNLoss(DQNLoss):
             loss=self._reduced(self._distance(chosen, target), valid, weight),
             q_mean=masked_reduce(chosen.detach(), valid),
         )
-
-    def _reached(self, data: TensorDictBase, goal: Tensor, shape: torch.Size) -> Tensor:
-        keys = self.tensor_keys
-        if data.get(("next", keys.goal_reached), None) is not None:
-            return self._read_per_item(data, ("next", keys.goal_reached), shape).bool()
-        following = self._read(data, ("next", keys.observation), goal.shape)
-        return (following == goal).reshape(*shape, -1).all(-1)

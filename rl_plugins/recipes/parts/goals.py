@@ -78,29 +78,27 @@ class GoalLearning:
         rows, envs = new if self.state.first_rewards else replay.newest_steps(replay.size())
         for start in range(0, len(rows), _STEPS_AT_ONCE):
             index = rows[start : start + _STEPS_AT_ONCE], envs[start : start + _STEPS_AT_ONCE]
-            moves = self._moves_at(replay, *index)
-            self._note_moves(moves)
-            self._note_rewards(moves, replay.rewards[index], gamma)
+            self._note_steps(self._moves_at(replay, *index), replay.rewards[index], gamma)
         worth = float(replay.as_sampled(self.goals.worth.amax().numpy(force=True)[None])[0])
-        self.goals.choice_cost.copy_(_CHOICE_COST * worth / unit / (1 + self.state.n_paid / _PAYMENTS_TO_HALVE))
+        self.goals.choice_cost.copy_(
+            _CHOICE_COST * worth / unit / (1 + self.state.n_paid / _PAYMENTS_TO_HALVE)
+        )
         for i in self.goals.worth.nonzero()[:, 0]:
-            self.goals.routes[i] = self.memory.route(self.goals.paying[i], is_fresh=True)
+            delay = float(self.goals.worth[i]) * max(1 - gamma, 1e-3)  # what arriving a step later loses
+            self.goals.routes[i] = self.memory.route(self.goals.paying[i], is_fresh=True, step_cost=delay)
         self.goals.gamma.fill_(gamma)
         return len(rows)
 
     def note_trips(self, goal: Tensor) -> None:
-        """Heading for a state slowly counts as visiting it, so that the search gives up one it cannot reach."""
+        """Heading for a state slowly counts as visiting it, so the search gives up one it cannot reach."""
         self.memory.visits[goal[goal > 0].to(self.memory.visits.device) - 1] += 1 / _STEPS_PER_VISIT
 
-    def _note_moves(self, moves: Moves) -> None:
-        scale = self.goals.scale
+    def _note_steps(self, moves: Moves, rewards: np.ndarray, gamma: float) -> None:
+        scale, first = self.goals.scale, self.state.first_rewards
         scale.measure(moves.next_state if scale.count else torch.cat([moves.state, moves.next_state]))
-        self.memory.add(moves, self.goals.weights)
-
-    def _note_rewards(self, moves: Moves, rewards: np.ndarray, gamma: float) -> None:
-        first = self.state.first_rewards
         first += rewards[: _USUAL_STEPS - len(first)].tolist()
         worth = goal_worth(torch.tensor(rewards), moves.terminated.cpu(), torch.tensor(first).median(), gamma)
+        self.memory.add(moves, self.goals.weights, -worth)
         for next_state, value in zip(moves.next_state, worth.tolist(), strict=True):
             self.goals.note_arrival(next_state, value)
         self.state.n_paid += int((worth > 0).sum())

@@ -8,7 +8,8 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from rl_plugins.modules import Option
-from rl_plugins.recipes.option_dqn import OptionDQNSettings, OptionValueNetworks, chances_in, option_network, plain_options
+from rl_plugins.recipes.option_dqn import OptionDQNSettings, chances_in
+from rl_plugins.recipes.parts.option_values import OptionValueNetworks, option_network, plain_options
 from rl_plugins.sb3.common.policy import set_mode
 from rl_plugins.sb3.dqn import policies
 from rl_plugins.sb3.options.features import make_features
@@ -62,7 +63,9 @@ class MlpPolicy(OptionValueNetworks, OptionPolicy, policies.MlpPolicy):
         super().set_training_mode(mode)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("options", "units", "n_discovered", "chances", "has_goals")}
+        own = {
+            name: getattr(self, name) for name in ("options", "units", "n_discovered", "chances", "has_goals")
+        }
         return super()._get_constructor_parameters() | own
 
 

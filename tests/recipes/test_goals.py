@@ -1,0 +1,150 @@
+"""OptionDQN(discover="goals") in both hosts."""
+
+from functools import cache, partial
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+from torch.testing import assert_close
+from torchrl.envs import GymEnv
+
+from benchmarks import hosts
+from benchmarks.goal_changes import Rooms
+from rl_plugins import recipes, sb3
+from rl_plugins.modules import Option
+from tests.recipes.parity import assert_same_training
+from tests.recipes.test_dqn_and_sac import SMALL, both
+from tests.sb3.test_masks import masked
+from tests.support import Toy, snapshot
+
+EMPTY, PAID = ["S.#.", "...."], ["S.#$", "...."]
+QUICK = {"learning_starts": 16, "batch_size": 16, "goal_updates_per_step": 0.05, "gamma": 0.9}
+GOALS = {**QUICK, "discover": "goals"}
+in_both = pytest.mark.parametrize("host", ["sb3", "torchrl"])
+
+
+@cache
+def explorer(host):
+    return hosts.train(hosts.build(host, "OptionDQN", partial(Rooms, EMPTY), 0, **GOALS), 240)
+
+
+def path(option, rows):
+    env = Rooms(rows)
+    cells = [env.reset()[0]]
+    while not option.termination(seen := torch.tensor(cells[-1:])) and len(cells) < 10:
+        cells.append(env.step(int(option.policy(seen).argmax()))[0])
+    return cells
+
+
+@in_both
+def test_an_option_takes_the_shortest_way_to_its_observation(host, tmp_path):
+    explorer(host).option_to(3, name="corner").save(tmp_path / "corner")
+    option = Option.load(tmp_path / "corner")
+    assert path(option, EMPTY)[2:] == [5, 6, 7, 3] and option.name == "corner"
+    assert option.initiation(torch.tensor([0, 3])).tolist() == [True, False]
+
+
+@in_both
+def test_a_new_task_is_solved_with_a_copy_of_the_goals(host):
+    options, before = explorer("sb3").learned_options(), snapshot(explorer("sb3").policy)
+    agent = hosts.train(
+        hosts.build(host, "OptionDQN", partial(Rooms, PAID), 0, options=options, **QUICK), 160
+    )
+    assert hosts.evaluate(agent, partial(Rooms, PAID), 1).tolist() == [1] and agent.option_names == ["goals"]
+    assert hosts.recipe_of(agent).networks.goals.n_updates > explorer("sb3").policy.goals.n_updates
+    assert_close(snapshot(explorer("sb3").policy), before, atol=0, rtol=0)
+
+
+def test_both_hosts_give_the_same_weights():
+    model, recipe = both("OptionDQN", "CartPole-v1", discover="goals", goal_updates_per_step=0.1, **SMALL)
+
+    def pairs():
+        return zip(*(list(x.parameters()) for x in (model.policy, recipe.networks)), strict=True)
+
+    assert_same_training(model, recipe, pairs, 48)
+
+
+def test_traced_training_equals_eager(trace_only):
+    eager, traced = (
+        hosts.build("sb3", "OptionDQN", partial(Rooms, PAID), 0, compile=mode, **GOALS).learn(80)
+        for mode in (False, True)
+    )
+    assert_close(snapshot(traced.policy), snapshot(eager.policy), atol=1e-3, rtol=1e-3)
+    assert traced.learner.n_graphs == traced.recipe.goal_learning.learner.n_graphs == 1
+
+
+def test_a_model_with_taken_goals_saves_exports_and_trains_on(tmp_path):
+    options = [Option(torch.nn.Embedding(8, 4, _weight=torch.full((8, 4), 0.25)))]
+    options += explorer("sb3").learned_options()
+    model = sb3.OptionDQN("MlpPolicy", Rooms(PAID), options=options, seed=0, **QUICK).learn(80)
+    model.save(tmp_path / "model")
+    model.policy.save(tmp_path / "policy")
+    loaded = sb3.OptionDQN.load(tmp_path / "model", Rooms(PAID))
+    assert_close(snapshot(loaded.policy), snapshot(model.policy), atol=0, rtol=0)
+    assert_close(*(x.recipe.goal_learning.optimizer.state_dict()["state"] for x in (loaded, model)))
+    assert loaded.recipe.state.n_paid == model.recipe.state.n_paid > 0
+    cells, module = np.arange(8), model.export()
+    actions = model.predict(cells, deterministic=True)[0].tolist()
+    policy = type(model.policy).load(tmp_path / "policy")
+    assert policy.predict(cells, deterministic=True)[0].tolist() == actions
+    program = module.program(0).module()
+    assert program(torch.tensor(cells), module.initial_state(8), torch.ones(8).bool())[0].tolist() == actions
+    assert loaded.learn(48).policy.goals.n_updates > model.policy.goals.n_updates
+
+
+def test_a_recipes_state_holds_the_goals():
+    recipe = hosts.build("torchrl", "OptionDQN", partial(Rooms, EMPTY), 1, **GOALS)
+    recipe.load_state_dict(explorer("torchrl").state_dict())
+    assert path(recipe.option_to(3), EMPTY)[-1] == 3 and recipe.goal_learning.optimizer.state
+
+
+def test_goals_are_learned_from_a_log():
+    buffer = explorer("sb3").replay_buffer
+    names = ("observations", "actions", "rewards", "next_observations")
+    log = {name: getattr(buffer, name)[:240].ravel() for name in names} | {"terminated": np.zeros(240, bool)}
+    model = sb3.OptionDQN("MlpPolicy", Rooms(EMPTY), **GOALS)
+    model.learn_offline(log, 2)
+    assert path(model.option_to(3), EMPTY)[2:] == [5, 6, 7, 3]
+
+
+def test_goals_are_in_the_environments_own_units():
+    env = VecNormalize(make_vec_env(partial(Toy, spaces.Box(990, 1010, (3,)))))
+    states = sb3.OptionDQN("MlpPolicy", env, **GOALS).learn(40).policy.goal_memory.state[:40]
+    assert states.min() >= 990
+
+
+@pytest.mark.parametrize("as_key", [False, True])
+def test_the_search_obeys_masks(as_key):
+    model = masked(sb3.OptionDQN, as_key=as_key, discover="goals", n_discovered=0, goal_updates_per_step=0.05)
+    kept = model.learn(48).policy.goal_memory
+    moves = kept.rows(slice(kept.size))
+    assert not moves.mask.all() and moves.mask.gather(1, moves.action[:, None]).all()
+
+
+def test_images_in_a_dict_are_goals_as_the_environment_gives_them():
+    space = spaces.Dict(cell=spaces.Discrete(3, start=1), image=spaces.Box(0, 255, (6, 6, 3), np.uint8))
+    model = sb3.OptionDQN("MultiInputPolicy", Toy(space), **GOALS).learn(40)
+    goal, other = space.sample(), space.sample()
+    batch = {key: torch.tensor(np.stack([goal[key], other[key]])) for key in space}
+    assert model.option_to(goal).termination(batch).tolist() == [True, False]
+
+
+def test_bad_input_is_named():
+    for goal in (8, 0.5, [1, 2], "door"):
+        with pytest.raises(ValueError, match=r"one observation of Discrete\(8\)"):
+            explorer("sb3").option_to(goal)
+    options = explorer("sb3").learned_options()
+    for call, message in [
+        (lambda: sb3.OptionDQN("MlpPolicy", Toy(), **GOALS).option_to([0, 0, 0]), "Train the model first"),
+        (lambda: sb3.OptionDQN("MlpPolicy", Toy()).option_to([0, 0, 0]), "discover='goals'"),
+        (lambda: sb3.OptionDQN("MlpPolicy", Toy(), n_discovered=2, **GOALS), "cannot be combined"),
+        (lambda: sb3.OptionDQN("MlpPolicy", Toy(spaces.Discrete(10**6)), **GOALS), "up to 2048 numbers"),
+        (lambda: recipes.OptionDQN(GymEnv("CartPole-v1"), options=options), r"learned on Discrete\(8\)"),
+        (lambda: sb3.OptionDQN("MlpPolicy", Rooms(EMPTY), options=options * 2), "several|name"),
+        (lambda: sb3.OptionDQN("MlpPolicy", Rooms(EMPTY)).add_options(options), "cannot be added later"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
