@@ -254,7 +254,10 @@ class OptionDQN(DQN):
         return super().update(n_updates, batch_size)
 
     def batch_at(self, replay: Transitions, draw: Draw) -> FlatBatch:
-        """Options are asked about each batch, so a buffer serves whatever options there are."""
+        """Options are asked about each batch, so a buffer serves whatever options there are.
+
+        The goals' worth shapes the rewards (Ng et al. 1999), so ``q_net`` learns only what that worth misses.
+        """
         batch, networks, given, own = replay.batch_at(draw), self.networks, None, None
         ends = [(*draw.first, following) for following in (False, True)]
         if networks.given:
@@ -267,9 +270,12 @@ class OptionDQN(DQN):
             given = networks.advice(seen, is_raw=True)
         if networks.has_goals:
             readers = (self.goal_learning.states_at, self.goal_learning.mask_at)
-            own = networks.goals.advice(
+            own, worth = networks.goals.advice(
                 *(torch.cat([read(replay, *end) for end in ends]) for read in readers)
             )
+            before, after = (self.reward_unit() * worth).chunk(2)
+            shaping = self.discount * after * ~batch.leaves["next", "terminated"] - before
+            batch.leaves["next", "reward"] = batch.leaves["next", "reward"] + shaping
             costs = networks.goals.choice_costs(networks.n_states, len(networks.given))
             batch.leaves["next", "choice_cost"] = costs.repeat(*batch.shape, 1)
         if given or own:

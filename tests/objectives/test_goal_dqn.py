@@ -131,6 +131,14 @@ def test_a_route_goes_round_a_penalty_that_costs_more_than_the_detour():
     assert found == [[4, 5, 3], [3, 2, 3], [2, 1, 3]]
 
 
+def test_a_route_outlasts_a_slip_and_follows_a_lasting_change():
+    kept, steps = GoalMemory(1, 2), []
+    for outcomes in ([1] * 20 + [2], [2] * 3):
+        add(kept, [0] * len(outcomes), [0] * len(outcomes), outcomes)
+        steps.append(kept.route(torch.tensor([2.0]))[0])
+    assert steps == [1, NO_ROUTE]
+
+
 def test_a_world_with_random_outcomes_has_no_routes():
     kept = GoalMemory(1, 2)
     add(kept, [0] * 8, [0] * 8, [1, 2] * 4)

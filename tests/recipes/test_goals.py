@@ -58,6 +58,19 @@ def test_a_new_task_is_solved_with_a_copy_of_the_goals(host):
     assert_close(snapshot(explorer("sb3").policy), before, atol=0, rtol=0)
 
 
+def test_the_network_learns_what_the_goals_worth_misses():
+    model = sb3.OptionDQN("MlpPolicy", Rooms(PAID), options=explorer("sb3").learned_options(), **QUICK).learn(
+        160
+    )
+    batch = model.recipe.batch_at(model.recipe.replay, model.recipe.replay.draw(256)).leaves
+    cell, following = (batch[key].flatten() for key in ("observation", ("next", "observation")))
+    closer = torch.tensor([-1, 5, -1, -1, 5, 6, 7, 3])[cell] == following
+    assert closer.any() and batch["next", "reward"][closer].abs().max() < 1e-5
+    assert batch["next", "reward"][(cell == 7) & (following == 7)].unique() == pytest.approx(0.9 - 1)
+    learned = model.policy.q_net(torch.tensor([6]))[0, 0].item()
+    assert model.inspect_options(6).value[0] - learned * model.recipe.reward_unit() == pytest.approx(0.9)
+
+
 def test_both_hosts_give_the_same_weights():
     model, recipe = both("OptionDQN", "CartPole-v1", discover="goals", goal_updates_per_step=0.1, **SMALL)
 

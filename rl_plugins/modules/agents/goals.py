@@ -41,9 +41,10 @@ class GoalAgent(OptionValueAgent):
 
     def _choices(self, outputs: Any, mask: Mask) -> tuple[Tensor, Advice]:
         values, given, here = outputs
-        options = joined(given, self.goals.advice(here, mask))
+        own, worth = self.goals.advice(here, mask)
+        options = joined(given, own)
         n_options = options.termination.shape[-1]
-        values = values - self.goals.choice_costs(values.shape[-1], n_options - 1)
+        values = values + worth - self.goals.choice_costs(values.shape[-1], n_options - 1)
         return values, all_choices(options, None, 1.0, values[..., n_options:], mask)
 
     def act(

@@ -90,7 +90,8 @@ class Goals(nn.Module):
 
     Attributes:
         paying: the few states whose arrival was worth most in this task, with their ``worth`` and ``routes``.
-        choice_cost: what any other choice than heading for those costs, in the unit of the task's values.
+        value_scale: converts a worth to the unit of the task's values.
+        choice_cost: what any other choice than heading for those costs, in that unit.
     """
 
     def __init__(self, space: spaces.Space, n_actions: int, index: StateIndex) -> None:
@@ -101,7 +102,7 @@ class Goals(nn.Module):
         self.paying, self.worth = nn.Buffer(torch.zeros(_N_PAYING, size)), nn.Buffer(torch.zeros(_N_PAYING))
         self.routes = nn.Buffer(torch.full((_N_PAYING, len(index.keys)), NO_ROUTE))
         self.choice_cost, self.gamma = nn.Buffer(torch.zeros(())), nn.Buffer(torch.ones(()))
-        self.n_updates = nn.Buffer(torch.tensor(0))
+        self.n_updates, self.value_scale = nn.Buffer(torch.tensor(0)), nn.Buffer(torch.ones(()))
 
     def forward(self, state: Tensor, goal: Tensor, route: Tensor) -> tuple[Tensor, Tensor]:
         """Minus the steps to ``goal`` after each action, and whether a ``GoalMemory.route`` says so.
@@ -146,13 +147,17 @@ class Goals(nn.Module):
         return (state == goal).all(-1) | (~self.index.states_repeat & (values.amax(-1) > -_NEAR))
 
     @torch.no_grad()
-    def advice(self, state: Tensor, mask: Tensor | None) -> Advice:
-        """One option, which heads for the paying state that is worth most after discounting for the way."""
+    def advice(self, state: Tensor, mask: Tensor | None) -> tuple[Advice, Tensor]:
+        """One option, which heads for the paying state that is worth most after discounting for the way.
+
+        Also that worth, ``[batch, 1]``, in the unit of the task's values.
+        """
         values = self(state, self.paying[None], self.routes[None])[0]
         best = greedy_value(values, mask=None if mask is None else mask.unsqueeze(-2).expand_as(values))
-        chosen = (self.worth * self.gamma ** -best.clamp(min=-_OFF_ROUTE)).argmax(-1)
+        worth, chosen = (self.worth * self.gamma ** (-best - 1).clamp(0, _OFF_ROUTE)).max(-1)
         policy, ones = ranked_policy(pick_row(values, chosen), mask), torch.ones_like(state[:, :1])
-        return Advice(policy.unsqueeze(-2), ones, ones * self.worth.amax() > 0)
+        advice = Advice(policy.unsqueeze(-2), ones, ones * self.worth.amax() > 0)
+        return advice, self.value_scale * worth.unsqueeze(-1)
 
     def choice_costs(self, n_choices: int, own: int) -> Tensor:
         """``choice_cost`` for each choice but the one at the index ``own``, which is that of ``advice``."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 NO_ROUTE = 1e6
 _MOST_ROWS, _MOST_NUMBERS = 2**14, 2**21
 _UNUSED_KEY, _ROUNDING = 1e300, 1e-6
-_REPEATING_SHARE, _DETERMINISTIC_SHARE = 0.3, 0.9
+_REPEATING_SHARE, _SURPRISING_SHARE, _MOST_VOTES = 0.3, 0.5, 4
 _CANDIDATES, _KERNEL_WIDTH = 64, 0.5  # the width is a share of a step's mean squared length
 _ROWS_PER_REVISION, _MOST_ROUTES = 64, 256
 
@@ -33,7 +33,7 @@ class StateIndex(nn.Module):
 
     Attributes:
         states_repeat: whether the environment comes back to exactly the same observations.
-        is_map: whether the same action there also leads to the same observation, so that routes hold.
+        is_map: whether the same action there also has the same outcome most of the time.
     """
 
     def __init__(self, capacity: int, state_size: int, n_actions: int) -> None:
@@ -66,7 +66,7 @@ class StateIndex(nn.Module):
 
 
 class GoalMemory(nn.Module):
-    """Keeps each distinct state and action once, with its latest outcome.
+    """Keeps each distinct state and action once, with its usual outcome of late (Boyer and Moore's vote).
 
     Once it is full, a new transition replaces a random one if it lies further from the rest than that does
     (Warde-Farley et al. 2019). ``weights`` multiply the squared differences between two states' columns.
@@ -97,7 +97,7 @@ class GoalMemory(nn.Module):
             nn.Buffer(torch.zeros(capacity)),
         )
         self.next_keys = nn.Buffer(torch.zeros(capacity, dtype=torch.float64))
-        self.penalties = nn.Buffer(torch.zeros(capacity))
+        self.penalties, self.votes = nn.Buffer(torch.zeros(capacity)), nn.Buffer(torch.zeros(capacity))
         self.n_steps, self.n_repeats, self.n_surprises, self.revision = (
             nn.Buffer(torch.tensor(0)) for _ in range(4)
         )
@@ -130,8 +130,10 @@ class GoalMemory(nn.Module):
             if (same := (index.keys == key) & (self.action == move.action)).any():
                 row = int(same.nonzero())
                 self.n_repeats += 1
-                if next_key != self.next_keys[row] or move.terminated != self.terminated[row]:
-                    self.n_surprises += 1
+                is_usual = next_key == self.next_keys[row] and move.terminated == self.terminated[row]
+                self.n_surprises += not is_usual
+                self.votes[row] = min(self.votes[row] + (1 if is_usual else -1), _MOST_VOTES)
+                if not self.votes[row]:
                     self.revision += 1
                     self._write(row, move, next_key)
             else:
@@ -145,12 +147,10 @@ class GoalMemory(nn.Module):
             self.penalties[row] += (penalty - self.penalties[row]) / self.visits[row]
         self.n_steps += len(moves.action)
         index.states_repeat.copy_(self.n_repeats > _REPEATING_SHARE * self.n_steps)
-        index.is_map.copy_(
-            index.states_repeat & (self.n_surprises < (1 - _DETERMINISTIC_SHARE) * self.n_repeats)
-        )
+        index.is_map.copy_(index.states_repeat & (self.n_surprises < _SURPRISING_SHARE * self.n_repeats))
 
     def _write(self, row: int, move: Moves, next_key: Tensor) -> None:
-        self.next_keys[row] = next_key
+        self.next_keys[row], self.votes[row] = next_key, 1
         for name, part in move._asdict().items():
             self.get_buffer(name)[row] = part
 

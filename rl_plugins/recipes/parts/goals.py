@@ -23,7 +23,7 @@ _LEARNING_RATE, _UPDATES_TO_SLOW = 1e-3, 2000  # the rate falls as 1 / √(1 + u
 _HINDSIGHT_SHARE, _HINDSIGHT_STEPS, _LONGEST_HINDSIGHT = 0.5, 10, 40
 _PAYING_SHARE = 0.2
 _USUAL_STEPS = 256  # the median of a task's first rewards is its usual one
-_CHOICE_COST, _PAYMENTS_TO_HALVE = 0.1, 50
+_CHOICE_COST, _PAYMENTS_TO_HALVE = 0.1, 300
 _STEPS_AT_ONCE = 1024
 _STEPS_PER_VISIT = 50
 
@@ -79,10 +79,12 @@ class GoalLearning:
         for start in range(0, len(rows), _STEPS_AT_ONCE):
             index = rows[start : start + _STEPS_AT_ONCE], envs[start : start + _STEPS_AT_ONCE]
             self._note_steps(self._moves_at(replay, *index), replay.rewards[index], gamma)
-        worth = float(replay.as_sampled(self.goals.worth.amax().numpy(force=True)[None])[0])
-        self.goals.choice_cost.copy_(
-            _CHOICE_COST * worth / unit / (1 + self.state.n_paid / _PAYMENTS_TO_HALVE)
-        )
+        if best := float(self.goals.worth.amax()):
+            value = float(replay.as_sampled(np.array([best]))[0]) / unit
+            self.goals.value_scale.copy_(value / best)
+            self.goals.choice_cost.copy_(
+                _CHOICE_COST * value * 0.5 ** (self.state.n_paid / _PAYMENTS_TO_HALVE)
+            )
         for i in self.goals.worth.nonzero()[:, 0]:
             delay = float(self.goals.worth[i]) * max(1 - gamma, 1e-3)  # what arriving a step later loses
             self.goals.routes[i] = self.memory.route(self.goals.paying[i], is_fresh=True, step_cost=delay)
