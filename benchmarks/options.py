@@ -35,6 +35,7 @@ BEST_DRAW = {
     **{f"{task}-eigenoptions": 2 for task in ("maze", "six-rooms", "new-goals")},
     **{f"{task}-dqn": 0 for task in ("maze", "six-rooms", "new-goals", "point")},
     **{f"{task}-{agent}": 0 for task in ("new-goals", "point") for agent in ("finetuned", "prefilled")},
+    "point-prefilled": 7,
 }
 
 
