@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from stable_baselines3.common.utils import LinearSchedule
 
-from benchmarks.records import Records
+from benchmarks.records import Records, Row
 from rl_plugins.scores import interquartile_mean
 
 # Defaults were tuned on seeds below 100.
 REPORT_SEEDS = (100, 101, 102, 103, 104)
 EVALUATION_SEED = 1_000_000
-_NOT_OF_A_RUN = ("variants", "seeds", "set", "record", "plot")
+_NOT_OF_A_RUN = ("variants", "seeds", "set", "record", "plot", "curves")
 # GPBoundedDQN's defaults, for the DQN that it is compared with.
 GP_DEFAULTS = {
     "learning_rate": LinearSchedule(2e-3, 1e-5, 1.0),
@@ -69,13 +69,13 @@ def _setting(text: str) -> tuple[str, Any]:
     return name, ast.literal_eval(value)
 
 
-def report(arguments: argparse.Namespace, run: Callable[..., dict[str, Any]]) -> None:
+def report(arguments: argparse.Namespace, run: Callable[..., Row]) -> dict[str, list[Row]]:
     """Print ``run(variant, seed, **settings)`` for each seed, and the interquartile means and ranges."""
     settings = dict(arguments.set) | ({"host": arguments.host} if "host" in arguments else {})
     records = Records(Path(sys.argv[0]).stem) if arguments.record else None
     others = {name: value for name, value in vars(arguments).items() if name not in _NOT_OF_A_RUN}
-    for variant in arguments.variants:
-        rows = []
+    results: dict[str, list[Row]] = {variant: [] for variant in arguments.variants}
+    for variant, rows in results.items():
         for seed in arguments.seeds:
             name, start = {"variant": variant, **others, **settings, "seed": seed}, time.perf_counter()
             if not (row := records and records.scores(name)):
@@ -88,6 +88,7 @@ def report(arguments: argparse.Namespace, run: Callable[..., dict[str, Any]]) ->
             if len(rows) > 1 and np.isfinite(values := [row[score] for row in rows]).all():
                 summary = f"{interquartile_mean(values).value:.4g} ({min(values):.4g} to {max(values):.4g})"
                 print(variant, score, "IQM", summary, flush=True)
+    return results
 
 
 def _format(row: dict[str, Any]) -> str:

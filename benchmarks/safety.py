@@ -92,12 +92,8 @@ def main() -> None:
     options.add_argument("--plot", type=new_file, help="a new file, for violations against return")
     arguments, runs = options.parse_args(), defaultdict(list)
 
-    def kept(variant: str, seed: int, **changes: Any) -> dict[str, Any]:
-        result = run(variant, seed, **changes)
-        runs[variant].append((result["violations"], result["return"]))
-        return result
-
-    report(arguments, kept)
+    for variant, rows in report(arguments, run).items():
+        runs[variant] += [(row["violations"], row["return"]) for row in rows]
     if arguments.plot:
         plot(runs, arguments.plot)
 

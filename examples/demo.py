@@ -1,4 +1,4 @@
-"""Deep sea, where one sequence of actions in a billion pays: the ensemble against DQN. Run by ``make demo``."""
+"""Deep sea, where one path in a billion pays: the ensemble against DQN. Run by ``make demo``."""
 
 from pathlib import Path
 from typing import Any

@@ -7,6 +7,7 @@ from torch import Tensor
 from rl_plugins.functional.acting import mask_scores
 
 _LEAST_REMAINDER = 0.1
+_ERROR_OF_A_MEDIAN = 1.86  # under Gaussian noise, in median absolute deviations over √n
 _NEXT_BEST, _LEAST_CHANCE = 1e-4, 1e-30
 
 
@@ -15,6 +16,13 @@ def steps_to_goal(value: Tensor, gamma: float) -> Tensor:
     remainder = 1 + (1 - gamma) * value
     bounded = remainder.clamp(min=_LEAST_REMAINDER)
     return (bounded.log() + (remainder - bounded) / _LEAST_REMAINDER) / math.log(gamma)
+
+
+def usual_reward(rewards: Tensor) -> Tensor:
+    """The median, or 0 if noise could explain it: an episode's end would multiply that by the horizon."""
+    median = rewards.median()
+    standard_error = _ERROR_OF_A_MEDIAN * (rewards - median).abs().median() / math.sqrt(len(rewards))
+    return median * (median.abs() > 3 * standard_error)
 
 
 def goal_worth(reward: Tensor, terminated: Tensor, usual: Tensor, gamma: float) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -108,9 +108,8 @@ def has_goals(settings: Any) -> bool:
 
 @dataclass
 class OptionDQNState(State):
-    """The counts of ``GoalLearning``, and the updates that it is owed."""
+    """How often a goal has paid, and the updates that ``GoalLearning`` is owed."""
 
-    first_rewards: list[float] = field(default_factory=list)
     n_paid: int = 0
     pending_goal_updates: float = 0.0
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 from torchrl.objectives import SoftUpdate
 
-from rl_plugins.functional.goals import goal_worth, ranked_policy, steps_to_goal
+from rl_plugins.functional.goals import goal_worth, ranked_policy, steps_to_goal, usual_reward
 from rl_plugins.modules.options import memory
 from rl_plugins.modules.options.memory import NO_ROUTE, GoalMemory, Moves
 from rl_plugins.objectives import GoalDQNLoss
@@ -83,18 +83,24 @@ def test_where_each_step_costs_the_end_of_the_episode_pays():
     assert goal_worth(rewards, ended, torch.tensor(-1.0), 0.9).tolist() == pytest.approx([0, 9, 3])
 
 
+def test_the_usual_reward_is_the_median_unless_that_is_noise():
+    noise = torch.linspace(-1, 1, 101)  # its median absolute deviation is 0.5, so three errors are 0.28
+    assert [float(usual_reward(noise + x)) for x in (0.25, -0.3)] == pytest.approx([0, -0.3])
+    assert usual_reward(torch.tensor([-1e-6, -1e-6, 5])) == -1e-6
+
+
 def test_a_ranked_policy_falls_back_on_the_next_best_action():
     policy = ranked_policy(torch.tensor([1.0, 3, 2]))
     assert policy[1] > 0.999 and policy[2] > 1000 * policy[0]
     assert ranked_policy(torch.tensor([1.0, 3, 2]), torch.tensor([True, False, True]))[2] > 0.999
 
 
-def add(kept, state, action, following, terminated=None, penalties=None):
+def add(kept, state, action, following, terminated=None):
     state, following = (torch.as_tensor(x).float().reshape(-1, 1) + 1 for x in (state, following))
     ended = torch.zeros(len(state), dtype=torch.bool) if terminated is None else torch.as_tensor(terminated)
     mask = torch.ones(len(state), 2, dtype=torch.bool)
     moves = Moves(state, torch.as_tensor(action), following, ended, mask, mask)
-    kept.add(moves, torch.ones(1), torch.zeros(len(state)) if penalties is None else torch.tensor(penalties))
+    kept.add(moves, torch.ones(1), torch.zeros(len(state)))
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -126,8 +132,8 @@ def test_routes_are_shortest_paths_that_no_episode_ends_on(outcomes, goal):
 def test_a_route_goes_round_a_penalty_that_costs_more_than_the_detour():
     kept = GoalMemory(1, 2)
     for _ in range(2):
-        add(kept, [0, 1, 1, 3, 4], [0, 0, 1, 0, 0], [1, 2, 3, 4, 2], penalties=[0, 0.5, 0, 0, 0])
-    found = [kept.route(torch.tensor([3.0]), step_cost=cost)[:3].tolist() for cost in (0.125, 0.5, np.inf)]
+        add(kept, [0, 1, 1, 3, 4], [0, 0, 1, 0, 0], [1, 2, 3, 4, 2])
+    found = [kept.route(torch.tensor([3.0]), penalties=x * torch.eye(5)[1])[:3].tolist() for x in (4, 1, 0)]
     assert found == [[4, 5, 3], [3, 2, 3], [2, 1, 3]]
 
 

@@ -3,9 +3,11 @@
 from functools import cache, partial
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.wrappers import TransformReward
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.testing import assert_close
@@ -71,6 +73,27 @@ def test_the_network_learns_what_the_goals_worth_misses():
     assert model.inspect_options(6).value[0] - learned * model.recipe.reward_unit() == pytest.approx(0.9)
 
 
+def test_noisy_rewards_leave_the_goal_its_worth():
+    rng = np.random.default_rng(4)
+    env = TransformReward(Rooms(PAID), lambda reward: reward + 0.1 * rng.normal())
+    goals = sb3.OptionDQN("MlpPolicy", env, seed=0, **GOALS | {"gamma": 0.99}).learn(240).policy.goals
+    assert goals.paying[goals.worth.argmax()].argmax() == 3 and 0.7 < goals.worth.max() < 1.3
+
+
+def test_the_same_model_takes_a_task_in_which_each_step_costs():
+    model = sb3.OptionDQN("MlpPolicy", Rooms(["S.."]), seed=0, **GOALS).learn(80)
+    model.set_env(TransformReward(Rooms(["S.$"]), lambda reward: -1.0))
+    goals = model.learn(240).policy.goals
+    assert goals.paying[goals.worth.argmax()].argmax() == 2 and 7 < goals.worth.max() <= 9
+
+
+def test_continuous_goals_give_way_to_newer_ones():
+    goals = sb3.OptionDQN("MlpPolicy", Toy(), **GOALS).policy.goals
+    for i, worth in enumerate([3, *[1] * 80]):
+        goals.note_arrival(torch.full((3,), float(i)), worth)
+    assert goals.paying[:, 0].sort().values.tolist() == [77, 78, 79, 80]
+
+
 def test_both_hosts_give_the_same_weights():
     model, recipe = both("OptionDQN", "CartPole-v1", discover="goals", goal_updates_per_step=0.1, **SMALL)
 
@@ -103,8 +126,13 @@ def test_a_model_with_taken_goals_saves_exports_and_trains_on(tmp_path):
     actions = model.predict(cells, deterministic=True)[0].tolist()
     policy = type(model.policy).load(tmp_path / "policy")
     assert policy.predict(cells, deterministic=True)[0].tolist() == actions
-    program = module.program(0).module()
-    assert program(torch.tensor(cells), module.initial_state(8), torch.ones(8).bool())[0].tolist() == actions
+    module.to_onnx(tmp_path / "policy.onnx", 0)
+    inputs = dict(zip(module.state_names, map(np.asarray, module.initial_state(8)), strict=True))
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    inputs |= {"observation": cells, "is_first": np.ones(8, bool)}
+    assert (
+        session.run(["action"], {x.name: inputs[x.name] for x in session.get_inputs()})[0].tolist() == actions
+    )
     assert loaded.learn(48).policy.goals.n_updates > model.policy.goals.n_updates
 
 

@@ -23,7 +23,7 @@ _N_PAYING = 4
 _VALUE_STEPS, _GAP_STEPS, _FIRST_GUESS = 10.0, 3.0, 30.0  # the outputs' units and offset, in steps
 _NEAR = 2.0  # steps: where states do not repeat exactly, a goal counts as reached this close to it
 _OFF_ROUTE = 1e4  # steps, added to those of an action that leaves the route
-_WORTH_RATE = 0.2
+_WORTH_RATE, _FADING = 0.2, 0.98
 
 
 class GoalNetwork(nn.Module):
@@ -154,9 +154,9 @@ class Goals(nn.Module):
         """
         values = self(state, self.paying[None], self.routes[None])[0]
         best = greedy_value(values, mask=None if mask is None else mask.unsqueeze(-2).expand_as(values))
-        worth, chosen = (self.worth * self.gamma ** (-best - 1).clamp(0, _OFF_ROUTE)).max(-1)
+        worth, chosen = (self.worth * self.gamma ** (-best - 1).clamp(0.0, _OFF_ROUTE)).max(-1)
         policy, ones = ranked_policy(pick_row(values, chosen), mask), torch.ones_like(state[:, :1])
-        advice = Advice(policy.unsqueeze(-2), ones, ones * self.worth.amax() > 0)
+        advice = Advice(policy.unsqueeze(-2), ones, ones * self.worth.amax(-1) > 0)
         return advice, self.value_scale * worth.unsqueeze(-1)
 
     def choice_costs(self, n_choices: int, own: int) -> Tensor:
@@ -164,12 +164,17 @@ class Goals(nn.Module):
         return self.choice_cost * (torch.arange(n_choices, device=self.worth.device) != own)
 
     def note_arrival(self, state: Tensor, worth: float) -> None:
-        """A known goal's worth follows what it pays now. A better state replaces the least of them."""
+        """A known goal's worth follows what it pays now. A better state replaces the least of them.
+
+        Each new paying state makes the known ones fade, since a continuous one is never met again.
+        """
         if (known := (self.paying == state).all(-1) & (self.worth > 0)).any():
             self.worth[known] += _WORTH_RATE * (worth - self.worth[known])
             self.worth.clamp_(min=0)
-        elif worth > self.worth[least := self.worth.argmin()]:
-            self.paying[least], self.worth[least] = state, worth
+        elif worth > 0:
+            self.worth.mul_(_FADING)
+            if worth > self.worth[least := self.worth.argmin()]:
+                self.paying[least], self.worth[least] = state, worth
 
     def forget_task(self) -> None:
         for buffer in (self.paying, self.worth, self.choice_cost):

@@ -1,6 +1,5 @@
 """A sample of transitions that covers all that an agent has seen, and the routes through it."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +8,15 @@ from scipy.sparse import csr_matrix
 from scipy.sparse.csgraph import dijkstra
 from torch import Tensor, nn
 
+from rl_plugins.functional.goals import usual_reward
+
 NO_ROUTE = 1e6
 _MOST_ROWS, _MOST_NUMBERS = 2**14, 2**21
 _UNUSED_KEY, _ROUNDING = 1e300, 1e-6
 _REPEATING_SHARE, _SURPRISING_SHARE, _MOST_VOTES = 0.3, 0.5, 4
 _CANDIDATES, _KERNEL_WIDTH = 64, 0.5  # the width is a share of a step's mean squared length
 _ROWS_PER_REVISION, _MOST_ROUTES = 64, 256
+_REWARDS_AVERAGED = 5
 
 
 class Moves(NamedTuple):
@@ -73,7 +75,7 @@ class GoalMemory(nn.Module):
 
     Attributes:
         visits: how often this task has taken each transition, or one that was nearest to it.
-        penalties: by how much this task's reward for each falls short of its usual one, on average.
+        rewards: the recent mean of what each has paid in this task.
     """
 
     state: Tensor
@@ -97,7 +99,7 @@ class GoalMemory(nn.Module):
             nn.Buffer(torch.zeros(capacity)),
         )
         self.next_keys = nn.Buffer(torch.zeros(capacity, dtype=torch.float64))
-        self.penalties, self.votes = nn.Buffer(torch.zeros(capacity)), nn.Buffer(torch.zeros(capacity))
+        self.rewards, self.votes = nn.Buffer(torch.zeros(capacity)), nn.Buffer(torch.zeros(capacity))
         self.n_steps, self.n_repeats, self.n_surprises, self.revision = (
             nn.Buffer(torch.tensor(0)) for _ in range(4)
         )
@@ -105,6 +107,10 @@ class GoalMemory(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_routes": {}}
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self._routes.clear()
+        super()._load_from_state_dict(*args)
 
     @property
     def size(self) -> int:
@@ -120,12 +126,12 @@ class GoalMemory(nn.Module):
 
     def forget_task(self) -> None:
         self.visits.zero_()
-        self.penalties.zero_()
+        self.rewards.zero_()
 
-    def add(self, moves: Moves, weights: Tensor, penalties: Tensor) -> None:
+    def add(self, moves: Moves, weights: Tensor, rewards: Tensor) -> None:
         """Take in new steps, each once."""
         index = self.index
-        for move, penalty in zip(map(Moves._make, zip(*moves, strict=True)), penalties.tolist(), strict=True):
+        for move, reward in zip(map(Moves._make, zip(*moves, strict=True)), rewards.tolist(), strict=True):
             key, next_key = index.key(move.state), index.key(move.next_state)
             if (same := (index.keys == key) & (self.action == move.action)).any():
                 row = int(same.nonzero())
@@ -144,7 +150,7 @@ class GoalMemory(nn.Module):
                     self._write(row, move, next_key)
                     self.visits[row] = 0
             self.visits[row] += 1
-            self.penalties[row] += (penalty - self.penalties[row]) / self.visits[row]
+            self.rewards[row] += (reward - self.rewards[row]) / self.visits[row].clamp(max=_REWARDS_AVERAGED)
         self.n_steps += len(moves.action)
         index.states_repeat.copy_(self.n_repeats > _REPEATING_SHARE * self.n_steps)
         index.is_map.copy_(index.states_repeat & (self.n_surprises < _SURPRISING_SHARE * self.n_repeats))
@@ -176,15 +182,20 @@ class GoalMemory(nn.Module):
         distances = torch.cdist(ends[rows], ends).square_() / (_KERNEL_WIDTH * step).clamp_min(1e-12)
         return rows[(distances.clamp_(max=30).neg_().exp_() @ visits).argmin()]
 
-    def route(self, goal: Tensor, is_fresh: bool = False, step_cost: float = math.inf) -> Tensor:
+    def usual_reward(self) -> Tensor:
+        """That of this task's transitions, each counted once, so that it does not follow the policy."""
+        return usual_reward(self.rewards[self.visits >= 1])
+
+    def route(self, goal: Tensor, is_fresh: bool = False, penalties: Tensor | None = None) -> Tensor:
         """The fewest steps to ``goal`` that start with each row; ``NO_ROUTE`` if there is none, or no map.
 
-        Unless it ``is_fresh``, it may lack the newest rows. Each ``step_cost`` of penalties counts as a step.
+        Unless it ``is_fresh``, it may lack the newest rows. ``penalties`` add steps to each row's one.
         """
         if not self.index.is_map:
             return torch.full_like(self.visits, NO_ROUTE)
-        if (detours := self.penalties[: self.size].clamp(min=0) / step_cost).any():
-            return self._shortest_paths(float(self.index.key(goal)), 1 + detours.numpy(force=True))
+        if penalties is not None and penalties.any():
+            lengths = 1 + penalties[: self.size].numpy(force=True)
+            return self._shortest_paths(float(self.index.key(goal)), lengths)
         key = (int(self.revision), self.size * is_fresh, float(self.index.key(goal)))
         if key not in self._routes:
             if len(self._routes) >= _MOST_ROUTES:

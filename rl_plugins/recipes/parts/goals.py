@@ -22,7 +22,7 @@ _BATCH_SIZE, _TAU = 256, 0.05
 _LEARNING_RATE, _UPDATES_TO_SLOW = 1e-3, 2000  # the rate falls as 1 / √(1 + updates / this), across tasks
 _HINDSIGHT_SHARE, _HINDSIGHT_STEPS, _LONGEST_HINDSIGHT = 0.5, 10, 40
 _PAYING_SHARE = 0.2
-_USUAL_STEPS = 256  # the median of a task's first rewards is its usual one
+_UNCLIPPED = 1e-4  # of a worth: a reward that no VecNormalize clips
 _CHOICE_COST, _PAYMENTS_TO_HALVE = 0.1, 300
 _STEPS_AT_ONCE = 1024
 _STEPS_PER_VISIT = 50
@@ -75,35 +75,40 @@ class GoalLearning:
     def remember(self, replay: Transitions, gamma: float, unit: Tensor) -> int:
         """Take in the buffer's new steps, and return how many there were. ``unit`` is that of the values."""
         new = replay.read_new_steps()
-        rows, envs = new if self.state.first_rewards else replay.newest_steps(replay.size())
+        rows, envs = new if self.memory.visits.any() else replay.newest_steps(replay.size())
         for start in range(0, len(rows), _STEPS_AT_ONCE):
             index = rows[start : start + _STEPS_AT_ONCE], envs[start : start + _STEPS_AT_ONCE]
-            self._note_steps(self._moves_at(replay, *index), replay.rewards[index], gamma)
-        if best := float(self.goals.worth.amax()):
-            value = float(replay.as_sampled(np.array([best]))[0]) / unit
-            self.goals.value_scale.copy_(value / best)
-            self.goals.choice_cost.copy_(
-                _CHOICE_COST * value * 0.5 ** (self.state.n_paid / _PAYMENTS_TO_HALVE)
-            )
-        for i in self.goals.worth.nonzero()[:, 0]:
-            delay = float(self.goals.worth[i]) * max(1 - gamma, 1e-3)  # what arriving a step later loses
-            self.goals.routes[i] = self.memory.route(self.goals.paying[i], is_fresh=True, step_cost=delay)
+            self._note_steps(self._moves_at(replay, *index), torch.tensor(replay.rewards[index]), gamma)
         self.goals.gamma.fill_(gamma)
+        if self.goals.worth.any():
+            self._plan(replay, gamma, unit)
         return len(rows)
+
+    def _plan(self, replay: Transitions, gamma: float, unit: Tensor) -> None:
+        goals, memory = self.goals, self.memory
+        probe = _UNCLIPPED * float(best := goals.worth.amax())
+        goals.value_scale.copy_(float(replay.as_sampled(np.array([probe]))[0]) / probe / unit)
+        share = _CHOICE_COST * 0.5 ** (self.state.n_paid / _PAYMENTS_TO_HALVE)
+        goals.choice_cost.copy_(share * best * goals.value_scale)
+        penalties = (memory.usual_reward() - memory.rewards).clamp(min=0) * (memory.visits >= 1)
+        for i in goals.worth.nonzero()[:, 0]:
+            delay = goals.worth[i] * max(1 - gamma, 1e-3)  # what arriving a step later loses
+            goals.routes[i] = memory.route(goals.paying[i], is_fresh=True, penalties=penalties / delay)
 
     def note_trips(self, goal: Tensor) -> None:
         """Heading for a state slowly counts as visiting it, so the search gives up one it cannot reach."""
         self.memory.visits[goal[goal > 0].to(self.memory.visits.device) - 1] += 1 / _STEPS_PER_VISIT
 
-    def _note_steps(self, moves: Moves, rewards: np.ndarray, gamma: float) -> None:
-        scale, first = self.goals.scale, self.state.first_rewards
+    def _note_steps(self, moves: Moves, rewards: Tensor, gamma: float) -> None:
+        """Only payments near the best count, and the count restarts at a far better one."""
+        goals, scale = self.goals, self.goals.scale
         scale.measure(moves.next_state if scale.count else torch.cat([moves.state, moves.next_state]))
-        first += rewards[: _USUAL_STEPS - len(first)].tolist()
-        worth = goal_worth(torch.tensor(rewards), moves.terminated.cpu(), torch.tensor(first).median(), gamma)
-        self.memory.add(moves, self.goals.weights, -worth)
-        for next_state, value in zip(moves.next_state, worth.tolist(), strict=True):
-            self.goals.note_arrival(next_state, value)
-        self.state.n_paid += int((worth > 0).sum())
+        self.memory.add(moves, goals.weights, rewards)
+        worths = goal_worth(rewards.to(goals.worth), moves.terminated, self.memory.usual_reward(), gamma)
+        for next_state, worth in zip(moves.next_state, worths.tolist(), strict=True):
+            best = float(goals.worth.amax())
+            self.state.n_paid = 1 if worth > 2 * best else self.state.n_paid + (worth > best / 2)
+            goals.note_arrival(next_state, worth)
 
     # Training
 

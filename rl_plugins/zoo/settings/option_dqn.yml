@@ -1,4 +1,4 @@
 # What is not listed keeps the class's default.
 default:
   n_timesteps: 100_000
-  n_discovered: 4
+  discover: goals
