@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Small networks run fastest on one thread.
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: install demo test lint docs check-install
+.PHONY: install demo test lint docs check-install results
 
 install: .venv/installed
 
@@ -28,6 +28,22 @@ lint: install
 
 docs: install
 	$(BIN)/mkdocs build
+
+# A run that this code has recorded is skipped, so an interrupted call resumes. It needs the benchmark extra.
+RECORD = $(BIN)/python -m benchmarks.$(1) --record
+THREE := --seeds 100 101 102
+results: install
+	$(call RECORD,options)
+	$(call RECORD,goal_changes) $(THREE)
+	$(call RECORD,deep_sea) $(THREE) --size 30 --episodes 5000 --variants bootstrapped
+	$(call RECORD,deep_sea) $(THREE) --size 50 --episodes 5000 --variants preset
+	$(call RECORD,ensemble_defaults) $(THREE) --variants cartpole acrobot mountain-car
+	$(call RECORD,digits_bandit) $(THREE)
+	$(call RECORD,bsuite_subset) $(THREE)
+	$(call RECORD,constraints) $(THREE) --variants tank tank-penalty pendulum pendulum-penalty highway highway-penalty
+	$(call RECORD,locomotion) $(THREE)
+	$(call RECORD,locomotion) $(THREE) --agent sac
+	$(call RECORD,ml1) $(THREE) --variants varibad pearl
 
 check-install:
 	$(PYTHON) scripts/check_install.py
