@@ -155,3 +155,11 @@ def test_a_full_memory_keeps_the_rare_states_and_finds_them():
     kept, state = GoalMemory(1, 2), torch.cat([torch.tensor([50.0]), torch.rand(300)])
     add(kept, state, [0] * 301, state + 0.1)
     assert kept.size == 16 and kept.state[kept.rare_row(torch.ones(1))] == 51
+
+
+def test_a_continuous_transition_replaces_its_neighbour_from_an_earlier_task():
+    kept = GoalMemory(1, 2)
+    add(kept, [0, 5], [0, 0], [1, 6])
+    kept.forget_task()
+    add(kept, [5.25, 5.5], [0, 0], [5.25, 5.5])
+    assert (kept.next_state[: kept.size, 0] - 1).tolist() == [1, 5.25, 5.5]

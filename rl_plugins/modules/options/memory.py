@@ -71,7 +71,9 @@ class GoalMemory(nn.Module):
     """Keeps each distinct state and action once, with its usual outcome of late (Boyer and Moore's vote).
 
     Once it is full, a new transition replaces a random one if it lies further from the rest than that does
-    (Warde-Farley et al. 2019). ``weights`` multiply the squared differences between two states' columns.
+    (Warde-Farley et al. 2019). Where states never repeat, it also replaces its nearest neighbour if that is
+    from an earlier task, whose world may have differed. ``weights`` multiply the squared differences between
+    two states' columns.
 
     Attributes:
         visits: how often this task has taken each transition, or one that was nearest to it.
@@ -162,13 +164,18 @@ class GoalMemory(nn.Module):
 
     def _place(self, move: Moves, weights: Tensor) -> tuple[int, bool]:
         """A row for a new transition, and True; or else the row that stands for it."""
-        if self.size < len(self.visits):
+        is_full = self.size == len(self.visits)
+        is_inherited = not self.index.states_repeat and bool((self.visits[: self.size] < 1).any())
+        if is_full or is_inherited:
+            own = (self.state[: self.size] - move.state).square_() @ weights
+            distance, nearest = own.where(self.action[: self.size] == move.action, torch.inf).min(0)
+            if is_inherited and distance.isfinite() and self.visits[nearest] < 1:
+                return int(nearest), True
+        if not is_full:
             return self.size, True
         other = int(self.uniform_rows(1))
-        own = (self.state - move.state).square_() @ weights
         others = (self.state - self.state[other]).square_() @ weights
         others[self.index.keys == self.index.keys[other]] = torch.inf
-        distance, nearest = own.where(self.action == move.action, torch.inf).min(0)
         return (other, True) if distance > others.min() else (int(nearest), False)
 
     # Asking
