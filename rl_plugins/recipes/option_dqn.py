@@ -372,7 +372,13 @@ class OptionDQN(DQN):
     def option_to(self, observation: Any, name: str | None = None) -> Option:
         """A frozen option that leads to one ``observation`` of the environment, and ends there."""
         goals = self._trained_goals().goals
-        return ToGoal(goals, self.networks.goal_memory, goals.state_of(observation)).as_option(name)
+        memory, goal = self.networks.goal_memory, goals.state_of(observation)
+        if not memory.covers(goal):
+            raise ValueError(
+                f"The agent has not seen {observation!r}, so it knows no way there. Pass an observation as "
+                "the environment gives it, or explore for longer."
+            )
+        return ToGoal(goals, memory, goal).as_option(name)
 
     def _trained_goals(self) -> Any:
         if not self.networks.has_goals:

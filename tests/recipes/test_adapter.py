@@ -345,6 +345,7 @@ def evaluating_its_own(recipe):
         (lambda: small("DQN").trainer(0), ValueError, "total_frames must be"),
         (lambda: small("DQN").trainer(num_epochs=2), TypeError, "takes no 'num_epochs'"),
         (lambda: small("DQN").evaluate(Toy()), TypeError, "GymWrapper"),
+        (lambda: recipes.DQN(Toy(), constraints=[recipes.Limit("cost")]), TypeError, "GymWrapper"),
         (lambda: evaluating_its_own(small("DQN")), ValueError, "Evaluate on another"),
         (lambda: small("DQN").learn_from([1]), TypeError, "collector's batch"),
         (lambda: small("PPO").learn_from(env_for("PPO").rollout(3)), KeyError, r"recipe\.policy"),

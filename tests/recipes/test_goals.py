@@ -179,6 +179,9 @@ def test_bad_input_is_named():
             explorer("sb3").option_to(goal)
     options = explorer("sb3").learned_options()
     for call, message in [
+        (lambda: explorer("sb3").option_to(2), "has not seen 2"),  # a wall
+        (lambda: sb3.OptionDQN("MlpPolicy", Toy(), **GOALS).learn(40).option_to([0, 9, 0]), "has not seen"),
+        (lambda: explorer("sb3").predict(0, option=options[0]), "add_options"),
         (lambda: sb3.OptionDQN("MlpPolicy", Toy(), **GOALS).option_to([0, 0, 0]), "Train the model first"),
         (lambda: sb3.OptionDQN("MlpPolicy", Toy()).option_to([0, 0, 0]), "discover='goals'"),
         (lambda: sb3.OptionDQN("MlpPolicy", Toy(), n_discovered=2, **GOALS), "cannot be combined"),

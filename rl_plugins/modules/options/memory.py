@@ -16,7 +16,7 @@ _UNUSED_KEY, _ROUNDING = 1e300, 1e-6
 _REPEATING_SHARE, _SURPRISING_SHARE, _MOST_VOTES = 0.3, 0.5, 4
 _CANDIDATES, _KERNEL_WIDTH = 64, 0.5  # the width is a share of a step's mean squared length
 _ROWS_PER_REVISION, _MOST_ROUTES = 64, 256
-_REWARDS_AVERAGED = 5
+_REWARDS_AVERAGED, _RANGE_MARGIN = 5, 0.5
 
 
 class Moves(NamedTuple):
@@ -188,6 +188,14 @@ class GoalMemory(nn.Module):
         ends = (moves.next_state - moves.next_state[0]).mul_(gain)
         distances = torch.cdist(ends[rows], ends).square_() / (_KERNEL_WIDTH * step).clamp_min(1e-12)
         return rows[(distances.clamp_(max=30).neg_().exp_() @ visits).argmin()]
+
+    def covers(self, state: Tensor) -> bool:
+        """Whether a transition has led to ``state`` or, if states never repeat, it is near their range."""
+        seen = self.next_state[: self.size]
+        if self.index.states_repeat and self.size < len(self.visits):
+            return bool((seen == state).all(-1).any())
+        low, high = seen.aminmax(dim=0)
+        return bool(((state - state.clamp(low, high)).abs() <= _RANGE_MARGIN * (high - low)).all())
 
     def usual_reward(self) -> Tensor:
         """That of this task's transitions, each counted once, so that it does not follow the policy."""

@@ -24,7 +24,7 @@ from rl_plugins.recipes.adapter.policy import (
     RecipePolicy,
     StatefulRecipePolicy,
 )
-from rl_plugins.recipes.adapter.specs import inspect_env
+from rl_plugins.recipes.adapter.specs import inspect_env, require_torchrl_env
 from rl_plugins.recipes.adapter.trainer import make_trainer
 from rl_plugins.recipes.base.run import Problem
 from rl_plugins.recipes.base.settings import COUNT, require, value_at
@@ -50,6 +50,7 @@ class Host:
         seed: int | None,
         total_frames: int | None,
     ) -> None:
+        require_torchrl_env(env)
         uses_masks, mask_part = (
             getattr(settings, "use_masking", False),
             getattr(settings, "action_mask_key", None),

@@ -201,6 +201,14 @@ def _sizes(spec: TensorSpec | None) -> tuple[int, ...] | None:
     return tuple(spec.shape) if _is_continuous(spec) and spec.ndim == 1 else None
 
 
+def require_torchrl_env(env: Any) -> None:
+    if not hasattr(env, "full_action_spec_unbatched"):
+        raise TypeError(
+            f"Expected a TorchRL environment, got {type(env).__name__}. "
+            "Wrap a Gymnasium one in torchrl.envs.GymWrapper."
+        )
+
+
 def inspect_env(env: EnvBase, reads_masks: bool = False, is_copy: bool = False) -> Inspection:
     """Check the Gymnasium environment inside, and have it copy its outputs.
 
@@ -208,11 +216,7 @@ def inspect_env(env: EnvBase, reads_masks: bool = False, is_copy: bool = False) 
         reads_masks: whether to have it give its action masks too, if it has any.
         is_copy: whether ``env`` only stands for those of a batch, which are out of reach.
     """
-    if not hasattr(env, "full_action_spec_unbatched"):
-        raise TypeError(
-            f"Expected a TorchRL environment, got {type(env).__name__}. "
-            "Wrap a Gymnasium one in torchrl.envs.GymWrapper."
-        )
+    require_torchrl_env(env)
     if isinstance(env, TransformedEnv):
         transforms, found = list(env.transform.modules()), inspect_env(env.base_env, reads_masks, is_copy)
         if reads_masks:

@@ -82,6 +82,8 @@ def names_of(options: Sequence[Option]) -> list[str]:
 
 def option_index(names: Sequence[str], option: Any) -> np.ndarray:
     """``option`` is one of ``names``, an index or a list of indices."""
+    if isinstance(option, Option):
+        raise ValueError("Add this Option to the model with add_options(), and then pass its name or index.")
     if isinstance(option, str) and option not in names:
         raise ValueError(f"No option is named {option!r}; there are {names}.")
     index = np.asarray(names.index(option) if isinstance(option, str) else option)

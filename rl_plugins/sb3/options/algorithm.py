@@ -44,7 +44,7 @@ class OptionAlgorithm(Algorithm):
         """Give a trained model more options. It keeps what it knows. The arguments are its recipe's."""
         if checked_options(options):
             if self.env is None and not self.options:
-                raise ValueError("A model's first given options need its environment: pass env to load().")
+                raise ValueError("Adding options needs the model's environment: pass env to load().")
             self._units.follow(self.env)
             self.policy.units = self._units
         self.recipe.add_options(options, *args, **kwargs)
