@@ -190,8 +190,8 @@ class GoalMemory(nn.Module):
         return rows[(distances.clamp_(max=30).neg_().exp_() @ visits).argmin()]
 
     def covers(self, state: Tensor) -> bool:
-        """Whether a transition has led to ``state`` or, if states never repeat, it is near their range."""
-        seen = self.next_state[: self.size]
+        """Whether it holds ``state`` or, where states never repeat, that is near their range."""
+        seen = torch.cat([self.state[: self.size], self.next_state[: self.size]])
         if self.index.states_repeat and self.size < len(self.visits):
             return bool((seen == state).all(-1).any())
         low, high = seen.aminmax(dim=0)
