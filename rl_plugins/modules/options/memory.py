@@ -140,7 +140,7 @@ class GoalMemory(nn.Module):
                 self.n_repeats += 1
                 is_usual = next_key == self.next_keys[row] and move.terminated == self.terminated[row]
                 self.n_surprises += not is_usual
-                self.votes[row] = min(self.votes[row] + (1 if is_usual else -1), _MOST_VOTES)
+                self.votes[row] = min(int(self.votes[row]) + (1 if is_usual else -1), _MOST_VOTES)
                 if not self.votes[row]:
                     self.revision += 1
                     self._write(row, move, next_key)
