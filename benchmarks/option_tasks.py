@@ -144,10 +144,14 @@ def _recipe_steps_to_succeed(
 ) -> int:
     test_env, trainer = torchrl_env(make_test_env, episodes), recipe.trainer(limit, progress_bar=False)
     test_env.set_seed(EVALUATION_SEED)
+    n_tests = 0
 
     def stop_on_success() -> None:
-        if recipe.progress.steps % every == 0 and np.mean(recipe.evaluate(test_env, episodes) > 0) >= 0.9:
-            trainer.request_stop()
+        nonlocal n_tests
+        if recipe.progress.steps // every > n_tests:  # a batch may end past the multiple
+            n_tests = recipe.progress.steps // every
+            if np.mean(recipe.evaluate(test_env, episodes) > 0) >= 0.9:
+                trainer.request_stop()
 
     trainer.register_op("post_steps", stop_on_success)
     trainer.train()

@@ -14,12 +14,12 @@ SECONDS = 4
 # A sample counts for the first part whose functions are all on the stack.
 PARTS = {
     "the environment, with its wrappers": {"stepping._step_members"},
-    "checking its step": {"algorithm._step_env"},
+    "checking its step": {"acting_model._step_env"},
     "watching for edits": {"watch.is_current"},
-    "the acting graph": {"algorithm._act", "graph.run"},
-    "around it": {"algorithm._act"},
-    "the update's graph": {"algorithm._update", "graph.run"},
-    "around that": {"algorithm._update"},
+    "the acting graph": {"acting_model._act", "graph.run"},
+    "around it": {"acting_model._act"},
+    "the update's graph": {"recipe.__call__", "graph.run"},
+    "around that": {"recipe.__call__"},
     "sampling and logging": {"train"},
     "storing, returns and the loop": set(),
 }
