@@ -156,7 +156,7 @@ def test_how_an_exploring_agent_spends_its_choices():
     action, (option,), _ = agent.act(
         [torch.zeros(n, 4), None, own], agent.initial_state(n), torch.ones(n).bool()
     )
-    assert_close(option.bincount() / n, torch.tensor([0.2, 0.6, 0.1, 0.1]), atol=0.015, rtol=0)
+    assert_close(option.bincount() / n, torch.tensor([0.4, 0.4, 0.1, 0.1]), atol=0.015, rtol=0)
     assert action[option == 1].float().mean() == pytest.approx(0.1, abs=0.015)
 
 

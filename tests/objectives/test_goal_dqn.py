@@ -13,6 +13,8 @@ from rl_plugins.modules.options import memory
 from rl_plugins.modules.options.memory import NO_ROUTE, GoalMemory, Moves
 from rl_plugins.objectives import GoalDQNLoss
 
+pytestmark = pytest.mark.filterwarnings("ignore:Found an eps value")
+
 
 class Table(torch.nn.Module):
     def __init__(self, values):

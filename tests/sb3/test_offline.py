@@ -41,13 +41,13 @@ def values(model):
 )
 def test_values_look_far_ahead_and_training_goes_on_online(make, tmp_path):
     model = make("MlpPolicy", CHAIN, **TINY | {"learning_rate": lambda left: 1e-2 * left})
-    model.learn_offline(chain(), 200, pessimism=0)
+    model.learn_offline(chain(), 400, pessimism=0)
     np.testing.assert_allclose(values(model), np.c_[[0.729, 0.81, 0.9, 1]].repeat(2, 1), atol=0.05)
     assert make is not GPBoundedDQN or model.reward_model.gp.n_absorbed == 8
     with pytest.raises(ValueError, match="set_env"):
         model.learn(8)
     model.save(tmp_path / "model")
-    assert type(model).load(tmp_path / "model").learn_offline(chain(), 2)._n_updates == 202
+    assert type(model).load(tmp_path / "model").learn_offline(chain(), 2)._n_updates == 402
     model.set_env(Toy(CHAIN[0]))
     assert model.learn(8).replay_buffer.size() == 16
 

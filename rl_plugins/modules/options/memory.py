@@ -119,7 +119,7 @@ class GoalMemory(nn.Module):
         return int(self.index.size)
 
     def rows(self, index: Tensor | slice) -> Moves:
-        return Moves(*(self._buffers[name][index] for name in Moves._fields))  # type: ignore[index]
+        return Moves(*(getattr(self, name)[index] for name in Moves._fields))
 
     def uniform_rows(self, n: int) -> Tensor:
         return torch.randint(self.size, (n,), device=self.visits.device)
