@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rl_plugins.functional.acting import mask_scores
 
-_LEAST_REMAINDER = 0.1
+_LEAST_REMAINDER, _LEAST_DELAY_LOSS = 0.1, 1e-3
 _ERROR_OF_A_MEDIAN = 1.86  # under Gaussian noise, in median absolute deviations over √n
 _NEXT_BEST, _LEAST_CHANCE = 1e-4, 1e-30
 
@@ -25,9 +25,14 @@ def usual_reward(rewards: Tensor) -> Tensor:
     return median * (median.abs() > 3 * standard_error)
 
 
+def delay_loss(gamma: float) -> float:
+    """The share of a reward that is lost by getting it a step later. It stays above 0 without discounting."""
+    return max(1 - gamma, _LEAST_DELAY_LOSS)
+
+
 def goal_worth(reward: Tensor, terminated: Tensor, usual: Tensor, gamma: float) -> Tensor:
     """What a step adds to a return of ``usual`` rewards. Where those are costs, ending the episode pays."""
-    return reward - usual - terminated * usual * gamma / max(1 - gamma, 1e-3)
+    return reward - usual - terminated * usual * gamma / delay_loss(gamma)
 
 
 def ranked_policy(values: Tensor, mask: Tensor | None = None) -> Tensor:

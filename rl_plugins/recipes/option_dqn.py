@@ -21,7 +21,8 @@ from rl_plugins.modules import Agent, Option
 from rl_plugins.modules.features import ObservationFeatures
 from rl_plugins.modules.options import growth
 from rl_plugins.modules.options.given import OptionSet, checked_options
-from rl_plugins.modules.options.goals import ToGoal, goals_in
+from rl_plugins.modules.options.goals import Goals, ToGoal, goals_in
+from rl_plugins.modules.options.memory import GoalMemory
 from rl_plugins.modules.options.option import Frozen, Head, greedy_policy
 from rl_plugins.objectives import OptionDQNLoss
 from rl_plugins.objectives.base.networks import LiveNetwork
@@ -353,9 +354,9 @@ class OptionDQN(DQN):
         on learning from a copy. For anything else, it leads to the state that was visited least.
         """
         if self.networks.has_goals:
-            memory = self._trained_goals().goal_memory
+            goals, memory = self._trained_goals()
             rarest = memory.next_state[memory.visits[: memory.size].argmin()]
-            return [ToGoal(self.networks.goals, memory, rarest, keeps_memory=True).as_option(GOALS)]
+            return [ToGoal(goals, memory, rarest, keeps_memory=True).as_option(GOALS)]
         if not (n := self.settings.n_discovered):
             return []
         if self.problem.has_masks:
@@ -371,8 +372,8 @@ class OptionDQN(DQN):
 
     def option_to(self, observation: Any, name: str | None = None) -> Option:
         """A frozen option that leads to one ``observation`` of the environment, and ends there."""
-        goals = self._trained_goals().goals
-        memory, goal = self.networks.goal_memory, goals.state_of(observation)
+        goals, memory = self._trained_goals()
+        goal = goals.state_of(observation)
         if not memory.covers(goal):
             raise ValueError(
                 f"The agent has not seen {observation!r}, so it knows no way there. Pass an observation as "
@@ -380,12 +381,12 @@ class OptionDQN(DQN):
             )
         return ToGoal(goals, memory, goal).as_option(name)
 
-    def _trained_goals(self) -> Any:
+    def _trained_goals(self) -> tuple[Goals, GoalMemory]:
         if not self.networks.has_goals:
             raise ValueError("Only a model with discover='goals' knows the way to an observation.")
         if not self.networks.goals.n_updates:
             raise ValueError("The goals have had no update yet. Train the model first.")
-        return self.networks
+        return self.networks.goals, self.networks.goal_memory
 
     def add_options(self, options: Option | Sequence[Option]) -> None:
         """Add given options after the present ones. They learn from what the buffer holds already."""

@@ -96,10 +96,8 @@ class GoalMemory(nn.Module):
         blank = Moves(state, torch.tensor(0), state, torch.tensor(False), mask, mask)
         for name, part in blank._asdict().items():
             self.register_buffer(name, part.new_zeros(capacity, *part.shape))
-        self.index, self.visits = (
-            StateIndex(capacity, state_size, n_actions),
-            nn.Buffer(torch.zeros(capacity)),
-        )
+        self.index = StateIndex(capacity, state_size, n_actions)
+        self.visits = nn.Buffer(torch.zeros(capacity))
         self.next_keys = nn.Buffer(torch.zeros(capacity, dtype=torch.float64))
         self.rewards, self.votes = nn.Buffer(torch.zeros(capacity)), nn.Buffer(torch.zeros(capacity))
         self.n_steps, self.n_repeats, self.n_surprises, self.revision = (

@@ -9,7 +9,7 @@ from torch import Tensor
 from rl_plugins._util.batch import FlatBatch
 from rl_plugins._util.tensors import as_tensor, observation_tensors
 from rl_plugins.data.transitions import Transitions
-from rl_plugins.functional.goals import goal_worth
+from rl_plugins.functional.goals import delay_loss, goal_worth
 from rl_plugins.learner import Learner, TargetUpdate, UpdateResult
 from rl_plugins.learner.gradients import prefer_fast_steps
 from rl_plugins.learner.graph.cache import Mode
@@ -92,7 +92,7 @@ class GoalLearning:
         goals.choice_cost.copy_(share * best * goals.value_scale)
         penalties = (memory.usual_reward() - memory.rewards).clamp(min=0) * (memory.visits >= 1)
         for i in goals.worth.nonzero()[:, 0]:
-            delay = goals.worth[i] * max(1 - gamma, 1e-3)  # what arriving a step later loses
+            delay = goals.worth[i] * delay_loss(gamma)
             goals.routes[i] = memory.route(goals.paying[i], is_fresh=True, penalties=penalties / delay)
 
     def note_trips(self, goal: Tensor) -> None:
