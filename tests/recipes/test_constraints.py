@@ -215,6 +215,17 @@ def test_near_misses_raise_the_reserve_and_other_close_steps_lower_it():
     assert float(part.shield.reserve) == pytest.approx(0.2 * 1.1 * (1 - 0.0005))
 
 
+def test_the_reserve_stays_above_the_error_of_a_critic_that_is_too_cautious():
+    part = shielding.ActionShielding([Limit("cost")], Ramp.observation_space, BOX, None, torch.device("cpu"))
+    part.steps.n_added, errors = 3000, torch.linspace(0, 0.06, 60)
+    for _ in range(200):
+        value = part.shield.reserve.expand(60)
+        part.adapt_reserve(
+            {"value": value, "target": value + errors}, shielding.BatchRows(slice(60), slice(0))
+        )
+    assert float(part.shield.reserve) == pytest.approx(2 * 0.05, rel=0.07)  # one error in six exceeds 0.05
+
+
 @pytest.mark.parametrize("space", [BOX, DISCRETE])
 def test_a_shield_that_learned_a_log_guards_a_reckless_controller(space, tmp_path):
     env, full = ShieldedEnv(Ramp(space, 1e3), [Limit("cost")], seed=0), 2 if space == DISCRETE else [30]

@@ -45,6 +45,7 @@ _EAGER_STEPS, _MOST_STEPS_PER_UPDATE = 4000, 8
 _MOST_UNMEASURED = 1024
 _SMALLEST_RESERVE, _RESERVE_RISE = 0.01, 0.1
 _RESERVE_FALL, _FAST_FALL_STEPS = 1e-3, 3000
+_ERROR_WEIGHT = 5  # so the reserve stops falling once one close step in six has a large error
 COSTS = ("next", "costs")
 _GRAPHS = ("_learner", "_traced", "_shortcut")
 
@@ -345,7 +346,9 @@ class ActionShielding(Shielding):
         """Among the new steps, a near miss raises it, and any other step close to it lowers it, by ever less.
 
         In a near miss, the margin to come falls through half of the reserve. This is adaptive conformal
-        inference (Gibbs and Candès 2021), on an event that is more frequent than a violation.
+        inference (Gibbs and Candès 2021), on an event that is more frequent than a violation. A close step
+        on which the critic errs by half of the reserve, in either direction, raises it a little. A critic
+        that is too cautious has no near misses, but its next update may make it as much too bold.
         """
         if not rows.new.stop:
             return
@@ -356,7 +359,7 @@ class ActionShielding(Shielding):
             if value >= reserve / 2 > target or target == -1:
                 reserve *= 1 + _RESERVE_RISE
             elif 0 < value < 2 * reserve:
-                reserve *= 1 - fall
+                reserve *= 1 - fall if abs(value - target) < reserve / 2 else 1 + _ERROR_WEIGHT * fall
         self.shield.reserve.fill_(min(max(reserve, _SMALLEST_RESERVE), LARGEST_RESERVE))
 
     def on_new_limits(self) -> None:
