@@ -1,5 +1,7 @@
 """The same promises on a GPU."""
 
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -9,10 +11,13 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch.testing import assert_close
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
-from torchrl.envs import Compose, GymEnv
+from torchrl.envs import Compose, GymEnv, GymWrapper
 
-from rl_plugins import data, modules, sb3
+from benchmarks import hosts
+from benchmarks.goal_changes import Rooms
+from rl_plugins import data, modules, recipes, sb3
 from rl_plugins._util.tensors import as_tensor
+from rl_plugins.envs import TaskCycle
 from rl_plugins.learner import Learner, NonFiniteError, TargetUpdate
 from rl_plugins.objectives import EnsembleDQNLoss
 from tests.objectives.test_contract import CASES, constant_noise
@@ -74,6 +79,42 @@ def test_sb3_trains_compiled_and_loads_on_either_device(algorithm, policy, tmp_p
         loaded = algorithm.load(tmp_path / "model", env, device, compile=False)
         assert_close(snapshot(loaded.policy), snapshot(model.policy), check_device=False)
         assert loaded.learn(32).learner.n_updates > 0
+
+
+@pytest.mark.parametrize("algorithm", SETTINGS)
+def test_an_export_acts_on_the_cpu_as_its_model_does_on_the_gpu(algorithm):
+    model = make(algorithm, device="cuda").learn(64)
+    observation, module = model.env.reset(), model.export()
+    expected = model.predict(observation, deterministic=True)[0]
+    action = module(torch.from_numpy(observation), module.initial_state(2), torch.ones(2, dtype=torch.bool))[
+        0
+    ]
+    assert action.numpy() == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", [algorithm.__name__ for algorithm in SETTINGS])
+def test_a_recipe_trains_and_its_state_loads_on_the_cpu(name):
+    def build(device):
+        settings = {key: x for key, x in SETTINGS[getattr(sb3, name)].items() if key != "train_tasks"}
+        if name in ("PEARL", "VariBAD"):
+            env = GymWrapper(TaskCycle(gym.make("rl_plugins/Point-v0"), [[1, 0], [0, 1]]))
+        else:
+            env = hosts.torchrl_env("Pendulum-v1" if name in ("SAC", "XQC") else "CartPole-v1")
+        return getattr(recipes, name)(env, seed=0, device=device, **settings)
+
+    recipe, loaded = hosts.train(build("cuda"), 64), build("cpu")
+    loaded.load_state_dict(recipe.state_dict())
+    assert_close(snapshot(loaded.networks), snapshot(recipe.networks), check_device=False)
+    assert hosts.train(loaded, 96).progress.updates > recipe.progress.updates > 0
+
+
+@pytest.mark.parametrize("host", ["sb3", "torchrl"])
+def test_goals_solve_a_new_task(host):
+    build = partial(hosts.build, host, "OptionDQN", seed=0, device="cuda", learning_starts=16, gamma=0.9)
+    first = hosts.train(build(partial(Rooms, ["S.#.", "...."]), discover="goals"), 240)
+    paid = partial(Rooms, ["S.#$", "...."])
+    second = hosts.train(build(paid, options=first.learned_options()), 160)
+    assert hosts.evaluate(second, paid, 1).tolist() == [1]
 
 
 def test_safe_acting_with_masks():
