@@ -10,6 +10,7 @@ from griffe import Docstring, DocstringSectionKind
 from mkdocs.structure.files import File, Files
 
 from rl_plugins import recipes
+from rl_plugins.recipes.xqc import SIZES, Size
 
 ROOT = Path(__file__).resolve().parents[1]
 _TOP = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md", "CHANGELOG.md": "changelog.md"}
@@ -26,6 +27,16 @@ def _listing(path: Path) -> str:
     return "\n".join(
         f"# {x.relative_to(ROOT).as_posix()}\n\n```{x.suffix[1:]}\n{x.read_text('utf-8')}```\n" for x in files
     )
+
+
+def _default_of(kind: Any, name: str, default: Any) -> str:
+    if kind is not recipes.XQC or name not in (*Size._fields, "size"):
+        return f"`{default!r}`"
+    if name == "size":
+        return "; ".join(
+            f"`{size!r}`: actor `{x.pi}`, critics `{x.qf}`, {x.n_atoms} atoms" for size, x in SIZES.items()
+        )
+    return "; ".join(f"`{getattr(x, name)!r}` if {size}" for size, x in SIZES.items())
 
 
 def settings_tables() -> str:
@@ -50,7 +61,7 @@ def settings_tables() -> str:
         for name, default in kind.Settings.defaults().items():
             allowed, fixed = kind.Settings.rules()[name]
             limits = "; ".join(filter(None, [allowed and allowed.description, fixed and "fixed"]))
-            cells = [f"`{name}`", f"`{default!r}`", limits, meanings.get(name, "")]
+            cells = [f"`{name}`", _default_of(kind, name, default), limits, meanings.get(name, "")]
             lines.append("| " + " | ".join(cell.replace("|", "&#124;") for cell in cells) + " |")
         lines.append("")
     return "\n".join(lines)

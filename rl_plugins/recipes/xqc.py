@@ -64,8 +64,8 @@ class XQCSettings(ConstraintSettings, SoftSettings):
     """SAC's settings but for ``reward_scale``, and these.
 
     Attributes:
-        size: ``"small"`` suits a CPU, and ``"paper"`` a GPU. It chooses the networks, and every setting whose
-            default is None here.
+        size: ``"small"``, the default, suits a CPU, and ``"paper"`` a GPU. It chooses the networks, and the
+            defaults of the settings that suit them.
         gamma: by default 1 - 5 / T, between 0.95 and 0.995, where the episodes before the first update were
             cut at T steps. If none was cut, 0.995.
         policy_delay: the actor and α train at one in so many updates.

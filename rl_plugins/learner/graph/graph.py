@@ -80,13 +80,8 @@ class Graph:
 
     def bind(self, state: Sequence[Tensor], capture: bool = False, what: str = "update") -> Call:
         """A function of the data alone. With ``capture``, it is a CUDA graph."""
-        example, varying, written, copy_all = (
-            self._inputs(state),
-            self._varying,
-            self._written,
-            internals.copier(),
-        )
-        call = self._callable(example)
+        example, varying, written = self._inputs(state), self._varying, self._written
+        call, copy_all = self._callable(example), internals.copier()
 
         def run(data: Sequence[Tensor]) -> Sequence[Tensor]:
             if any(map(requires_grad, data)):

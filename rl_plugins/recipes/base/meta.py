@@ -10,10 +10,7 @@ import torch
 from gymnasium import spaces
 from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torch.distributions import Categorical
 from torchrl.envs import EnvBase
-from torchrl.modules import MaskedCategorical, ProbabilisticActor
-from torchrl.objectives import LossModule
 
 from rl_plugins._util.memory import require_memory
 from rl_plugins.data.sizes import transition_bytes
@@ -27,9 +24,7 @@ from rl_plugins.modules import (
 )
 from rl_plugins.modules.agents.belief import LatentPolicy, TaskAgent
 from rl_plugins.modules.features import ObservationFeatures
-from rl_plugins.objectives import DiscreteSACLoss, DQNLoss, SACLoss, XQCLoss
 from rl_plugins.objectives.actor_critic.xqc import ALPHA_INIT, ENTROPY_PER_ACTION
-from rl_plugins.objectives.base.networks import LiveNetwork
 from rl_plugins.objectives.meta.base import TaskLoss
 from rl_plugins.recipes.adapter.trials import TrialHost
 from rl_plugins.recipes.base.networks import Networks
@@ -51,8 +46,9 @@ from rl_plugins.recipes.base.settings import (
 from rl_plugins.recipes.dqn import mask_in_batch
 from rl_plugins.recipes.parts.episode_plan import EpisodePlan
 from rl_plugins.recipes.parts.episode_settings import EpisodeSettings, EpisodeState
+from rl_plugins.recipes.parts.meta_losses import make_base_loss
 from rl_plugins.recipes.parts.meta_networks import HIDDEN, make_networks, make_optimizer
-from rl_plugins.recipes.sac import PENALTIES, SoftSettings, parse_ent_coef, tanh_gaussian_actor
+from rl_plugins.recipes.sac import PENALTIES, SoftSettings, parse_ent_coef
 
 NetArch = Sequence[int] | dict[str, Sequence[int]] | None
 # The name of one of ours, or a function from the sizes to a user's own.
@@ -403,44 +399,11 @@ class MetaRecipe(OffPolicyRecipe):
     ) -> TaskLoss:
         """The encoder's loss, around the base's."""
         mask_key = mask_in_batch(mask_part) or ("action_mask" if has_masks else None)
-        base = self.make_base_loss(**parts, mask_key=mask_key)
+        base = make_base_loss(self.is_discrete, **parts, mask_key=mask_key)
         loss = self.loss_class(base, encoder, normalize_rewards=False, predictor=predictor)
         loss.set_keys(reward="critic_reward")
         if hasattr(encoder.features, "reward_moments"):
             encoder.features.reward_moments.is_frozen = not scales_rewards
-        return loss
-
-    def make_base_loss(
-        self,
-        base: str,
-        actor: nn.Module | None,
-        critic: nn.Module,
-        critic_target: nn.Module,
-        log_alpha: Any,
-        has_auto_entropy: bool,
-        mask_key: Any,
-    ) -> LossModule:
-        """Double DQN, discrete SAC, SAC or XQC, on networks that read ``task_latent``."""
-        state = ["observation", "task_latent"]
-        values = LiveNetwork(critic, state, ["action_value"], critic_target)
-        if actor is None:
-            return DQNLoss(values, double_dqn=True, action_mask_key=mask_key)
-        options: Any = {"fixed_alpha": log_alpha is None, "target_entropy": 0.0}
-        if self.is_discrete:
-            keys = {"logits": "logits"} | ({} if mask_key is None else {"mask": mask_key})
-            kind = Categorical if mask_key is None else MaskedCategorical
-            policy = ProbabilisticActor(LiveNetwork(actor, state, ["logits"]), keys, distribution_class=kind)
-            if has_auto_entropy:  # under a mask, the target then follows the number of valid actions
-                options.update(target_entropy="auto", num_actions=2)
-            loss: LossModule = DiscreteSACLoss(policy, values, num_qvalue_nets=None, **options)
-        elif base == "xqc":
-            values = LiveNetwork(critic, [*state, "action"], ["state_action_logits"], critic_target)
-            loss = XQCLoss(tanh_gaussian_actor(actor, state), values, **options)
-        else:
-            values = LiveNetwork(critic, [*state, "action"], ["state_action_value"], critic_target)
-            loss = SACLoss(tanh_gaussian_actor(actor, state), values, num_qvalue_nets=None, **options)
-        if log_alpha is not None:
-            loss.log_alpha = log_alpha
         return loss
 
     def loss_coefficients(self) -> dict[str, float]:
