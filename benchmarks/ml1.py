@@ -35,12 +35,12 @@ AGENTS: dict[str, tuple[Any, dict[str, Any]]] = {
 class ScoredUntilSuccess(gym.Wrapper):
     """As in Meta-World's evaluation, a success ends any episode that follows a task's ``n_adapting``.
 
-    ``at_the_end`` notes, for each task, whether the last step of its last whole episode was a success.
+    ``at_the_end`` notes, for each trial, whether the last step of its last adapting episode was a success.
     """
 
     def __init__(self, env: gym.Env, n_adapting: int) -> None:
         super().__init__(env)
-        self.n_adapting, self.episode, self.at_the_end = n_adapting, 0, dict[int, bool]()
+        self.n_adapting, self.episode, self.at_the_end = n_adapting, 0, list[bool]()
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self.episode = 0 if "task" in (options or {}) else self.episode + 1
@@ -48,8 +48,8 @@ class ScoredUntilSuccess(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        if self.episode < self.n_adapting:
-            self.at_the_end[self.unwrapped.task] = bool(info["success"])
+        if truncated and self.episode == self.n_adapting - 1:
+            self.at_the_end.append(bool(info["success"]))
         is_solved = self.episode >= self.n_adapting and bool(info["success"])
         return observation, reward, terminated or is_solved, truncated, info
 
@@ -68,7 +68,7 @@ def train(variant: str, seed: int, problem: Problem, steps: int, **given: Any) -
 
 
 def score(model: Any, problem: Problem, seed: int, n_adapting: int, n_scored: int) -> dict[str, float]:
-    env = make_vec_env(lambda: ScoredUntilSuccess(make(problem, seed), n_adapting), 25)
+    env = make_vec_env(lambda: ScoredUntilSuccess(make(problem, seed), n_adapting), 25)  # two goals each
     _, successes = evaluate_adaptation(
         model,
         env,
@@ -81,7 +81,7 @@ def score(model: Any, problem: Problem, seed: int, n_adapting: int, n_scored: in
     return {
         "success": float(successes[:, n_adapting:].mean()),
         "first_episode_success": float(successes[:, 0].mean()),
-        "at_the_last_step": float(np.mean([x for own in env.get_attr("at_the_end") for x in own.values()])),
+        "at_the_last_step": float(np.mean([own[-2:] for own in env.get_attr("at_the_end")])),
     }
 
 

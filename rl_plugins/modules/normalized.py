@@ -14,13 +14,15 @@ CRITIC_LAYERS, ACTOR_LAYERS, N_ATOMS = (128, 128, 128), (128, 128), 51
 _EPSILON = 1e-5
 _INPUT_EPSILON = 1e-2  # so that an input which a batch happens to hold constant is not blown up
 _LOG_STD_RANGE = (-10, 2)
+_MOST_RESCALED, _MOST_SHIFTED = 3, 5  # Ioffe (2017)
 
 
 class _FromBatch(NamedTuple):
-    """Whether a batch moves the running statistics, and which of its rows are real."""
+    """The arguments of ``batch_statistics``."""
 
     tracks: bool
     valid: Tensor | None
+    renormalizes: bool
 
 
 class _BatchNorm(nn.Module):
@@ -34,9 +36,9 @@ class _BatchNorm(nn.Module):
         self.running_mean, self.running_var = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
 
     def forward(self, x: Tensor, batch: _FromBatch | None) -> Tensor:
-        mean: Tensor = self.running_mean
-        variance: Tensor = self.running_var
-        if batch is not None and batch.valid is None:  # the same formula, in a third of the time
+        if batch is None:
+            return self._normalized(x, self.running_mean, self.running_var, self.weight, self.bias)
+        if batch.valid is None and not batch.renormalizes:  # the same formula, in a third of the time
             affine = (self.weight.flatten(), self.bias.flatten())
             output, mean, inverse_std = torch.native_batch_norm(
                 x.reshape(1, -1, x.shape[-1]), *affine, None, None, True, 0.0, self.epsilon
@@ -44,14 +46,25 @@ class _BatchNorm(nn.Module):
             if batch.tracks:
                 self._track(mean, (inverse_std.pow(-2) - self.epsilon).clamp_min(0))
             return output.view_as(x)
-        if batch is not None and (valid := batch.valid) is not None:
-            x, count = x.where(valid, 0), valid.sum().clamp_min(1)
-            mean = x.sum(-1, keepdim=True) / count
-            variance = (x - mean).where(valid, 0).square().sum(-1, keepdim=True) / count
-            if batch.tracks:
-                self._track(mean, variance)
-        gain = self.weight * (variance + self.epsilon).rsqrt()
-        return torch.addcmul(self.bias - gain * mean, x, gain)
+        valid = torch.ones_like(x[0, 0], dtype=torch.bool) if batch.valid is None else batch.valid
+        x, count = x.where(valid, 0), valid.sum().clamp_min(1)
+        mean = x.sum(-1, keepdim=True) / count
+        variance = tracked = (x - mean).where(valid, 0).square().sum(-1, keepdim=True) / count
+        weight: Tensor = self.weight
+        bias: Tensor = self.bias
+        if batch.renormalizes:
+            offset, inverse_std = mean.detach() - self.running_mean, (self.running_var + self.epsilon).rsqrt()
+            ratio = (variance.detach() + self.epsilon).sqrt() * inverse_std
+            bias = bias + weight * (offset * inverse_std).clamp(-_MOST_SHIFTED, _MOST_SHIFTED)
+            weight = weight * ratio.clamp(1 / _MOST_RESCALED, _MOST_RESCALED)
+            tracked = variance + offset.square()  # batches differ from each other too
+        if batch.tracks:
+            self._track(mean, tracked)
+        return self._normalized(x, mean, variance, weight, bias)
+
+    def _normalized(self, x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        gain = weight * (variance + self.epsilon).rsqrt()
+        return torch.addcmul(bias - gain * mean, x, gain)
 
     @torch.no_grad()
     def _track(self, mean: Tensor, variance: Tensor) -> None:
@@ -111,14 +124,17 @@ def normalized_parts(module: nn.Module) -> list[NormalizedMLP]:
 
 
 @contextmanager
-def batch_statistics(module: nn.Module, tracks: bool, valid: Tensor | None = None) -> Iterator[None]:
+def batch_statistics(
+    module: nn.Module, tracks: bool, valid: Tensor | None = None, renormalizes: bool = False
+) -> Iterator[None]:
     """Within this, ``module``'s normalized networks use the statistics of their input's ``valid`` rows.
 
-    With ``tracks``, their running statistics follow those.
+    With ``tracks``, their running statistics follow those. With ``renormalizes``, the batch's statistics shape
+    only the gradients, and the outputs are those of the running ones (Ioffe 2017).
     """
     parts = normalized_parts(module)
     for part in parts:
-        part.from_batch = _FromBatch(tracks, None if valid is None else valid.flatten())
+        part.from_batch = _FromBatch(tracks, None if valid is None else valid.flatten(), renormalizes)
     try:
         yield
     finally:

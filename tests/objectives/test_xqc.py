@@ -79,6 +79,19 @@ def test_running_statistics_move_only_when_asked_and_padding_counts_for_nothing(
     assert_close(critics.input_norm.running_var[1, :, 0], 0.99 + 0.01 * x.var(0, correction=0))
 
 
+def test_renormalizing_gives_the_running_statistics_outputs_and_the_batchs_gradients():
+    critics = NormalizedCritics(3, hidden=[])
+    x = (0.5 + 0.7 * torch.randn(64, 3)).requires_grad_()
+    expected = critics(x)
+    with batch_statistics(critics, tracks=True, renormalizes=True):
+        found = critics(x)
+    assert_close(found, expected, atol=1e-5, rtol=1e-4)
+    (gradient,) = torch.autograd.grad(found.square().sum(), x)
+    assert gradient.sum(0).abs().max() < 1e-3 < gradient.abs().mean()  # batch norm ignores a common shift
+    variance = critics.input_norm.running_var[0, :, 0]  # about the running mean, which was 0
+    assert_close(variance, 0.99 + 0.01 * x.detach().square().mean(0))
+
+
 def test_the_terms_agree_with_a_plain_implementation(monkeypatch):
     monkeypatch.setattr(torch, "randn_like", lambda like: torch.full_like(like, 0.3))
     actor, critic = map(shaken, xqc_networks())
@@ -187,6 +200,7 @@ def test_meta_rl_takes_it_as_its_base(kind):
     settings = {"base": "xqc", "policy_kwargs": {"net_arch": [8]}, "train_tasks": [-1, 1]}
     model = make(kind, Sign(), **settings).learn(40)
     assert isinstance(model.learner.loss.loss, XQCLoss) and model.learner.loss.loss.target_entropy == -0.5
+    assert model.learner.loss.loss.renormalizes
     assert model._n_updates > 4 and model.policy.log_alpha.exp() < 0.02
     assert_unit_norms(model.policy.critic)
     with pytest.raises(ValueError, match="'xqc' for a Box"):

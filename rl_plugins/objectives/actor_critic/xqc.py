@@ -1,6 +1,7 @@
 """The XQC loss."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -33,6 +34,8 @@ class XQCLoss(SACLoss):
             ``[*, critics, atoms]``. The module itself trains.
         alpha_init: α at the start, in the units of the scaled returns.
         target_entropy: with ``"auto"``, half of SAC's: minus half the action's size.
+        renormalizes: use batch renormalization (Ioffe 2017). Pass it where a batch holds only a few tasks or
+            episodes, whose statistics are then too noisy to normalize by.
         **kwargs: as for ``SACLoss``, but for ``num_qvalue_nets`` and ``loss_function``.
 
     Examples:
@@ -68,12 +71,14 @@ class XQCLoss(SACLoss):
         *,
         alpha_init: float = ALPHA_INIT,
         target_entropy: Any = "auto",
+        renormalizes: bool = False,
         **kwargs: Any,
     ) -> None:
         if refused := sorted(kwargs.keys() & {"num_qvalue_nets", "loss_function"}):
             raise TypeError(f"XQCLoss takes no {refused[0]}: one module holds its categorical critics.")
         options: Any = {"num_qvalue_nets": None, "alpha_init": alpha_init, "target_entropy": target_entropy}
         super().__init__(actor_network, qvalue_network, **options, **kwargs)
+        self.renormalizes = renormalizes
         if self._memory():
             raise TypeError(
                 "XQCLoss joins present and next states in one batch, and takes no recurrent module."
@@ -88,16 +93,17 @@ class XQCLoss(SACLoss):
             next_action, next_log_prob, _ = self._draw(following)
         shape = next_log_prob.shape
         valid = self._read_valid(tensordict, shape)
-        with batch_statistics(self.actor_network, tracks=True, valid=valid):
+        statistics = partial(batch_statistics, renormalizes=self.renormalizes)
+        with statistics(self.actor_network, tracks=True, valid=valid):
             policy = self._policy_value(states.detach(), "fixed")  # the critics use running statistics
 
         # (s, a) and (s', a') are one batch, so that batch norm treats both alike (Bhatt et al. 2024).
         action = self._read(tensordict, self.tensor_keys.action, next_action.shape).detach().to(next_action)
         both, actions = torch.stack([states, following]), torch.stack([action, next_action])  # type: ignore[list-item]
         is_real = None if valid is None else torch.stack([valid, valid])
-        with batch_statistics(self.qvalue_network, tracks=False, valid=is_real):
+        with statistics(self.qvalue_network, tracks=False, valid=is_real):
             next_logits = self._logits(both, actions, "target")[1]
-        with batch_statistics(self.qvalue_network, tracks=True, valid=is_real):
+        with statistics(self.qvalue_network, tracks=True, valid=is_real):
             logits = self._logits(both, actions, "online")[0]
 
         # The critic with the lower mean gives the target.

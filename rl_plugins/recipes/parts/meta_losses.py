@@ -37,7 +37,7 @@ def make_base_loss(
         loss: LossModule = DiscreteSACLoss(policy, values, num_qvalue_nets=None, **options)
     elif base == "xqc":
         values = LiveNetwork(critic, [*state, "action"], ["state_action_logits"], critic_target)
-        loss = XQCLoss(tanh_gaussian_actor(actor, state), values, **options)
+        loss = XQCLoss(tanh_gaussian_actor(actor, state), values, renormalizes=True, **options)
     else:
         values = LiveNetwork(critic, [*state, "action"], ["state_action_value"], critic_target)
         loss = SACLoss(tanh_gaussian_actor(actor, state), values, num_qvalue_nets=None, **options)
