@@ -44,6 +44,7 @@ results: install
 	$(call RECORD,locomotion) $(THREE)
 	$(call RECORD,locomotion) $(THREE) --agent sac
 	$(call RECORD,ml1) $(THREE) --variants varibad pearl
+	$(call RECORD,ml1) $(THREE) --variants varibad blind --problem push --steps 500000
 
 check-install:
 	$(PYTHON) scripts/check_install.py
