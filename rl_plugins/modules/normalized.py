@@ -129,8 +129,8 @@ def batch_statistics(
 ) -> Iterator[None]:
     """Within this, ``module``'s normalized networks use the statistics of their input's ``valid`` rows.
 
-    With ``tracks``, their running statistics follow those. With ``renormalizes``, the batch's statistics shape
-    only the gradients, and the outputs are those of the running ones (Ioffe 2017).
+    With ``tracks``, their running statistics follow those. With ``renormalizes``, the batch's statistics
+    shape only the gradients, and the outputs are those of the running ones (Ioffe 2017).
     """
     parts = normalized_parts(module)
     for part in parts:
