@@ -165,8 +165,8 @@ def test_compiled_code_reuses_its_scratch_memory_but_never_an_output(monkeypatch
     allocated, pooled = [], graph.pooled
 
     def counting_allocations(code, *arguments):
-        names = code._call.__globals__
-        monkeypatch.setitem(names, code.NAMES[0], lambda *x: allocated.append(x) or code.allocate(*x))
+        allocate = code.allocate
+        code.allocate = lambda *x: allocated.append(x) or allocate(*x)
         return pooled(code, *arguments)
 
     monkeypatch.setattr(graph, "pooled", counting_allocations)

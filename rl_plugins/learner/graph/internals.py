@@ -1,17 +1,14 @@
 """Every use of PyTorch's private names. Each is looked up when needed, so a missing one costs only speed."""
 
-import ast
 import gc
 import hashlib
-import inspect
-import textwrap
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from operator import attrgetter
 from pathlib import Path
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 from unittest.mock import patch
 
@@ -86,11 +83,11 @@ def _without_collecting_garbage() -> Iterator[None]:
 class GeneratedCode:
     """The Python function that Inductor wrote for a graph on the CPU. It takes a list of the inputs."""
 
-    NAMES = ("empty_strided_cpu", "reinterpret_tensor")
+    _NAMES = ("empty_strided_cpu", "reinterpret_tensor")
 
     def __init__(self, call: Any) -> None:
-        self._call, self.source = call, textwrap.dedent(inspect.getsource(call))
-        self.allocate, self.view = (call.__globals__[name] for name in self.NAMES)
+        self._call = call
+        self.allocate, self.view = (call.__globals__[name] for name in self._NAMES)
 
     @classmethod
     def behind(
@@ -112,14 +109,13 @@ class GeneratedCode:
         if len(calls) != 1 or list(map(id, calls[0][1])) != list(map(id, outside)):
             return None
         call = calls[0][0]
-        is_generated = all(name in getattr(call, "__globals__", ()) for name in cls.NAMES)
+        is_generated = all(name in getattr(call, "__globals__", ()) for name in cls._NAMES)
         return cls(call) if is_generated else None
 
-    def variant(self, tree: ast.Module, names: dict[str, Any]) -> Callable[[list[Tensor]], Sequence[Tensor]]:
-        """The function that ``tree``, an edit of ``source``, defines. It also sees ``names``."""
-        scope = self._call.__globals__ | names
-        exec(compile(tree, self._call.__code__.co_filename, "exec"), scope)
-        function = scope[self._call.__name__]
+    def using(self, allocate: Any, view: Any) -> Callable[[list[Tensor]], Sequence[Tensor]]:
+        """A copy of the function that gets its buffers and views from these."""
+        names = dict(zip(self._NAMES, (allocate, view), strict=True))
+        function = FunctionType(self._call.__code__, {**self._call.__globals__, **names})
         return MethodType(function, self._call.__self__) if isinstance(self._call, MethodType) else function
 
 

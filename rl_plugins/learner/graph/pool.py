@@ -1,6 +1,5 @@
 """Keep the small tensors that a compiled graph makes on the CPU from one call to the next."""
 
-import ast
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,28 +21,23 @@ def pooled(
     Args:
         constant: the inputs that are the same objects in every call.
     """
-    tree, inliner = ast.parse(code.source), _Inliner(_worth_keeping(code, example, constant, n_scratch))
-    inliner.visit(tree)
-    if inliner.n_calls != len(inliner.tensors):
-        raise RuntimeError("Inductor's code allocates in a loop or a branch")
-    return code.variant(tree, inliner.names)
+    kept, new, new_view = _worth_keeping(code, example, constant, n_scratch), code.allocate, code.view
+    following = iter(kept).__next__
 
+    def allocate(size: Any, stride: Any, dtype: Any) -> Tensor:
+        return new(size, stride, dtype) if (tensor := following()) is None else tensor
 
-class _Inliner(ast.NodeTransformer):
-    """Puts each tensor in the place of the call that made it. A call whose tensor is None stays."""
+    def view(base: Tensor, size: Any, stride: Any, offset: int = 0) -> Tensor:
+        return new_view(base, size, stride, offset) if (tensor := following()) is None else tensor
 
-    def __init__(self, tensors: list[Tensor | None]) -> None:
-        self.tensors, self.n_calls, self.names = dict(enumerate(tensors)), 0, dict[str, Tensor]()
+    function = code.using(allocate, view)
 
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        self.generic_visit(node)  # its arguments are evaluated first
-        if getattr(node.func, "id", None) not in GeneratedCode.NAMES:
-            return node
-        tensor, self.n_calls = self.tensors.get(self.n_calls), self.n_calls + 1
-        if tensor is None:
-            return node
-        self.names[name := f"kept_{self.n_calls}"] = tensor
-        return ast.copy_location(ast.Name(name, ast.Load()), node)
+    def call(inputs: list[Tensor]) -> Sequence[Tensor]:
+        nonlocal following
+        following = iter(kept).__next__
+        return function(inputs)
+
+    return call
 
 
 def _worth_keeping(
@@ -59,8 +53,7 @@ def _worth_keeping(
         made.append((code.view(base, size, stride, offset), base))
         return made[-1][0]
 
-    names = dict(zip(code.NAMES, (allocate, view), strict=True))
-    outputs = code.variant(ast.parse(code.source), names)(list(example))
+    outputs = code.using(allocate, view)(list(example))
     given_away = {_address(tensor) for tensor in outputs[n_scratch:]}
     lasting, kept = set(map(id, constant)), []
     for tensor, base in made:
