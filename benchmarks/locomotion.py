@@ -1,7 +1,7 @@
 """Return against steps and seconds on Gymnasium's MuJoCo tasks, for XQC, SAC and their peers.
 
-Each agent has its own defaults. Seconds are of the CPU, for building, compiling and training, and not for
-evaluation. The peers from SBX need ``pip install sbx-rl``.
+Each agent has its own defaults, but for SAC's warm-up. Seconds are of the CPU, for building, compiling and
+training, and not for evaluation. The peers from SBX need ``pip install sbx-rl``.
 """
 
 import json
@@ -16,10 +16,11 @@ from stable_baselines3.common.callbacks import BaseCallback
 from benchmarks import common, hosts
 
 TASKS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5")
+SAC_WARM_UP = {"learning_starts": 10_000}  # the RL Zoo's setting for these tasks
 AGENTS = {
     "xqc": ("rl_plugins.sb3", "XQC", {"compile": True}),
-    "sac": ("rl_plugins.sb3", "SAC", {"compile": True}),
-    "sb3-sac": ("stable_baselines3", "SAC", {}),
+    "sac": ("rl_plugins.sb3", "SAC", {"compile": True} | SAC_WARM_UP),
+    "sb3-sac": ("stable_baselines3", "SAC", SAC_WARM_UP),
     "contrib-crossq": ("sb3_contrib", "CrossQ", {}),
     "sbx-crossq": ("sbx", "CrossQ", {}),
 }

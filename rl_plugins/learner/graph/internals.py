@@ -88,6 +88,7 @@ class GeneratedCode:
     def __init__(self, call: Any) -> None:
         self._call = call
         self.allocate, self.view = (call.__globals__[name] for name in self._NAMES)
+        self.kernels = call.__globals__.get("extern_kernels")
 
     @classmethod
     def behind(
@@ -112,11 +113,18 @@ class GeneratedCode:
         is_generated = all(name in getattr(call, "__globals__", ()) for name in cls._NAMES)
         return cls(call) if is_generated else None
 
-    def using(self, allocate: Any, view: Any) -> Callable[[list[Tensor]], Sequence[Tensor]]:
-        """A copy of the function that gets its buffers and views from these."""
-        names = dict(zip(self._NAMES, (allocate, view), strict=True))
+    def using(self, allocate: Any, view: Any, kernels: Any) -> Callable[[list[Tensor]], Sequence[Tensor]]:
+        """A copy of the function that gets its buffers, its views and its library's kernels from these."""
+        names = dict(zip(self._NAMES, (allocate, view), strict=True), extern_kernels=kernels)
         function = FunctionType(self._call.__code__, {**self._call.__globals__, **names})
         return MethodType(function, self._call.__self__) if isinstance(self._call, MethodType) else function
+
+
+def onednn_linear() -> Callable[[Tensor, Tensor], Tensor] | None:
+    """What gives ``x @ weight.T`` through oneDNN, which no public function does for float32."""
+    if (linear := getattr(torch.ops.mkldnn, "_linear_pointwise", None)) is None:
+        return None
+    return lambda x, weight: linear.default(x, weight, None, "none", [], "")
 
 
 def copier() -> Callable[[list[Tensor], Sequence[Tensor]], Any]:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from rl_plugins.learner.graph.internals import GeneratedCode
+from rl_plugins.learner.graph.products import Products, suit_this_cpu
 
 _LARGEST_KEPT = 2**17  # bytes; for a larger tensor, allocating is cheap beside the work on it
 
@@ -21,8 +22,9 @@ def pooled(
     Args:
         constant: the inputs that are the same objects in every call.
     """
-    kept, new, new_view = _worth_keeping(code, example, constant, n_scratch), code.allocate, code.view
-    following = iter(kept).__next__
+    products = Products(code.kernels)
+    kept = _worth_keeping(code, products if suit_this_cpu() else code.kernels, example, constant, n_scratch)
+    new, new_view, following = code.allocate, code.view, iter(kept).__next__
 
     def allocate(size: Any, stride: Any, dtype: Any) -> Tensor:
         return new(size, stride, dtype) if (tensor := following()) is None else tensor
@@ -30,7 +32,7 @@ def pooled(
     def view(base: Tensor, size: Any, stride: Any, offset: int = 0) -> Tensor:
         return new_view(base, size, stride, offset) if (tensor := following()) is None else tensor
 
-    function = code.using(allocate, view)
+    function = code.using(allocate, view, products if products.found_large else code.kernels)
 
     def call(inputs: list[Tensor]) -> Sequence[Tensor]:
         nonlocal following
@@ -41,7 +43,7 @@ def pooled(
 
 
 def _worth_keeping(
-    code: GeneratedCode, example: list[Tensor], constant: Sequence[Tensor], n_scratch: int
+    code: GeneratedCode, kernels: Any, example: list[Tensor], constant: Sequence[Tensor], n_scratch: int
 ) -> list[Tensor | None]:
     made: list[tuple[Tensor, Tensor | None]] = []
 
@@ -53,7 +55,7 @@ def _worth_keeping(
         made.append((code.view(base, size, stride, offset), base))
         return made[-1][0]
 
-    outputs = code.using(allocate, view)(list(example))
+    outputs = code.using(allocate, view, kernels)(list(example))
     given_away = {_address(tensor) for tensor in outputs[n_scratch:]}
     lasting, kept = set(map(id, constant)), []
     for tensor, base in made:
