@@ -66,6 +66,14 @@ def upgrade_image_features(_features: Any, state: dict[str, Any], prefix: str, *
     state.setdefault(f"{prefix}uses_log_scale", torch.tensor(False))
 
 
+def upgrade_option_critic(heads: Any, state: dict[str, Any], prefix: str) -> None:
+    """A critic without the flags was trained with tanh."""
+    if f"{prefix}critic.0.weight" in state:
+        for name, _ in heads.named_buffers():
+            if name.endswith(".is_tanh"):
+                state.setdefault(prefix + name, torch.tensor(True))
+
+
 def upgrade_pearl_policy(policy: Any, state: dict[str, Any], prefix: str) -> None:
     """An encoder without the rewards' moments never read them."""
     for name, value in policy.state_dict(prefix=prefix).items():
@@ -115,6 +123,8 @@ def upgrade_loss(loss: Any, state: dict[str, Any], prefix: str) -> None:
     for name, radius in loss.named_buffers(prefix.removesuffix("."), remove_duplicate=False):
         if name.endswith(".radius") and name not in state:
             state[name], state[f"{name.removesuffix('radius')}centre"] = torch.ones_like(radius), 0 * radius
+        elif name.endswith(".is_tanh"):
+            state.setdefault(name, torch.tensor(True))
         elif name.endswith(".prior_share") and f"{(owner := name.removesuffix('prior_share'))}means" in state:
             _add_prior_share(state, owner)
 

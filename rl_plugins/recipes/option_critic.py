@@ -134,7 +134,7 @@ class OptionRecipe(OnPolicyRecipe):
         self,
         network: nn.Module | None = None,
         net_arch: Sequence[int] | None = None,
-        activation_fn: type[nn.Module] = nn.Tanh,
+        activation_fn: type[nn.Module] | None = None,
         log_std_init: float = 0.0,
         state_dependent_std: bool = False,
         memory: Mapping[str, Any] | None = None,
@@ -145,6 +145,7 @@ class OptionRecipe(OnPolicyRecipe):
             network: your own module, from observations with any leading dimensions to what
                 ``OptionCriticHeads`` gives: Q, β, and the logits or the Gaussians' means and σ.
             net_arch: the critic's and the actor's hidden layers; by default, two of 64, or none after a CNN.
+            activation_fn: by default, tanh in the actor and ReLU in the critic.
             log_std_init: a Gaussian's first log σ, where the action's bounds are ±1.
             state_dependent_std: whether that σ depends on the state.
             memory: the arguments of a ``Memory``, which makes the policy recurrent; ``{}`` for its defaults.

@@ -56,12 +56,12 @@ def test_the_predictor_has_worked_values():
 
 
 def test_a_rival_that_predicts_better_replaces_the_belief():
-    means, surprises = follow(mean_reward_test(), [1.0] * 60 + [-1.0] * 20)
-    assert surprises[:3] == pytest.approx([-0.025, -0.05, -0.075])  # the two are alike
+    means, surprises = follow(mean_reward_test(), [1.0] * 60 + [-1.0] * 30)
+    assert surprises[:3] == pytest.approx([-0.0125, -0.025, -0.0375])  # the two are alike
     (switch,) = np.flatnonzero(surprises > 1)
-    assert 65 <= switch < 70
-    assert np.diff(surprises[switch - 2 : switch + 1]) == pytest.approx(0.175)
-    assert means[switch - 1] > 0.7 > 0 > means[switch]
+    assert 71 <= switch < 76
+    assert np.diff(surprises[switch - 2 : switch + 1]) == pytest.approx(0.0875)
+    assert means[switch - 1] > 0.6 > 0 > means[switch]
 
 
 @settings(max_examples=5)
@@ -124,13 +124,13 @@ def test_observe_and_an_export_replace_the_belief_and_give_the_surprise(model):
     step = {"observation": np.float32([[0, 0]]), "action": np.float32([[0, 0]]), "reward": np.float32([-1])}
     step["next_observation"] = step["observation"]
     after, fresh = model.observe(state, **step), model.observe(None, **step)
-    assert model.surprise(after) == pytest.approx([1.174])
+    assert model.surprise(after) == pytest.approx([1.0865])
     np.testing.assert_allclose(after[0][:, :size], fresh[0][:, :size], rtol=1e-5)
 
     exported, tensors = model.export(), [torch.tensor(x) for x in step.values()]
     del model.policy.predictor.forward
     assert exported.surprise(exported.observe(tuple(map(torch.tensor, state)), *tensors)) == pytest.approx(
-        1.174
+        1.0865
     )
 
 
@@ -142,9 +142,10 @@ def test_a_composed_policy_follows_a_change_of_task(kind):
     policy, size = kind(encoder, predictor=predictor), encoder.belief_size
     env = GymWrapper(TaskCycle(gym.make("rl_plugins/Point-v0"), [[1, 0]])).append_transform(InitTracker())
     env = env.append_transform(policy.make_tensordict_primer())
-    steps = env.rollout(14, TensorDictSequential(policy, RandomPolicy(env.action_spec)))
-    assert steps["task_surprise"][:8, 0].tolist() == pytest.approx([0.175 * n for n in (*range(7), 1)])
-    assert steps["task_belief"][11:, 0].tolist() == [11, 6, 7]  # how many steps the belief holds
+    acting = TensorDictSequential(policy, RandomPolicy(env.action_spec))
+    steps = env.rollout(26, acting, break_when_any_done=False)
+    assert steps["task_surprise"][:14, 0].tolist() == pytest.approx([0.0875 * n for n in (*range(13), 1)])
+    assert steps["task_belief"][23:, 0].tolist() == [23, 12, 13]  # how many steps the belief holds
     if kind is TaskBelief:
         torch.testing.assert_close(steps["task_latent"], encoder.summary(steps["task_belief"][:, :size]))
 

@@ -409,7 +409,8 @@ def test_stock_updaters_move_the_targets(case, make_updater):
     targets = [name for name in after if name.startswith("target_") and name != "target_entropy"]
     assert targets
     for name in targets:
-        assert_close(after[name], before[name].lerp(after[name.removeprefix("target_")], tau))
+        online = after[name.removeprefix("target_")]
+        assert_close(after[name], before[name].lerp(online, tau) if online.is_floating_point() else online)
 
 
 def test_state_dict_round_trip(case):

@@ -56,6 +56,7 @@ def test_with_one_option_it_trains_as_ppo_does(env):
     settings = {"n_steps": 16, "batch_size": 32, "n_epochs": 4, "learning_rate": 0.1, "clip_range": 0.02}
     settings |= {"clip_range_vf": 0.1, "ent_coef": 0.1}
     settings["policy_kwargs"] = {"net_arch": [8], "optimizer_class": torch.optim.SGD}
+    settings["policy_kwargs"]["activation_fn"] = torch.nn.Tanh
     options = unscaled(make(ProximalOptionCritic, make_vec_env(env, 2), n_options=1, **settings))
     heads = options.policy.network[1]
     heads.log_gain.requires_grad_(False)  # PPO's critic has no gain

@@ -86,7 +86,9 @@ def test_a_model_and_its_buffer_open_whole_act_the_same_and_train_on(path):
 @each("*/policy.pth")
 def test_a_policy_opens_whole(path):
     policy = opened(path.with_name("model.zip")).policy
-    assert_holds(cases.arrays(type(policy).load(path, "cpu").state_dict()), cases.arrays(policy.state_dict()))
+    # A policy's own file names its activation, and so needs no flag for tanh.
+    expected = {name: x for name, x in policy.state_dict().items() if not (name.endswith(".is_tanh") and x)}
+    assert_holds(cases.arrays(type(policy).load(path, "cpu").state_dict()), cases.arrays(expected))
 
 
 @each("options/*.option")

@@ -33,8 +33,8 @@ def saved_moments(path):
 
 
 def outputs(model):
-    def is_saved(path):  # these files have no scales or predictor, and PEARL's no moments of the rewards
-        if any(name in path for name in ("scale.", "reward_units.", "predictor.")):
+    def is_saved(path):  # these files have no scales, flags or predictor, and PEARL's no moments of rewards
+        if any(name in path for name in ("scale.", "reward_units.", "predictor.", "is_tanh")):
             return False
         return "reward_moments" not in path or not isinstance(model, sb3.PEARL)
 

@@ -11,7 +11,7 @@ from rl_plugins.modules.meta.step_predictor import StepPredictor
 
 # All in nats. A step's share is bounded, so that a few wild readings decide nothing.
 _MOST_PER_STEP, _DRIFT = 2.0, 0.25
-_THRESHOLD, _GIVING_UP = 10.0, 3.0
+_THRESHOLD, _GIVING_UP = 20.0, 3.0
 
 
 @dataclass(frozen=True)

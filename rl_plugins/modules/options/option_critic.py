@@ -10,7 +10,7 @@ from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.data import TensorSpec
 
-from rl_plugins._migrations.state_dicts import without_part
+from rl_plugins._migrations.state_dicts import upgrade_option_critic, without_part
 from rl_plugins.functional.options import ADVICE_KEYS
 from rl_plugins.modules.agents.adapter import keys_named, set_next, sibling
 from rl_plugins.modules.agents.options import OptionAgent
@@ -33,12 +33,26 @@ GAUSSIAN_HEAD_KEYS = ("option_value", "termination", "loc", "scale")
 _GAIN_SPEED = 10.0
 
 
+class _ValueActivation(nn.Module):
+    """ReLU, or tanh once weights that were trained with tanh have been loaded."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_tanh = nn.Buffer(torch.tensor(False))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.where(self.is_tanh, x.tanh(), x.relu())
+
+
 class OptionCriticHeads(nn.Module):
     """Maps features to Q(s, ·), β(s, ·) and each option's action logits, or its Gaussian's mean and σ.
 
     Q has its own hidden layers, so that the size of the returns cannot swamp the policies' gradient.
     It also has a learned gain. Without one, returns near 100 saturate those layers, Q goes flat, and the
     policies, left without a useful advantage, drift away from what they had learned.
+
+    Without an ``activation``, the policies have tanh and Q has ReLU. With tanh, Q stays almost linear for
+    thousands of updates and misses a peak, such as a set point, so the policies run past it.
 
     For an action of several parts, ``n_actions`` lists their sizes, and their logits lie end to end.
     Q has ``n_given`` more entries than β and the policies, for options that are given.
@@ -53,7 +67,7 @@ class OptionCriticHeads(nn.Module):
         n_actions: int | Sequence[int],
         n_options: int = 4,
         hidden: Sequence[int] = (64, 64),
-        activation: type[nn.Module] = nn.Tanh,
+        activation: type[nn.Module] | None = None,
         continuous: bool = False,
         log_std_init: float = 0.0,
         state_dependent_std: bool = False,
@@ -73,10 +87,11 @@ class OptionCriticHeads(nn.Module):
         self.n_options = n_options = int(n_options)
         self.n_actions = n_actions = sum(sizes)
         self.n_given = int(n_given)
-        self.critic = orthogonal_mlp(in_features, n_options + self.n_given, hidden, activation, last_gain=0.1)
+        n_values = n_options + self.n_given
+        self.critic = orthogonal_mlp(in_features, n_values, hidden, activation or _ValueActivation, 0.1)
         self.log_gain = nn.Parameter(torch.zeros(()))
         per_option = 1 + n_actions * (2 if state_dependent_std else 1)
-        self.actor = orthogonal_mlp(in_features, n_options * per_option, hidden, activation, 0.01)
+        self.actor = orthogonal_mlp(in_features, n_options * per_option, hidden, activation or nn.Tanh, 0.01)
         self.state_dependent_std, self.action_scale = state_dependent_std, action_scale
         self.log_std = (
             nn.Parameter(torch.full((n_options, n_actions), float(log_std_init))) if continuous else None
@@ -85,6 +100,10 @@ class OptionCriticHeads(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(without_part(state, "action_scale"))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        upgrade_option_critic(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def forward(self, features: Tensor, critic_features: Tensor | None = None) -> tuple[Tensor, ...]:
         features = features.to(self.log_gain.dtype)
@@ -143,6 +162,8 @@ class OptionCriticNetwork(TensorDictModule):
     logits. Each option's log σ starts at ``log_std_init``, and ignores the state unless
     ``state_dependent_std`` is set. With an ``action_scale``, both are in half the width of the bounds.
 
+    Without an ``activation``, the policies have tanh and Q has ReLU.
+
     ``n_given`` is the number of options in the environment's ``GivenOptions``, whose values come last.
 
     See Bacon, Harb and Precup (2017), https://arxiv.org/abs/1609.05140.
@@ -161,7 +182,7 @@ class OptionCriticNetwork(TensorDictModule):
         n_options: int = 4,
         *,
         hidden: Sequence[int] = (64, 64),
-        activation: type[nn.Module] = nn.Tanh,
+        activation: type[nn.Module] | None = None,
         encoder: nn.Module | None = None,
         in_key: NestedKey = "observation",
         continuous: bool = False,

@@ -61,7 +61,7 @@ class OptionCriticNetworks(OptionNetworks):
         features: Any,
         memory: Mapping[str, Any] | None,
         hidden: Sequence[int],
-        activation: type[nn.Module],
+        activation: type[nn.Module] | None,
         state_dependent_std: bool,
     ) -> nn.Module:
         """The heads on ``features``, or on a ``Memory`` with those arguments that reads the features."""

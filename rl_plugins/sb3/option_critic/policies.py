@@ -38,7 +38,7 @@ class MlpPolicy(OptionCriticNetworks, OptionPolicy):
         lr_schedule: Schedule,
         n_options: int = OptionSettings.n_options,
         net_arch: Sequence[int] | None = None,
-        activation_fn: type[nn.Module] = nn.Tanh,
+        activation_fn: type[nn.Module] | None = None,
         features_extractor_class: type[BaseFeaturesExtractor] | None = None,
         features_extractor_kwargs: dict[str, Any] | None = None,
         normalize_images: bool = True,
