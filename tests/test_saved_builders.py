@@ -64,7 +64,7 @@ def test_released_weights_load(name):
     weights, expected = torch.load(io.BytesIO(gzip.decompress(SAVED.read_bytes())))[name]
     loaded, outputs = run(name, weights)
     torch.testing.assert_close(outputs, expected)
-    added = (".centre", ".radius")  # the actions' scale, which these weights leave at 1
+    added = (".centre", ".radius", ".is_tanh")  # the actions' scale, and the flags of a critic's activation
     assert [[key for key in part if not key.endswith(added)] for part in loaded] == [
         list(part) for part in weights
     ]
