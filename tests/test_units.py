@@ -19,6 +19,7 @@ from torchrl.envs import GymEnv, GymWrapper
 from rl_plugins import builders, modules, objectives, recipes, sb3
 from rl_plugins.envs import TaskCycle
 from tests.recipes.test_every_recipe import RECIPES
+from tests.sb3.test_contract import SETTINGS, make
 from tests.support import Toy, snapshot
 
 
@@ -201,6 +202,15 @@ def test_loading_one_network_leaves_the_scales_of_the_others():
     critic = {name: value for name, value in before.items() if name.startswith("critic.")}
     model.set_parameters({"policy": critic}, exact_match=False)
     torch.testing.assert_close(snapshot(model.policy), before)
+
+
+@pytest.mark.parametrize("algorithm", SETTINGS)
+def test_loading_one_weight_changes_nothing_else(algorithm):
+    model = make(algorithm).learn(64)
+    for holder in (model.policy, model.learner.loss):
+        before, (name, weight) = snapshot(holder), list(holder.named_parameters())[-1]
+        assert holder.load_state_dict({name: weight}, strict=False).missing_keys
+        torch.testing.assert_close(snapshot(holder), before)
 
 
 @pytest.mark.parametrize("low", [0, -1])

@@ -24,6 +24,22 @@ _ADDED_TO_GP = (
 )
 
 
+def keep_what_a_partial_load_lacks(holder: Any, state: dict[str, Any], prefix: str) -> None:
+    """The functions below take missing keys for an older file. If weights lack too, only a part is loaded."""
+
+    def lacks(name: str) -> bool:
+        return not any(key.startswith(name[: name.rfind(".") + 1]) for key in state)
+
+    path = prefix.removesuffix(".")
+    weights = [name for name, _ in holder.named_parameters(path) if name not in state]
+    if all("predictor." in name for name in weights):  # an older file lacks these
+        return
+    buffers = {name for name, _ in holder.named_buffers(path, remove_duplicate=False)}
+    present = holder.state_dict(prefix=prefix)
+    kept = [name for name in present if (name in buffers or "predictor." in name) and lacks(name)]
+    state.update({name: present[name] for name in kept if not name.endswith(".is_tanh")})
+
+
 def upgrade_reward_gp(gp: Any, state: dict[str, Any], prefix: str) -> None:
     """A GP without a backlog also has no calibration, and its variance's factor is not triangular."""
     if (factor := f"{prefix}variance_factor") in state and f"{prefix}backlog" not in state:
@@ -66,12 +82,11 @@ def upgrade_image_features(_features: Any, state: dict[str, Any], prefix: str, *
     state.setdefault(f"{prefix}uses_log_scale", torch.tensor(False))
 
 
-def upgrade_option_critic(heads: Any, state: dict[str, Any], prefix: str) -> None:
+def upgrade_option_critic(holder: Any, state: dict[str, Any], prefix: str) -> None:
     """A critic without the flags was trained with tanh."""
-    if f"{prefix}critic.0.weight" in state:
-        for name, _ in heads.named_buffers():
-            if name.endswith(".is_tanh"):
-                state.setdefault(prefix + name, torch.tensor(True))
+    for name, _ in holder.named_buffers(prefix.removesuffix("."), remove_duplicate=False):
+        if name.endswith(".is_tanh") and f"{name.rsplit('.', 2)[0]}.0.weight" in state:
+            state.setdefault(name, torch.tensor(True))
 
 
 def upgrade_pearl_policy(policy: Any, state: dict[str, Any], prefix: str) -> None:
@@ -120,11 +135,11 @@ def upgrade_action_scale(scale: Any, state: dict[str, Any], prefix: str) -> None
 
 def upgrade_loss(loss: Any, state: dict[str, Any], prefix: str) -> None:
     """The same for a loss, which keeps its networks' buffers apart from their modules."""
+    keep_what_a_partial_load_lacks(loss, state, prefix)
+    upgrade_option_critic(loss, state, prefix)
     for name, radius in loss.named_buffers(prefix.removesuffix("."), remove_duplicate=False):
         if name.endswith(".radius") and name not in state:
             state[name], state[f"{name.removesuffix('radius')}centre"] = torch.ones_like(radius), 0 * radius
-        elif name.endswith(".is_tanh"):
-            state.setdefault(name, torch.tensor(True))
         elif name.endswith(".prior_share") and f"{(owner := name.removesuffix('prior_share'))}means" in state:
             _add_prior_share(state, owner)
 

@@ -303,11 +303,3 @@ def forget_readings(networks: nn.Module) -> None:
         if isinstance(part, _Moments):
             part.lowest.zero_()
             part.highest.zero_()
-
-
-def keep_scales_in_partial_load(networks: nn.Module, state: dict[str, Any], prefix: str) -> None:
-    """A scale takes the lack of its keys for an older file. If weights lack too, it stays as it is."""
-    if any(name not in state for name, _ in networks.named_parameters(prefix.removesuffix("."))):
-        for path, part in networks.named_modules(prefix=prefix.removesuffix(".")):
-            if isinstance(part, _Moments | ActionScale) and f"{path}.centre" not in state:
-                state.update(part.state_dict(prefix=f"{path}."))

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from rl_plugins._migrations.state_dicts import keep_what_a_partial_load_lacks
 from rl_plugins.learner.graph.internals import set_mode
-from rl_plugins.modules.units import keep_scales_in_partial_load
 
 
 class Networks(nn.Module):
@@ -20,7 +20,7 @@ class Networks(nn.Module):
         return {name: value for name, value in super().__getstate__().items() if name != "optimizer"}
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        keep_scales_in_partial_load(self, state_dict, prefix)
+        keep_what_a_partial_load_lacks(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def set_training_mode(self, mode: bool) -> None:

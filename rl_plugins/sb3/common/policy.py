@@ -20,13 +20,13 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from rl_plugins._migrations import names
-from rl_plugins._migrations.state_dicts import without_part
+from rl_plugins._migrations.state_dicts import keep_what_a_partial_load_lacks, without_part
 from rl_plugins._util.files import atomic_write
 from rl_plugins._util.observations import count_observations
 from rl_plugins._util.tensors import observation_tensors
 from rl_plugins.learner.graph.internals import set_mode as set_mode
 from rl_plugins.modules import Agent, ObservationScale
-from rl_plugins.modules.units import IsImage, has_three_dimensions, keep_scales_in_partial_load
+from rl_plugins.modules.units import IsImage, has_three_dimensions
 from rl_plugins.sb3.common.env.masks import action_space_for, as_mask, mask_in, valid_mask
 from rl_plugins.sb3.common.extractors import SmallCNN, make_extractor
 
@@ -53,7 +53,7 @@ class SavablePolicy(BasePolicy):
         return policy.to(device)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        keep_scales_in_partial_load(self, state_dict, prefix)
+        keep_what_a_partial_load_lacks(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
