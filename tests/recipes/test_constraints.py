@@ -31,6 +31,7 @@ from rl_plugins.modules.safety import critic
 from rl_plugins.objectives.shield import SafetyHeadLoss, ShieldLoss
 from rl_plugins.recipes import Budget, Limit, ShieldedEnv
 from rl_plugins.recipes.parts import shielding
+from rl_plugins.recipes.parts.action_shielding import ActionShielding
 from rl_plugins.recipes.parts.prices import Prices
 from rl_plugins.recording import load_recording
 from tests.recipes.parity import Steps, assert_same_training, tensors
@@ -207,7 +208,7 @@ def test_steps_that_led_to_a_violation_outlast_the_others(monkeypatch):
 
 
 def test_near_misses_raise_the_reserve_and_other_close_steps_lower_it():
-    part = shielding.ActionShielding([Limit("cost")], Ramp.observation_space, BOX, None, torch.device("cpu"))
+    part = ActionShielding([Limit("cost")], Ramp.observation_space, BOX, None, torch.device("cpu"))
     part.steps.n_added = 6000
     part.shield.reserve.fill_(0.2)
     value, target = torch.tensor([[0.2, 0.9, 0.3, -0.5, 0.9], [0.05, 0.8, 0.25, -0.4, -1]])
@@ -216,7 +217,7 @@ def test_near_misses_raise_the_reserve_and_other_close_steps_lower_it():
 
 
 def test_the_reserve_stays_above_the_error_of_a_critic_that_is_too_cautious():
-    part = shielding.ActionShielding([Limit("cost")], Ramp.observation_space, BOX, None, torch.device("cpu"))
+    part = ActionShielding([Limit("cost")], Ramp.observation_space, BOX, None, torch.device("cpu"))
     part.steps.n_added, errors = 3000, torch.linspace(0, 0.06, 60)
     for _ in range(200):
         value = part.shield.reserve.expand(60)

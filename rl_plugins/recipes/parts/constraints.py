@@ -21,9 +21,10 @@ from rl_plugins.recipes.base.run import Problem
 from rl_plugins.recipes.constraints import Budget, Limit
 from rl_plugins.recipes.offline.checking import Steps
 from rl_plugins.recipes.offline.storing import rows_of, trajectory_ends
+from rl_plugins.recipes.parts.action_shielding import ActionShielding
 from rl_plugins.recipes.parts.costs import read_costs
 from rl_plugins.recipes.parts.prices import Prices
-from rl_plugins.recipes.parts.shielding import ActionShielding, Shielding, TakenStep
+from rl_plugins.recipes.parts.shielding import Shielding, TakenStep
 
 Infos = list[dict[str, Any]]
 
