@@ -31,9 +31,10 @@ class Case(NamedTuple):
     policy: str = "MlpPolicy"
 
     def model(self, library: Any, **extra: Any) -> Any:
-        """``library`` is SB3, or a package with its interface."""
+        """``library`` is SB3, or a package with its interface. SB3 has no XQC, and runs its SAC instead."""
         settings = {name: dict(x) if isinstance(x, dict) else x for name, x in self.settings.items()}
-        return getattr(library, self.algorithm)(self.policy, self.env, seed=0, **settings, **extra)
+        kind = getattr(library, self.algorithm, library.SAC)
+        return kind(self.policy, self.env, seed=0, **settings, **extra)
 
 
 def off_policy(width: int) -> dict[str, Any]:
@@ -49,7 +50,8 @@ CASES = {
     "a2c": Case("A2C", "CartPole-v1", {}, 600, 1500),
 }
 GPU_CASES = {
+    "xqc": Case("XQC", "Pendulum-v1", {"learning_starts": 100}, 650, 80),
     "dqn-pixels": Case(
         "DQN", "Pixels-v0", {"buffer_size": 10_000, "exploration_fraction": 1e-6}, 400, 1000, "CnnPolicy"
-    )
+    ),
 }
