@@ -1,4 +1,4 @@
-"""Proximal Option-Critic's final policy, beside PPO with the same settings, and plain Option-Critic's."""
+"""Proximal Option-Critic's final policy, beside PPO with the same settings."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from benchmarks import hosts
 from benchmarks.common import EVALUATION_SEED, parser, report
 from benchmarks.option_critic import evaluate, evaluate_recipe
-from rl_plugins.sb3 import PPO, OptionCritic, ProximalOptionCritic
+from rl_plugins.sb3 import PPO, ProximalOptionCritic
 
 N_ENVS = 16
 # ProximalOptionCritic's defaults, where PPO's differ
@@ -20,13 +20,6 @@ CHEETAH = {**SHARED, "gamma": 0.98, "gae_lambda": 0.92, "policy_kwargs": {"log_s
 VARIANTS = {
     "cartpole": (ProximalOptionCritic, "CartPole-v1", 100_000, False, {}),
     "pendulum": (ProximalOptionCritic, "Pendulum-v1", 300_000, False, {"gamma": 0.9}),
-    "pendulum-plain": (
-        OptionCritic,
-        "Pendulum-v1",
-        300_000,
-        False,
-        {"gamma": 0.9, "ent_coef": 0.001, "max_grad_norm": None},
-    ),
     "cheetah": (
         ProximalOptionCritic,
         "HalfCheetah-v5",

@@ -29,11 +29,12 @@ class Case(NamedTuple):
     warm_up_steps: int
     steps_per_round: int
     policy: str = "MlpPolicy"
+    peer: str | None = None  # what a library without the algorithm runs instead
 
     def model(self, library: Any, **extra: Any) -> Any:
-        """``library`` is SB3, or a package with its interface. SB3 has no XQC, and runs its SAC instead."""
+        """``library`` is SB3, or a package with its interface."""
         settings = {name: dict(x) if isinstance(x, dict) else x for name, x in self.settings.items()}
-        kind = getattr(library, self.algorithm, library.SAC)
+        kind = getattr(library, self.algorithm, None) or getattr(library, self.peer or self.algorithm)
         return kind(self.policy, self.env, seed=0, **settings, **extra)
 
 
@@ -50,7 +51,7 @@ CASES = {
     "a2c": Case("A2C", "CartPole-v1", {}, 600, 1500),
 }
 GPU_CASES = {
-    "xqc": Case("XQC", "Pendulum-v1", {"learning_starts": 100}, 650, 80),
+    "xqc": Case("XQC", "Pendulum-v1", {"learning_starts": 100}, 650, 80, peer="SAC"),
     "dqn-pixels": Case(
         "DQN", "Pixels-v0", {"buffer_size": 10_000, "exploration_fraction": 1e-6}, 400, 1000, "CnnPolicy"
     ),
