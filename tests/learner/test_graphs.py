@@ -18,6 +18,7 @@ from rl_plugins.learner.graph import graph
 from rl_plugins.learner.graph.cache import TracedPass
 from rl_plugins.learner.graph.rewrites import REWRITES
 from rl_plugins.learner.graph.tracer import trace
+from rl_plugins.learner.graph.write_back import writing_back
 
 aten = torch.ops.aten
 CALLS = []
@@ -32,6 +33,15 @@ class Scaled(nn.Module):
     def forward(self, x):
         CALLS.append(None)
         return self.layers(x) * self.scale * self.config.by_name["gain"] + sum(self.shifts)
+
+
+class Totalling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.total = nn.Buffer(torch.zeros(3))
+
+    def forward(self, x):
+        return self.total.add_(x) * 2
 
 
 def recorded(module, mode="trace"):
@@ -150,26 +160,31 @@ def test_tracing_sees_nothing_of_another_thread():
     assert [node.target for node in trace(function, [x], {})[0].nodes][1:-1] == [aten.add.Tensor]
 
 
-@pytest.mark.parametrize("mode", ["trace", True])
-@pytest.mark.parametrize("name", ["_foreach_copy_", "utils._python_dispatch.TorchDispatchMode"])
+DISPATCH_MODE = "utils._python_dispatch.TorchDispatchMode"
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [("_foreach_copy_", True), (DISPATCH_MODE, True), (DISPATCH_MODE, "trace")]
+)
 def test_a_private_name_that_torch_has_dropped_costs_only_speed(name, mode, monkeypatch, trace_only):
     monkeypatch.delattr(f"torch.{name}")
     monkeypatch.delitem(sys.modules, trace.__module__)
-    module, x = Scaled(), torch.randn(5, 3)
-    run = recorded(module, mode)
+    run = recorded(Totalling(), mode)
     with pytest.warns(UserWarning, match=name.rpartition(".")[2]):
-        assert all(torch.equal(run(x), module(x)) for _ in range(3))
+        assert [run(torch.ones(3)).tolist() for _ in range(3)] == [[2] * 3, [4] * 3, [6] * 3]
 
 
 def test_compiled_code_reuses_its_scratch_memory_but_never_an_output(monkeypatch):
-    allocated, pooled = [], graph.pooled
+    allocated, pool = [], graph.Pool
 
     def counting_allocations(code, *arguments):
         allocate = code.allocate
-        code.allocate = lambda *x: allocated.append(x) or allocate(*x)
-        return pooled(code, *arguments)
+        monkeypatch.setitem(
+            code._call.__globals__, "empty_strided_cpu", lambda *x: allocated.append(x) or allocate(*x)
+        )
+        return pool(code, *arguments)
 
-    monkeypatch.setattr(graph, "pooled", counting_allocations)
+    monkeypatch.setattr(graph, "Pool", counting_allocations)
     module, inputs = Scaled(), torch.randn(4, 5, 3)
     run = recorded(module, True)
     assert_close(torch.stack([run(x) for x in inputs]), module(inputs))
@@ -177,6 +192,53 @@ def test_compiled_code_reuses_its_scratch_memory_but_never_an_output(monkeypatch
     allocated.clear()
     assert_close(run(inputs[0]), module(inputs[0]))
     assert len(allocated) == 1
+
+
+def test_compiled_code_writes_to_a_buffer_whose_memory_has_moved():
+    module, x = Totalling(), torch.tensor([1.0, 2.0, 3.0])
+    run = recorded(module, True)
+    for _ in range(3):
+        run(x)
+    module.share_memory()
+    assert [run(x).tolist() for _ in range(2)] == [[8, 16, 24], [10, 20, 30]]
+    assert module.total.tolist() == [5, 10, 15]
+
+
+FORMS = st.tuples(
+    st.sampled_from([(), (1,), (0, 2), (3, 1), (2, 3)]),
+    st.sampled_from([torch.float32, torch.bfloat16, torch.int64, torch.bool]),
+    *[st.booleans()] * 4,
+)
+
+
+@given(st.lists(FORMS, min_size=1, max_size=4))
+def test_new_values_reach_the_inputs_of_each_call_whatever_their_layout(forms):
+    def made(shape, dtype, is_transposed):
+        return torch.zeros(shape[::-1], dtype=dtype).t() if is_transposed else torch.zeros(shape, dtype=dtype)
+
+    example = [made(shape, dtype, flip) for shape, dtype, flip, *_ in forms]
+    sources = [made(shape, dtype, flip) for shape, dtype, _, flip, *_ in forms]
+    scratch = [source if is_kept else None for source, (*_, is_kept, _) in zip(sources, forms, strict=True)]
+    varying = {i for i, (*_, varies) in enumerate(forms) if varies}
+
+    def code(inputs):
+        inputs.clear()
+        return [*(x.copy_(torch.randint(4, x.shape)) for x in sources), "the other output"]
+
+    call = writing_back(code, range(len(forms)), example, varying, scratch)
+    for _ in range(2):
+        inputs = [x.clone() if i in varying else x for i, x in enumerate(example)]
+        assert call(list(inputs)) == ["the other output"]
+        assert all(map(torch.equal, inputs, sources))
+    assert not any(example[i].any() for i in varying)
+
+
+def test_autograd_refuses_a_backward_pass_through_values_that_were_written_back():
+    weight, new = torch.ones(2, requires_grad=True), torch.zeros(2)
+    loss = (weight * weight).sum()
+    writing_back(lambda _: [new], [0], [weight.detach()], (), [new])([weight.detach()])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def rewritten(function):

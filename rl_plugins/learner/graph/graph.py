@@ -12,10 +12,11 @@ from torch.fx import GraphModule, Node
 from rl_plugins.learner.graph import internals
 from rl_plugins.learner.graph.background import Build
 from rl_plugins.learner.graph.cuda import Call, captured
-from rl_plugins.learner.graph.pool import pooled
+from rl_plugins.learner.graph.pool import Pool
 from rl_plugins.learner.graph.replay import replayed
 from rl_plugins.learner.graph.rewrites import REWRITES
 from rl_plugins.learner.graph.watch import requires_grad
+from rl_plugins.learner.graph.write_back import Code, return_writes, writing_back
 
 
 class Graph:
@@ -48,7 +49,7 @@ class Graph:
                 for index, position in enumerate(self._positions)
                 if 0 <= position - len(state) < len(data)
             ]
-            self._n_data, self._written = len(data), _return_writes(self._graph) if compile else []
+            self._n_data, self._written = len(data), return_writes(self._graph) if compile else []
             self._compiled: Any = None
             self._code: internals.GeneratedCode | None = None
             self._example = self._inputs(state) if compile else []
@@ -68,20 +69,22 @@ class Graph:
             if all(tensor.is_cpu for tensor in inputs):
                 self._code = internals.GeneratedCode.behind(self._compiled, inputs)
 
-    def _callable(self, example: list[Tensor]) -> Callable[[list[Tensor]], Sequence[Tensor]]:
-        varying = {index for index, _ in self._varying}
+    def _callable(self, example: list[Tensor]) -> Code:
+        varying, written = {index for index, _ in self._varying}, self._written
         if self._compiled is None:
             return replayed(self._graph, example, varying)
         if self._code is None:
-            return lambda inputs: self._compiled(*inputs)
+            return writing_back(lambda inputs: self._compiled(*inputs), written, example, varying)
         constant = [tensor for index, tensor in enumerate(example) if index not in varying]
         with restoring(example):
-            return pooled(self._code, example, constant, len(self._written))
+            pool = Pool(self._code, example, constant, len(written))
+        code = self._code.reusing(pool.kept, pool.kernels)
+        return writing_back(code, written, example, varying, pool.scratch)
 
     def bind(self, state: Sequence[Tensor], capture: bool = False, what: str = "update") -> Call:
         """A function of the data alone. With ``capture``, it is a CUDA graph."""
-        example, varying, written = self._inputs(state), self._varying, self._written
-        call, copy_all = self._callable(example), internals.copier()
+        example, varying = self._inputs(state), self._varying
+        call = self._callable(example)
 
         def run(data: Sequence[Tensor]) -> Sequence[Tensor]:
             if any(map(requires_grad, data)):
@@ -89,12 +92,7 @@ class Graph:
             inputs = example.copy()
             for index, position in varying:
                 inputs[index] = data[position]
-            if not written:
-                return call(inputs)
-            destinations = list(map(inputs.__getitem__, written))
-            outputs = call(inputs)
-            copy_all(destinations, outputs[: len(written)])
-            return outputs[len(written) :]
+            return call(inputs)
 
         if not capture:
             return run
@@ -123,40 +121,7 @@ def restoring(tensors: Sequence[Tensor]) -> Iterator[None]:
                     tensor.detach().copy_(value)
 
 
-def _return_writes(graph: torch.fx.Graph) -> list[int]:
-    """Make the graph write to copies of its inputs, and return those first. Gives the inputs' positions.
-
-    Left to update inputs in place, Inductor in torch 2.11 can overwrite Adam's momentum before its last read,
-    which silently gives wrong weights.
-    """
-    written = {_viewed(node) for node in graph.nodes if _is_in_place(node)}
-    written |= {_viewed(node.kwargs.get("out")) for node in graph.nodes}
-    inputs = graph.find_nodes(op="placeholder")
-    positions = [position for position, node in enumerate(inputs) if node in written]
-    copies = []
-    for position in positions:
-        with graph.inserting_after(inputs[-1]):
-            copy = graph.call_function(torch.ops.aten.clone.default)
-        inputs[position].replace_all_uses_with(copy)
-        copy.args = (inputs[position],)
-        copies.append(copy)
-    (output,) = graph.find_nodes(op="output")
-    output.args = ([*copies, *output.args[0]],)
-    return positions
-
-
 def _draws_on_cpu(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and node.meta.get(
         "is_cpu", False
     )
-
-
-def _is_in_place(node: Node) -> bool:
-    return getattr(node.target, "__name__", "").partition(".")[0].endswith("_")
-
-
-def _viewed(node: Any) -> Any:
-    """The node whose memory ``node`` is a view of."""
-    while isinstance(node, Node) and (_is_in_place(node) or getattr(node.target, "is_view", False)):
-        node = node.args[0]
-    return node if isinstance(node, Node) else None

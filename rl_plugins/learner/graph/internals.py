@@ -1,7 +1,10 @@
 """Every use of PyTorch's private names. Each is looked up when needed, so a missing one costs only speed."""
 
+import ast
 import gc
 import hashlib
+import inspect
+import textwrap
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -86,7 +89,7 @@ class GeneratedCode:
     _NAMES = ("empty_strided_cpu", "reinterpret_tensor")
 
     def __init__(self, call: Any) -> None:
-        self._call = call
+        self._call, self._source = call, textwrap.dedent(inspect.getsource(call))
         self.allocate, self.view = (call.__globals__[name] for name in self._NAMES)
         self.kernels = call.__globals__.get("extern_kernels")
 
@@ -110,13 +113,38 @@ class GeneratedCode:
         if len(calls) != 1 or list(map(id, calls[0][1])) != list(map(id, outside)):
             return None
         call = calls[0][0]
-        is_generated = all(name in getattr(call, "__globals__", ()) for name in cls._NAMES)
-        return cls(call) if is_generated else None
+        if all(name in getattr(call, "__globals__", ()) for name in cls._NAMES):
+            with suppress(OSError):  # without a cache, its file may be gone already
+                return cls(call)
+        return None
 
     def using(self, allocate: Any, view: Any, kernels: Any) -> Callable[[list[Tensor]], Sequence[Tensor]]:
         """A copy of the function that gets its buffers, its views and its library's kernels from these."""
         names = dict(zip(self._NAMES, (allocate, view), strict=True), extern_kernels=kernels)
-        function = FunctionType(self._call.__code__, {**self._call.__globals__, **names})
+        return self._like_call(FunctionType(self._call.__code__, self._call.__globals__ | names))
+
+    def reusing(
+        self, tensors: Sequence[Tensor | None], kernels: Any
+    ) -> Callable[[list[Tensor]], Sequence[Tensor]]:
+        """A copy in which each call that makes a buffer or a view is the next of ``tensors``, unless None."""
+        names, following = self._call.__globals__ | {"extern_kernels": kernels}, iter(tensors)
+
+        class Substitution(ast.NodeTransformer):
+            def visit_Call(self, node: ast.Call) -> ast.AST:
+                self.generic_visit(node)  # a call's arguments run before it does
+                makes_one = getattr(node.func, "id", None) in GeneratedCode._NAMES
+                if not makes_one or (tensor := next(following)) is None:
+                    return node
+                names[name := f"kept_{len(names)}"] = tensor
+                return ast.copy_location(ast.Name(name, ast.Load()), node)
+
+        tree = Substitution().visit(ast.parse(self._source))
+        if list(following):
+            raise RuntimeError("Inductor's code makes tensors in a loop")
+        exec(compile(tree, "<Inductor's code>", "exec"), names)
+        return self._like_call(names[self._call.__name__])
+
+    def _like_call(self, function: Any) -> Any:
         return MethodType(function, self._call.__self__) if isinstance(self._call, MethodType) else function
 
 

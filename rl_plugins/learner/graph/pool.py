@@ -1,6 +1,6 @@
 """Keep the small tensors that a compiled graph makes on the CPU from one call to the next."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,40 +11,41 @@ from rl_plugins.learner.graph.products import Products, suit_this_cpu
 _LARGEST_KEPT = 2**17  # bytes; for a larger tensor, allocating is cheap beside the work on it
 
 
-def pooled(
-    code: GeneratedCode, example: list[Tensor], constant: Sequence[Tensor], n_scratch: int
-) -> Callable[[list[Tensor]], Sequence[Tensor]]:
-    """``code``, reusing the buffers and views of one run on ``example``. A small update makes hundreds.
+class Pool:
+    """The buffers and views of one run of ``code`` on ``example``. A small update makes hundreds.
 
     The code has no branches, so every call asks for the same tensors in the same order. The first
     ``n_scratch`` outputs are overwritten by the next call; the others are the caller's to keep.
 
     Args:
         constant: the inputs that are the same objects in every call.
+
+    Attributes:
+        kept: for each tensor that the code makes, in order, the one to reuse or None.
+        scratch: for each of the first outputs, the tensor that it always is or None.
+        kernels: the matrix products for the code to call.
     """
-    products = Products(code.kernels)
-    kept = _worth_keeping(code, products if suit_this_cpu() else code.kernels, example, constant, n_scratch)
-    new, new_view, following = code.allocate, code.view, iter(kept).__next__
 
-    def allocate(size: Any, stride: Any, dtype: Any) -> Tensor:
-        return new(size, stride, dtype) if (tensor := following()) is None else tensor
-
-    def view(base: Tensor, size: Any, stride: Any, offset: int = 0) -> Tensor:
-        return new_view(base, size, stride, offset) if (tensor := following()) is None else tensor
-
-    function = code.using(allocate, view, products if products.found_large else code.kernels)
-
-    def call(inputs: list[Tensor]) -> Sequence[Tensor]:
-        nonlocal following
-        following = iter(kept).__next__
-        return function(inputs)
-
-    return call
+    def __init__(
+        self, code: GeneratedCode, example: list[Tensor], constant: Sequence[Tensor], n_scratch: int
+    ) -> None:
+        products = Products(code.kernels)
+        made, outputs = _run(code, products if suit_this_cpu() else code.kernels, example)
+        self.kernels = products if products.found_large else code.kernels
+        given_away = {_address(tensor) for tensor in outputs[n_scratch:]}
+        lasting = set(map(id, constant))
+        for tensor, base in made:
+            stays = tensor.nbytes <= _LARGEST_KEPT if base is None else id(base) in lasting
+            if stays and _address(tensor) not in given_away:
+                lasting.add(id(tensor))
+        self.kept = [tensor if id(tensor) in lasting else None for tensor, _ in made]
+        self.scratch = [tensor if id(tensor) in lasting else None for tensor in outputs[:n_scratch]]
 
 
-def _worth_keeping(
-    code: GeneratedCode, kernels: Any, example: list[Tensor], constant: Sequence[Tensor], n_scratch: int
-) -> list[Tensor | None]:
+def _run(
+    code: GeneratedCode, kernels: Any, example: list[Tensor]
+) -> tuple[list[tuple[Tensor, Tensor | None]], Sequence[Tensor]]:
+    """Each tensor that the code makes, with the one that it is a view of; and the outputs."""
     made: list[tuple[Tensor, Tensor | None]] = []
 
     def allocate(size: Any, stride: Any, dtype: Any) -> Tensor:
@@ -55,16 +56,7 @@ def _worth_keeping(
         made.append((code.view(base, size, stride, offset), base))
         return made[-1][0]
 
-    outputs = code.using(allocate, view, kernels)(list(example))
-    given_away = {_address(tensor) for tensor in outputs[n_scratch:]}
-    lasting, kept = set(map(id, constant)), []
-    for tensor, base in made:
-        stays = tensor.nbytes <= _LARGEST_KEPT if base is None else id(base) in lasting
-        keep = stays and _address(tensor) not in given_away
-        kept.append(tensor if keep else None)
-        if keep:
-            lasting.add(id(tensor))
-    return kept
+    return made, code.using(allocate, view, kernels)(list(example))
 
 
 def _address(tensor: Tensor) -> int:
