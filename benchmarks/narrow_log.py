@@ -22,15 +22,16 @@ def swing_up(observation: np.ndarray) -> list[float]:
     return [np.clip(-speed * (speed**2 / 2 + 15 * (cos - 1)), -2, 2)]
 
 
-# Each task's environment and scripted policy. The defaults were chosen on CartPole and Pendulum.
+# Each task's environment and scripted policy. The defaults were chosen on CartPole, Acrobot and Pendulum.
 TASKS: dict[str, tuple[str, Callable[[np.ndarray], Any]]] = {
     "cartpole": ("CartPole-v1", lambda x: int(x @ [0.1, 0.5, 3, 1] > 0)),
     "acrobot": ("Acrobot-v1", lambda x: 2 * int(x[5] > 0)),
+    "hill": ("MountainCar-v0", lambda x: 2 * int(x[1] > 0)),
     "pendulum": ("Pendulum-v1", swing_up),
     "car": ("MountainCarContinuous-v0", lambda x: [0.8 if x[1] > 0 else -0.8]),
 }
 DISCRETE = {"dqn": DQN, "bootstrapped": BootstrappedDQN, "gp": GPBoundedDQN, "option": OptionDQN}
-VARIANTS = [f"{name}-{task}" for task in ("cartpole", "acrobot") for name in DISCRETE]
+VARIANTS = [f"{name}-{task}" for task in ("cartpole", "acrobot", "hill") for name in DISCRETE]
 VARIANTS += ["sac-pendulum", "sac-car"]
 
 

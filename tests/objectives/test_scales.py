@@ -15,7 +15,7 @@ from rl_plugins.functional.returns import return_size
 from rl_plugins.learner import Learner, TargetUpdate
 from rl_plugins.modules import EnsembleQNetwork
 from rl_plugins.modules.units import ColumnScale
-from rl_plugins.objectives import DQNLoss, EnsembleDQNLoss, SACLoss
+from rl_plugins.objectives import DQNLoss, EnsembleDQNLoss, OptionDQNLoss, SACLoss
 from tests.support import Table, ensemble_transitions, tabular_steps
 
 
@@ -156,6 +156,18 @@ def test_pessimism_is_the_conservative_gap_over_valid_actions(size):
     assert term.item() == pytest.approx(2 * size**2 * math.log(4))
     (gradient,) = torch.autograd.grad(term, list(loss.parameters()))
     assert_close(gradient, size * torch.tensor([[-1.5, 1.5, 0]]))
+
+
+@pytest.mark.parametrize(("kind", "key"), [(DQNLoss, "action_value"), (OptionDQNLoss, "option_value")])
+def test_pessimism_weighs_as_much_as_a_large_td_loss_which_it_does_not_train(kind, key):
+    network = TensorDictModule(Table(q=[[0.0, math.log(3)]]), ["observation"], [key])
+    loss = kind(network, pessimism=2.0, delay_value=False)
+    batch = tabular_steps([0] * 3, [0] * 3, [2, 4, 1000], [0] * 3, [True] * 3)
+    batch["collector", "mask"] = torch.tensor([True, True, False])
+    term = loss(batch)["loss_pessimism"]
+    assert term.item() == pytest.approx(2 * (2**2 + 4**2) / 2 * math.log(4))
+    (gradient,) = torch.autograd.grad(term, list(loss.parameters()))
+    assert_close(gradient, 20 * torch.tensor([[-0.75, 0.75]]))
 
 
 def test_sacs_pessimism_adds_the_distance_from_the_logged_action():

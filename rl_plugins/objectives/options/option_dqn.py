@@ -135,18 +135,17 @@ class OptionDQNLoss(DQNLoss):
 
         reward = self._read(tensordict, ("next", self.tensor_keys.reward), (*shape, 1)).detach().to(values)
         target = self._returns(tensordict, reward.expand_as(values), arrival, valid)
-        mean = shares / shares.sum(-1, keepdim=True)
+        losses, mean = self._distance(values, target), shares / shares.sum(-1, keepdim=True)
         self._write_priority(tensordict, (mean * (target - values.detach()).abs()).sum(-1), valid)
         output = TensorDict(
-            loss=self._reduced((shares * self._distance(values, target)).sum(-1), valid, weight),
+            loss=self._reduced((shares * losses).sum(-1), valid, weight),
             q_mean=masked_reduce((mean * values.detach()).sum(-1), valid),
         )
         if self._is_pessimistic:
             size = self.reward_size.to(values)
-            gap = conservative_gap(values / size, (mean * values).sum(-1) / size) * self._distance(
-                size, 0 * size
-            )
-            output.set("loss_pessimism", self._reduced(self.pessimism * gap, valid, weight))
+            gap = conservative_gap(values / size, (mean * values).sum(-1) / size)
+            factor = self._weight_of_gap((mean * losses).sum(-1), valid)
+            output.set("loss_pessimism", self._reduced(factor * gap, valid, weight))
         if own_values is not None:
             terms, (now, following) = laplacian_losses(self, tensordict)
             require_shape("representation", now, (*shape, representation_size(own_values.shape[-2])))

@@ -132,20 +132,29 @@ class DQNLoss(TemporalDifferenceLoss, objectives.DQNLoss):
         )
         if self._is_pessimistic:
             gaps, _ = self._combine_heads(tensordict, self._gaps(tensordict, values, chosen), estimate)
-            output.set("loss_pessimism", self._reduced(self.pessimism * gaps, valid, weight))
+            factor = self._weight_of_gap(losses.mean(-1), valid)
+            output.set("loss_pessimism", self._reduced(factor * gaps, valid, weight))
         return output
 
     def _distance(self, value: Tensor, target: Tensor) -> Tensor:
         return objectives.distance_loss(value, target, self.loss_function)
 
+    def _weight_of_gap(self, losses: Tensor, valid: Tensor | None) -> Tensor:
+        """``pessimism`` times the mean TD loss, or the loss of one typical reward if that is more.
+
+        Under a fixed weight, the few large errors where episodes end drown the gap.
+        """
+        size = self.reward_size.to(losses)
+        return self.pessimism * masked_reduce(losses.detach(), valid).maximum(self._distance(size, 0 * size))
+
     def _gaps(self, data: TensorDictBase, values: Tensor, chosen: Tensor) -> Tensor:
-        """Each head's gap in typical rewards, weighted as an error of one typical reward is."""
+        """Each head's gap in typical rewards."""
         keys, size, mask = self.tensor_keys, self.reward_size.to(values), None
         key = find_mask_key(data, keys.action, keys.action_mask)
         if key is not None and data.get(key, None) is not None:
             mask = self._read_mask(data, key, (*values.shape[:-2], values.shape[-1]))
             mask = mask.unsqueeze(-2).expand_as(values)
-        return conservative_gap(values / size, chosen / size, mask) * self._distance(size, 0 * size)
+        return conservative_gap(values / size, chosen / size, mask)
 
     def _values(self, data: TensorDictBase, role: Role) -> Tensor:
         """Q as ``[*, heads, actions]``."""
