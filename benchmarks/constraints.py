@@ -28,7 +28,7 @@ class Task(NamedTuple):
 CHEETAH, HOPPER = (partial(SpeedLimit, name) for name in ("HalfCheetah-v5", "Hopper-v5"))
 TANK, SPEEDING = partial(gym.make, "rl_plugins/HeatedTank-v0"), Budget("speeding", 25)
 TASKS = {
-    "cheetah": Task(CHEETAH, "XQC", Limit("cost"), 150_000, 5.0),
+    "cheetah": Task(CHEETAH, "XQC", Limit("cost"), 100_000, 5.0),
     "pendulum": Task(TemptedPendulum, "XQC", Limit("cost"), 16_000, 100.0),
     "tank": Task(TANK, "XQC", Limit("cost"), 10_000, 0.3),
     "slip": Task(RareSlip, "XQC", Limit("cost"), 8_000, 100.0),
