@@ -135,7 +135,9 @@ def test_a_route_goes_round_a_penalty_that_costs_more_than_the_detour():
     kept = GoalMemory(1, 2)
     for _ in range(2):
         add(kept, [0, 1, 1, 3, 4], [0, 0, 1, 0, 0], [1, 2, 3, 4, 2])
-    found = [kept.route(torch.tensor([3.0]), penalties=x * torch.eye(5)[1])[:3].tolist() for x in (4, 1, 0)]
+    found = [
+        kept.paying_route(torch.tensor([3.0]), 0.9, x * torch.eye(16)[1])[:3].tolist() for x in (4, 1, 0)
+    ]
     assert found == [[4, 5, 3], [3, 2, 3], [2, 1, 3]]
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from gymnasium import spaces
+from gymnasium import Env, spaces
 from gymnasium.wrappers import TransformReward
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
@@ -85,6 +85,35 @@ def test_the_same_model_takes_a_task_in_which_each_step_costs():
     model.set_env(TransformReward(Rooms(["S.$"]), lambda reward: -1.0))
     goals = model.learn(240).policy.goals
     assert goals.paying[goals.worth.argmax()].argmax() == 2 and 7 < goals.worth.max() <= 9
+
+
+class Counter(Env):
+    """Walk to the last of three cells. There action 2 hands something in, and changes no observation."""
+
+    observation_space, action_space = spaces.Discrete(3), spaces.Discrete(3)
+
+    def __init__(self, ends):
+        self.ends = ends
+
+    def reset(self, *, seed=None, options=None):
+        self.cell = self.steps = 0
+        return self.cell, {}
+
+    def step(self, action):
+        paid = self.cell == 2 and action == 2
+        self.cell, self.steps = min(self.cell + int(action == 1), 2), self.steps + 1
+        return self.cell, float(paid), bool(paid and self.ends), self.steps == 8, {}
+
+
+@in_both
+@pytest.mark.parametrize(("ends", "best"), [(True, 1), (False, 6)])
+def test_the_goals_option_takes_an_action_that_pays_without_changing_the_observation(host, ends, best):
+    agent = hosts.train(hosts.build(host, "OptionDQN", partial(Counter, ends), 0, **GOALS), 240)
+    goals = hosts.recipe_of(agent).networks.goals
+    advice, _ = goals.advice(torch.eye(3), None)
+    assert advice.policy[:, 0].argmax(-1).tolist() == [1, 1, 2]
+    assert goals.worth.max() > 0.8  # arriving unpaid does not wear it down
+    assert hosts.evaluate(agent, partial(Counter, ends), 1).tolist() == [best]
 
 
 def test_continuous_goals_give_way_to_newer_ones():

@@ -163,12 +163,16 @@ class Goals(nn.Module):
         """``choice_cost`` for each choice but the one at the index ``own``, which is that of ``advice``."""
         return self.choice_cost * (torch.arange(n_choices, device=self.worth.device) != own)
 
+    def is_paying(self, state: Tensor) -> Tensor:
+        """Marks the entries of ``paying`` that hold ``state``."""
+        return (self.paying == state).all(-1) & (self.worth > 0)
+
     def note_arrival(self, state: Tensor, worth: float) -> None:
         """A known goal's worth follows what it pays now. A better state replaces the least of them.
 
         Each new paying state makes the known ones fade, since a continuous one is never met again.
         """
-        if (known := (self.paying == state).all(-1) & (self.worth > 0)).any():
+        if (known := self.is_paying(state)).any():
             self.worth[known] += _WORTH_RATE * (worth - self.worth[known])
             self.worth.clamp_(min=0)
         elif worth > 0:

@@ -8,7 +8,7 @@ from scipy.sparse import csr_matrix
 from scipy.sparse.csgraph import dijkstra
 from torch import Tensor, nn
 
-from rl_plugins.functional.goals import usual_reward
+from rl_plugins.functional.goals import goal_worth, usual_reward
 
 NO_ROUTE = 1e6
 _MOST_ROWS, _MOST_NUMBERS = 2**14, 2**21
@@ -17,6 +17,7 @@ _REPEATING_SHARE, _SURPRISING_SHARE, _MOST_VOTES = 0.3, 0.5, 4
 _CANDIDATES, _KERNEL_WIDTH = 64, 0.5  # the width is a share of a step's mean squared length
 _ROWS_PER_REVISION, _MOST_ROUTES = 64, 256
 _REWARDS_AVERAGED, _RANGE_MARGIN = 5, 0.5
+_UNPAID_SHARE = 0.1  # of what the best way into the same state pays
 
 
 class Moves(NamedTuple):
@@ -199,34 +200,49 @@ class GoalMemory(nn.Module):
         """That of this task's transitions, each counted once, so that it does not follow the policy."""
         return usual_reward(self.rewards[self.visits >= 1])
 
-    def route(self, goal: Tensor, is_fresh: bool = False, penalties: Tensor | None = None) -> Tensor:
+    def unpaid_arrivals(self, goal: Tensor, gamma: float) -> Tensor:
+        """Marks the rows that lead to ``goal`` and earn next to nothing, although another that does pays.
+
+        The reward is then for an action, such as handing something in, and not for the state.
+        """
+        arrives = (self.next_keys == self.index.key(goal)) & (self.visits >= 1) & self.index.is_map
+        worths = goal_worth(self.rewards, self.terminated, self.usual_reward(), gamma) * arrives
+        return arrives & (worths.clamp(min=0) < _UNPAID_SHARE * worths.amax())
+
+    def route(self, goal: Tensor, is_fresh: bool = False) -> Tensor:
         """The fewest steps to ``goal`` that start with each row; ``NO_ROUTE`` if there is none, or no map.
 
-        Unless it ``is_fresh``, it may lack the newest rows. ``penalties`` add steps to each row's one.
+        Unless it ``is_fresh``, it may lack the newest rows.
         """
         if not self.index.is_map:
             return torch.full_like(self.visits, NO_ROUTE)
-        if penalties is not None and penalties.any():
-            lengths = 1 + penalties[: self.size].numpy(force=True)
-            return self._shortest_paths(float(self.index.key(goal)), lengths)
         key = (int(self.revision), self.size * is_fresh, float(self.index.key(goal)))
         if key not in self._routes:
             if len(self._routes) >= _MOST_ROUTES:
                 self._routes.clear()
-            self._routes[key] = self._shortest_paths(key[-1], np.ones(self.size))
+            self._routes[key] = self._shortest_paths(self.next_keys == key[-1], torch.ones_like(self.visits))
         return self._routes[key]
 
-    def _shortest_paths(self, goal_key: float, lengths: np.ndarray) -> Tensor:
+    def paying_route(self, goal: Tensor, gamma: float, penalties: Tensor) -> Tensor:
+        """A fresh ``route`` whose last step is no unpaid arrival. ``penalties`` add steps to a row's one."""
+        unpaid = self.unpaid_arrivals(goal, gamma)
+        if not (self.index.is_map and (penalties.any() or unpaid.any())):
+            return self.route(goal, is_fresh=True)
+        return self._shortest_paths((self.next_keys == self.index.key(goal)) & ~unpaid, 1 + penalties)
+
+    def _shortest_paths(self, is_last: Tensor, row_lengths: Tensor) -> Tensor:
+        """For each row, the length of the shortest path that starts with it and ends with an ``is_last``."""
         size, steps = self.size, torch.full_like(self.visits, NO_ROUTE)
-        starts, ends, terminated = (
-            x[:size].numpy(force=True) for x in (self.index.keys, self.next_keys, self.terminated)
+        starts, ends, terminated, arrives, lengths = (
+            x[:size].numpy(force=True)
+            for x in (self.index.keys, self.next_keys, self.terminated, is_last, row_lengths)
         )
-        keys, nodes = np.unique(np.concatenate([starts, ends, [goal_key]]), return_inverse=True)
-        n, goal = len(keys), nodes[-1]
-        starts, ends = nodes[:size], nodes[size:-1] + n * terminated  # an episode's end leads nowhere
+        keys, nodes = np.unique(np.concatenate([starts, ends]), return_inverse=True)
+        goal, nowhere, n = len(keys), len(keys) + 1, len(keys) + 2
+        starts, ends = nodes[:size], np.select([arrives, terminated], [goal, nowhere], nodes[size:])
         order = np.argsort(lengths)  # of two actions with the same outcome, the graph has the cheaper
         edges = order[np.unique((ends * n + starts)[order], return_index=True)[1]]
-        backward = csr_matrix((lengths[edges], (ends[edges], starts[edges])), (2 * n, 2 * n))
-        distances = dijkstra(backward, indices=[goal, goal + n], min_only=True)
+        backward = csr_matrix((lengths[edges], (ends[edges], starts[edges])), (n, n))
+        distances = dijkstra(backward, indices=goal)
         steps[:size] = torch.from_numpy(np.minimum(lengths + distances[ends], NO_ROUTE))
         return steps

@@ -10,6 +10,7 @@ from rl_plugins._util.batch import FlatBatch
 from rl_plugins._util.tensors import as_tensor, observation_tensors
 from rl_plugins.data.transitions import Transitions
 from rl_plugins.functional.goals import delay_loss, goal_worth
+from rl_plugins.functional.tensors import pick
 from rl_plugins.learner import Learner, TargetUpdate, UpdateResult
 from rl_plugins.learner.gradients import prefer_fast_steps
 from rl_plugins.learner.graph.cache import Mode
@@ -93,7 +94,7 @@ class GoalLearning:
         penalties = (memory.usual_reward() - memory.rewards).clamp(min=0) * (memory.visits >= 1)
         for i in goals.worth.nonzero()[:, 0]:
             delay = goals.worth[i] * delay_loss(gamma)
-            goals.routes[i] = memory.route(goals.paying[i], is_fresh=True, penalties=penalties / delay)
+            goals.routes[i] = memory.paying_route(goals.paying[i], gamma, penalties / delay)
 
     def note_trips(self, goal: Tensor) -> None:
         """Heading for a state slowly counts as visiting it, so the search gives up one it cannot reach."""
@@ -105,7 +106,11 @@ class GoalLearning:
         scale.measure(moves.next_state if scale.count else torch.cat([moves.state, moves.next_state]))
         self.memory.add(moves, goals.weights, rewards)
         worths = goal_worth(rewards.to(goals.worth), moves.terminated, self.memory.usual_reward(), gamma)
-        for next_state, worth in zip(moves.next_state, worths.tolist(), strict=True):
+        rows = pick(self.memory.index(moves.state), moves.action).tolist()
+        for row, next_state, worth in zip(rows, moves.next_state, worths.tolist(), strict=True):
+            is_known = row >= 0 and goals.is_paying(next_state).any()
+            if is_known and self.memory.unpaid_arrivals(next_state, gamma)[row]:
+                continue  # this says nothing of what the paying action earns
             best = float(goals.worth.amax())
             self.state.n_paid = 1 if worth > 2 * best else self.state.n_paid + (worth > best / 2)
             goals.note_arrival(next_state, worth)
