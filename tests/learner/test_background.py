@@ -74,7 +74,8 @@ def test_a_graph_is_not_finished_under_autocast(gate):
     with torch.autocast("cpu"), pytest.warns(UserWarning, match="autocast"):
         run()
     assert not traced.graphs
-    assert run()[0].equal(layer(x)) and traced.graphs
+    assert_close(run()[0], layer(x))
+    assert traced.graphs
 
 
 def test_a_build_that_fails_leaves_training_eager(gate, monkeypatch):

@@ -54,6 +54,12 @@ def test_a_masked_member_gets_no_gradient():
         assert parameter.grad.flatten(1).any(1).tolist() == [True, False, True]
 
 
+def test_a_batch_without_masks_names_the_transform_that_adds_them():
+    batch = ensemble_transitions().exclude("bootstrap_mask")
+    with pytest.raises(KeyError, match="BootstrapMask transform"):
+        EnsembleDQNLoss(EnsembleQNetwork(3, 2, 3))(batch)
+
+
 def test_the_acting_network_trains_and_priors_never_move():
     ensemble = EnsembleQNetwork(
         4, 2, 3, make_encoder=lambda: nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))

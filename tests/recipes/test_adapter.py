@@ -164,6 +164,16 @@ def test_a_loop_and_a_network_of_ones_own():
         recipe.learn_from(batch)
 
 
+def test_a_checkpoint_that_is_past_total_frames_or_of_other_networks_is_refused(tmp_path):
+    train(small("BootstrappedDQN", n_members=2), 48, save_trainer_file=tmp_path / "run")
+    trainer = (recipe := small("BootstrappedDQN", n_members=2)).trainer(24).load_from_file(tmp_path / "run")
+    with pytest.raises(ValueError, match="counts the 48 frames"):
+        trainer.train()
+    assert recipe.progress.steps == 48
+    with pytest.raises(RuntimeError, match=r"build the recipe as before, with the same .*n_members"):
+        small("BootstrappedDQN", n_members=3).trainer(96).load_from_file(tmp_path / "run")
+
+
 def test_a_second_trainer_goes_on_and_the_progress_bar_shows_the_return(capsys):
     recipe = train(train(small("DQN")), 48, progress_bar=True)
     assert "48/48" in (shown := capsys.readouterr().err) and "ep_rew_mean" in shown

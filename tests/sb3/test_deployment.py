@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 from stable_baselines3.common.callbacks import CallbackList, EvalCallback, EveryNTimesteps
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
 from rl_plugins import sb3
@@ -135,6 +136,17 @@ def test_eval_callback_is_refused_wherever_it_is_held(algorithm):
     for callback in (blind, [EveryNTimesteps(2, blind)], after):
         with pytest.raises(TypeError, match=r"unadapted.*AdaptationCallback"):
             model.learn(4, callback)
+
+
+@each(META)
+def test_calls_that_cannot_adapt_say_so(algorithm):
+    model, seen = trained(algorithm), np.zeros(2, np.float32)
+    with pytest.warns(UserWarning, match="without adapting.*evaluate_adaptation"):
+        evaluate_policy(model, make_vec_env(point), 1)
+    with pytest.raises(ValueError, match="reward is not finite: None"):
+        model.observe(None, seen, seen, None, seen)
+    with pytest.raises(ValueError, match=r"wrap the environment in .*ShieldedEnv"):
+        model.predict(seen, return_alarm=True)
 
 
 def test_pearl_picks_no_best_model_by_its_first_episode(tmp_path):

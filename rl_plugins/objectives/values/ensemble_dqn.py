@@ -162,6 +162,11 @@ class EnsembleDQNLoss(DQNLoss):
     def _combine_heads(self, data: TensorDictBase, losses: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
         if not self.bootstrap:
             return losses.sum(-1), errors.mean(-1)
-        mask = self._read(data, self.tensor_keys.bootstrap_mask, losses.shape).bool()
+        if data.get(key := self.tensor_keys.bootstrap_mask, None) is None:
+            raise KeyError(
+                f"{type(self).__name__} needs {key!r}, which is not in the batch. Give the replay buffer a "
+                "BootstrapMask transform, or pass bootstrap=False."
+            )
+        mask = self._read(data, key, losses.shape).bool()
         error = torch.where(mask, errors, 0).sum(-1) / mask.sum(-1).clamp_min(1)
         return torch.where(mask, losses, 0).sum(-1), error

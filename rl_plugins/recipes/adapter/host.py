@@ -25,7 +25,7 @@ from rl_plugins.recipes.adapter.policy import (
     StatefulRecipePolicy,
 )
 from rl_plugins.recipes.adapter.specs import inspect_env, require_torchrl_env
-from rl_plugins.recipes.adapter.trainer import make_trainer
+from rl_plugins.recipes.adapter.trainer import make_trainer, require_frames_left
 from rl_plugins.recipes.base.run import Problem
 from rl_plugins.recipes.base.settings import COUNT, require, value_at
 from rl_plugins.recipes.offline.updates import OfflinePlan
@@ -262,10 +262,7 @@ class Host:
         ) is None:
             raise ValueError("Pass total_frames, the length of training.")
         require("total_frames", total_frames, COUNT)
-        if total_frames <= (steps := self.recipe.progress.steps):
-            raise ValueError(
-                f"total_frames counts the {steps} frames that the recipe has had. To go on, pass more."
-            )
+        require_frames_left(self.recipe, total_frames)
         self.total_frames = total_frames
         return make_trainer(self, total_frames, collector, logger, **kwargs)
 

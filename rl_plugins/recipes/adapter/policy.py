@@ -83,6 +83,17 @@ class RecipePolicy(TensorDictModuleBase):
         """A copy gets a recipe that can only act: one without the environment, the buffer or the learner."""
         return {**super().__getstate__(), "recipe": self.recipe.for_acting(), "process": None}
 
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """This is where a trainer's checkpoint first meets the networks."""
+        try:
+            return super().load_state_dict(*args, **kwargs)
+        except RuntimeError as error:
+            fixed = [name for name, rule in self.recipe.Settings.rules().items() if rule.fixed]
+            raise RuntimeError(
+                "The saved weights are of other networks. A checkpoint holds no settings, so build the "
+                f"recipe as before, with the same {', '.join(['policy_kwargs', *fixed])}. {error}"
+            ) from error
+
     @torch.no_grad()
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         n, shape = tensordict.shape.numel(), tensordict.shape

@@ -70,6 +70,13 @@ class _Logs:
         return {_RETURN: sum(x for x, _ in episodes) / len(episodes), "log_pbar": True} if episodes else None
 
 
+def require_frames_left(recipe: Any, total_frames: int) -> None:
+    if total_frames <= (steps := recipe.progress.steps):
+        raise ValueError(
+            f"total_frames counts the {steps} frames that the recipe has had. To go on, pass more."
+        )
+
+
 def make_trainer(
     host: Any, total_frames: int, collector: Any, logger: Any, log_interval: int | None = None, **kwargs: Any
 ) -> Trainer:
@@ -110,6 +117,8 @@ def make_trainer(
         **kwargs,
     )
     trainer.collected_frames = recipe.progress.steps
+    # A checkpoint may be loaded before training starts.
+    trainer.register_op("setup", lambda: require_frames_left(recipe, trainer.total_frames))
     trainer.register_op(
         "post_steps_log", _Logs(host, log_interval or max(total_frames // _N_LOGS, 1), logger)
     )

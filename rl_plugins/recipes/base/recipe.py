@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from torchrl.trainers import Trainer
 
 _LOSS_SMOOTHING = 0.01
+_WRAP_FOR_A_LIMIT = "For a Limit, wrap the environment in rl_plugins.recipes.ShieldedEnv."
 
 
 @dataclass
@@ -187,7 +188,7 @@ class Recipe:
         return False
 
     def random_share(self) -> float | None:
-        """After the warm-up, the chance that the host takes such an action; None if it never does."""
+        """The chance of a uniformly random action after the warm-up, or None if the agent explores itself."""
         return None
 
     def reward_unit(self) -> Tensor | None:
@@ -245,10 +246,7 @@ class Recipe:
         if not (constraints := constraints_of(self.settings)):
             return None
         if not self.takes_constraints:
-            raise ValueError(
-                f"{type(self).__name__} takes no constraints. For a Limit, wrap the environment in "
-                "rl_plugins.recipes.ShieldedEnv."
-            )
+            raise ValueError(f"{type(self).__name__} takes no constraints. {_WRAP_FOR_A_LIMIT}")
         part = getattr(self.settings, "action_mask_key", None)
         return Constraints(constraints, self.problem, self.squashes_actions, part and module_name(part), seed)
 
@@ -263,8 +261,10 @@ class Recipe:
             self.constraints.learn_dataset(steps, self.settings.compile)
 
     def agent_alarm(self, observation: Any, raw: Any, mask: Tensor | None, action: Tensor) -> Alarm:
-        """For an agent with a shield inside, what that says of its ``action``. ``raw`` is unnormalized."""
-        raise ValueError("Only a shield raises alarms. Give the algorithm constraints=[Limit(...)].")
+        """The alarm for ``action``, from a shield inside the agent. ``raw`` is before normalizing."""
+        takes_limit = self.takes_constraints and "constraints" in self.Settings.rules()
+        remedy = "Give the algorithm constraints=[Limit(...)]." if takes_limit else _WRAP_FOR_A_LIMIT
+        raise ValueError(f"Only a shield raises alarms. {remedy}")
 
     # One update
 
@@ -280,7 +280,7 @@ class Recipe:
 
     @property
     def units(self) -> Units:
-        """The part that measures steps for the networks' scales. The four drop-ins have none."""
+        """Estimates the scales of observations and rewards. DQN, SAC, PPO and A2C have no scales."""
         return Units(self.networks, self.discount, self.value_layers)
 
     @property
@@ -366,7 +366,7 @@ class Recipe:
         return self.host.trainer(total_frames, collector, logger, **kwargs)
 
     def evaluate(self, env: EnvBase, n_episodes: int = 10) -> np.ndarray:
-        """Each episode's return, acting deterministically."""
+        """Each episode's return, as a NumPy array, acting deterministically."""
         self.host.prepare_evaluation(env)
         return self.host.evaluate(env, n_episodes)
 

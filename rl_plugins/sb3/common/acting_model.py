@@ -1,6 +1,7 @@
 """How a model acts: in ``predict`` and ``observe``, and while it collects."""
 
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -52,6 +53,12 @@ class ActingModel(RecipeModel):
         env = served.env if served is not None and served.is_first_step else None
         if env is not None and self._normalize_like(env) and isinstance(env, VecNormalize):
             observation = env.normalize_obs(env.get_original_obs())
+        if env is not None and isinstance(self.policy, AgentPolicy) and self._agent().observes:
+            warnings.warn(
+                f"evaluate_policy shows {type(self).__name__} no rewards, so this is its score without "
+                "adapting. Use rl_plugins.sb3.evaluate_adaptation(model, env, tasks).",
+                stacklevel=3,
+            )
         if env is not None and self.recipe.cost_keys(self):
             take_six_values(env)
         served = served or self._served

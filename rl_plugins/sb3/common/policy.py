@@ -114,7 +114,7 @@ class AgentPolicy(SavablePolicy):
             raise ValueError(
                 f"Got {n} observations, actions of shape {np.shape(action)} and {np.size(reward)} rewards."
             )
-        if not np.isfinite(reward).all():
+        if not np.isfinite(np.asarray(reward, float)).all():
             raise ValueError(f"The reward is not finite: {reward}.")
         action = np.reshape(action, (n, *(space.shape or ())))
         if isinstance(space, spaces.Box):

@@ -43,9 +43,9 @@ def listed_tasks(env: Any, tasks: Any) -> list[Any]:
     listed = [] if tasks is None else list(tasks)
     if not listed:
         raise ValueError(
-            "There are no tasks. Pass a list of values that the environment takes as "
-            "reset(options={'task': task}) or set_task(task), or a list of environment factories in place "
-            "of the environment."
+            "There are no tasks. As train_tasks, or an evaluation's tasks, pass a list of values that the "
+            "environment takes as reset(options={'task': task}) or set_task(task). Or pass a list of "
+            "environment factories in place of the environment."
         )
     return listed
 
