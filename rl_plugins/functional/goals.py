@@ -30,9 +30,13 @@ def delay_loss(gamma: float) -> float:
     return max(1 - gamma, _LEAST_DELAY_LOSS)
 
 
-def goal_worth(reward: Tensor, terminated: Tensor, usual: Tensor, gamma: float) -> Tensor:
-    """What a step adds to a return of ``usual`` rewards. Where those are costs, ending the episode pays."""
-    return reward - usual - terminated * usual * gamma / delay_loss(gamma)
+def goal_worth(reward: Tensor, terminated: Tensor, usual: Tensor, of_action: Tensor, gamma: float) -> Tensor:
+    """What a step adds to a return of ``usual`` rewards. Where those are costs, ending the episode pays.
+
+    ``of_action`` is the usual reward of the step's action. One that is cheap everywhere marks no goal.
+    """
+    expected = usual.maximum(of_action.clamp(max=0))
+    return reward - expected - terminated * usual * gamma / delay_loss(gamma)
 
 
 def ranked_policy(values: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -82,7 +82,13 @@ def test_a_missing_goal_is_named():
 
 def test_where_each_step_costs_the_end_of_the_episode_pays():
     rewards, ended = torch.tensor([-1.0, -1, 2]), torch.tensor([False, True, False])
-    assert goal_worth(rewards, ended, torch.tensor(-1.0), 0.9).tolist() == pytest.approx([0, 9, 3])
+    usual = torch.tensor(-1.0)
+    assert goal_worth(rewards, ended, usual, usual, 0.9).tolist() == pytest.approx([0, 9, 3])
+
+
+def test_a_cheap_action_is_worth_nothing_and_one_that_always_pays_keeps_its_pay():
+    rewards, ended = torch.tensor([-0.25, -3.0, 5.0]), torch.zeros(3, dtype=torch.bool)
+    assert goal_worth(rewards, ended, torch.tensor(-1.0), rewards, 0.9).tolist() == [0, -2, 5]
 
 
 def test_the_usual_reward_is_the_median_unless_that_is_noise():

@@ -116,6 +116,17 @@ def test_the_goals_option_takes_an_action_that_pays_without_changing_the_observa
     assert hosts.evaluate(agent, partial(Counter, ends), 1).tolist() == [best]
 
 
+def test_the_search_goes_on_while_only_the_actions_costs_differ():
+    class Costly(Counter):
+        def step(self, action):
+            cell, _, *rest = super().step(action)
+            return cell, (-0.1, -0.7, -0.7)[action], *rest
+
+    model = sb3.OptionDQN("MlpPolicy", Costly(ends=False), seed=0, **GOALS).learn(160)
+    assert model.policy.goal_memory.usual_reward() == pytest.approx(-0.7)
+    assert not model.policy.goals.worth.any()
+
+
 def test_continuous_goals_give_way_to_newer_ones():
     goals = sb3.OptionDQN("MlpPolicy", Toy(), **GOALS).policy.goals
     for i, worth in enumerate([3, *[1] * 80]):

@@ -200,14 +200,25 @@ class GoalMemory(nn.Module):
         """That of this task's transitions, each counted once, so that it does not follow the policy."""
         return usual_reward(self.rewards[self.visits >= 1])
 
+    def worths(self, rewards: Tensor, actions: Tensor, terminated: Tensor, gamma: float) -> Tensor:
+        """The ``goal_worth`` of steps that this has taken in."""
+        usual, is_tried = self.usual_reward(), self.visits >= 1
+        of_action = usual.repeat(len(actions))
+        for action in actions.unique() if usual < 0 else ():
+            if (rows := is_tried & (self.action == action)).any():
+                of_action[actions == action] = usual_reward(self.rewards[rows])
+        return goal_worth(rewards, terminated, usual, of_action, gamma)
+
     def unpaid_arrivals(self, goal: Tensor, gamma: float) -> Tensor:
         """Marks the rows that lead to ``goal`` and earn next to nothing, although another that does pays.
 
         The reward is then for an action, such as handing something in, and not for the state.
         """
         arrives = (self.next_keys == self.index.key(goal)) & (self.visits >= 1) & self.index.is_map
-        worths = goal_worth(self.rewards, self.terminated, self.usual_reward(), gamma) * arrives
-        return arrives & (worths.clamp(min=0) < _UNPAID_SHARE * worths.amax())
+        if arrives.sum() < 2:
+            return torch.zeros_like(arrives)
+        worths = self.worths(self.rewards[arrives], self.action[arrives], self.terminated[arrives], gamma)
+        return arrives.masked_scatter(arrives, worths.clamp(min=0) < _UNPAID_SHARE * worths.amax())
 
     def route(self, goal: Tensor, is_fresh: bool = False) -> Tensor:
         """The fewest steps to ``goal`` that start with each row; ``NO_ROUTE`` if there is none, or no map.

@@ -9,7 +9,7 @@ from torch import Tensor
 from rl_plugins._util.batch import FlatBatch
 from rl_plugins._util.tensors import as_tensor, observation_tensors
 from rl_plugins.data.transitions import Transitions
-from rl_plugins.functional.goals import delay_loss, goal_worth
+from rl_plugins.functional.goals import delay_loss
 from rl_plugins.functional.tensors import pick
 from rl_plugins.learner import Learner, TargetUpdate, UpdateResult
 from rl_plugins.learner.gradients import prefer_fast_steps
@@ -105,7 +105,7 @@ class GoalLearning:
         goals, scale = self.goals, self.goals.scale
         scale.measure(moves.next_state if scale.count else torch.cat([moves.state, moves.next_state]))
         self.memory.add(moves, goals.weights, rewards)
-        worths = goal_worth(rewards.to(goals.worth), moves.terminated, self.memory.usual_reward(), gamma)
+        worths = self.memory.worths(rewards.to(goals.worth), moves.action, moves.terminated, gamma)
         rows = pick(self.memory.index(moves.state), moves.action).tolist()
         for row, next_state, worth in zip(rows, moves.next_state, worths.tolist(), strict=True):
             is_known = row >= 0 and goals.is_paying(next_state).any()
