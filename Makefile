@@ -43,7 +43,7 @@ results: install
 	$(call RECORD,constraints) $(THREE) --variants tank tank-penalty pendulum pendulum-penalty highway highway-penalty
 	$(call RECORD,locomotion) $(THREE)
 	$(call RECORD,locomotion) $(THREE) --agent sac
-	$(call RECORD,ml1) $(THREE) --variants varibad pearl
+	$(call RECORD,ml1) $(THREE)
 	$(call RECORD,ml1) $(THREE) --variants varibad blind --problem push --steps 500000
 
 check-install:
